@@ -1,0 +1,61 @@
+"""Train neural networks with exact control over what changes.
+
+The names in `__all__` are the public surface; every submodule is private. They are imported on
+first use, so that `frostline --help` does not wait for PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from frostline.engine.engine import Engine
+    from frostline.errors import FrostlineError, FrostlineWarning, FrozenChangedError
+    from frostline.formats.loading import load
+    from frostline.nn.graph import Graph
+    from frostline.plan.optimizers import SGD, Adam, AdamW
+    from frostline.plan.rules import Freeze, Optimize
+    from frostline.plan.selectors import role, select, upto
+    from frostline.run.fit import fit
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Engine",
+    "Freeze",
+    "FrostlineError",
+    "FrostlineWarning",
+    "FrozenChangedError",
+    "Graph",
+    "Optimize",
+    "fit",
+    "load",
+    "role",
+    "select",
+    "upto",
+]
+
+_HOMES = {
+    "engine.engine": ("Engine",),
+    "errors": ("FrostlineError", "FrostlineWarning", "FrozenChangedError"),
+    "formats.loading": ("load",),
+    "nn.graph": ("Graph",),
+    "plan.optimizers": ("SGD", "Adam", "AdamW"),
+    "plan.rules": ("Freeze", "Optimize"),
+    "plan.selectors": ("role", "select", "upto"),
+    "run.fit": ("fit",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"frostline.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'frostline' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,49 @@
+"""The errors and the warning that frostline raises on purpose, and help with wording them."""
+
+import warnings
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FrostlineError(Exception):
+    """Something the user can put right. The message gives the cause and the remedy."""
+
+
+class FormatError(FrostlineError, ValueError):
+    """A file is missing, damaged, or says something that cannot be done."""
+
+
+class PlanError(FrostlineError, ValueError):
+    """Rules, selectors or arguments do not fit the model or each other."""
+
+
+class GraphError(FrostlineError, ValueError):
+    """A graph is wired wrongly, or one of its nodes cannot take its inputs."""
+
+
+class TrainingError(FrostlineError, RuntimeError):
+    """Training cannot go on."""
+
+
+class FrozenChangedError(TrainingError):
+    """A frozen tensor, or the function of a frozen module, is not what it was."""
+
+
+class FrostlineWarning(UserWarning):
+    """Input that has a definite meaning, though probably not the intended one."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, FrostlineWarning, stacklevel=3)
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """The known names most like `word`, ready for a message."""
+    return ", ".join(get_close_matches(word, list(known), n=3, cutoff=0)) or "none"
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    """A list of names, cut short enough for a message."""
+    listed = list(names)
+    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest
