@@ -1,0 +1,54 @@
+"""Darknet's .weights: a version, a count of images seen, then float32 values with no names."""
+
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from frostline.codecs.files import replacing, require_file
+from frostline.errors import FormatError
+
+Floats = NDArray[np.float32]
+
+_IMPOSTORS = (
+    (b"version https://git-lfs", "a Git LFS pointer. Fetch the real file with `git lfs pull`"),
+    (b"<!doctype", "a web page. Download the file itself"),
+    (b"<html", "a web page. Download the file itself"),
+    (b"pk\x03\x04", "a zip archive or a PyTorch file. Give Darknet weights"),
+)
+_LARGEST_VERSION = 100_000
+
+
+class WeightsFile(NamedTuple):
+    seen: int
+    transposed: bool
+    """Whether dense matrices are stored [inputs, outputs]."""
+    values: Floats
+
+
+def read_weights(path: Path) -> WeightsFile:
+    size = require_file(path, "weights file").stat().st_size
+    with path.open("rb") as file:
+        head = file.read(64)
+    for start, what in _IMPOSTORS:
+        if head.lstrip().lower().startswith(start):
+            raise FormatError(f"{path}: not weights but {what}.")
+    version = struct.unpack_from("<3i", head.ljust(12, b"\xff"))
+    major, minor, _ = version
+    header = struct.Struct("<3iQ" if 10 * major + minor >= 2 else "<3iI")
+    if size < header.size or not all(0 <= part < _LARGEST_VERSION for part in version):
+        raise FormatError(f"{path}: has no Darknet header. Check that this is the weights file.")
+    if (size - header.size) % 4:
+        raise FormatError(f"{path}: ends in the middle of a number. Copy or download it again.")
+    values = np.fromfile(path, dtype="<f4", offset=header.size).astype(np.float32, copy=False)
+    return WeightsFile(header.unpack_from(head)[3], major > 1000 or minor > 1000, values)
+
+
+def write_weights(path: Path, seen: int, arrays: Iterable[Floats]) -> None:
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.write(struct.pack("<3iQ", 0, 2, 5, seen))
+        for array in arrays:
+            file.write(np.ascontiguousarray(array, dtype="<f4").data)

@@ -1,0 +1,49 @@
+"""Opening and writing files, with errors that say what to do."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from frostline.errors import FormatError
+
+PathLike = str | os.PathLike[str]
+
+
+def require_file(path: PathLike, what: str = "file") -> Path:
+    path = Path(path)
+    if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long.
+        cause = "is a folder" if os.path.isdir(path) else "does not exist"  # noqa: PTH112
+        raise FormatError(f"{path}: this {what} {cause}. Check the path.")
+    if not os.access(path, os.R_OK):
+        raise FormatError(f"{path}: this {what} may not be read. Check its permissions.")
+    return path
+
+
+def locate(entry: str, holder: Path) -> Path | None:
+    """Find a path named inside `holder`: from the working directory, then from its own folder."""
+    for spelling in dict.fromkeys((entry, entry.replace("\\", "/"))):
+        for candidate in (Path(spelling), holder.parent / spelling):
+            if os.path.isfile(candidate):  # noqa: PTH113
+                return candidate
+    return None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write to. It becomes `path` only once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as cause:
+        raise FormatError(
+            f"{path}: cannot write: {cause.strerror or cause}. Free some space, or choose a "
+            "place that you may write to."
+        ) from cause
+    finally:
+        if os.path.isfile(partial):  # noqa: PTH113
+            partial.unlink()

@@ -1,0 +1,1 @@
+"""Graph and the layers that imported networks need."""

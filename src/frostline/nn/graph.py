@@ -1,0 +1,205 @@
+"""A network as a directed acyclic graph of named nodes.
+
+A value with several readers needs no split layer: autograd adds up their gradients.
+"""
+
+import heapq
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
+from typing import Any, NamedTuple
+
+from torch import OutOfMemoryError, Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
+from torch.utils._pytree import tree_map_only
+
+from frostline.errors import GraphError, TrainingError, nearest
+from frostline.plan.dataflow import ancestors
+
+_HARMLESS_OPERATORS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.matmul)
+# These return new memory and do not need it for their own backward pass.
+_FRESH_OUTPUT = (_ConvNd, nn.Linear, _BatchNorm)
+
+
+class _Call(NamedTuple):
+    name: str
+    sources: tuple[str, ...]
+    exposed: tuple[bool, ...]
+    """For each source, whether a write to it could be seen by anything else."""
+    released: tuple[str, ...]
+
+
+class Graph(nn.Module):
+    """An `nn.Module` built from named nodes, given in any order.
+
+    Each node is `name: (module or function, *names of its inputs)`. `inputs` lists the names
+    of the graph's inputs, or maps them to the shapes of one sample.
+
+        Graph(inputs=["x"], outputs=["sum"], nodes={
+            "conv": (nn.Conv2d(8, 8, 3, padding=1), "x"),
+            "sum": (torch.add, "conv", "x"),
+        })
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[str] | Mapping[str, Sequence[int]],
+        nodes: Mapping[str, tuple[Any, ...]],
+        outputs: Sequence[str],
+    ) -> None:
+        super().__init__()
+        self.input_names = _names(inputs)
+        self.output_names = _names(outputs)
+        shapes = inputs if isinstance(inputs, Mapping) else {}
+        self.input_shapes = {name: tuple(shape) for name, shape in shapes.items()}
+        self._wiring: dict[str, tuple[str, ...]] = dict.fromkeys(self.input_names, ())
+        self._functions: dict[str, Callable[..., Any]] = {}
+        self._routes: dict[tuple[str, ...], list[_Call]] = {}
+        self._order: list[str] = []
+        if len(self._wiring) != len(self.input_names) or "outputs" in self._wiring:
+            raise GraphError(f"Inputs need distinct names, other than 'outputs': got {inputs}.")
+        for name, node in nodes.items():
+            self._add(name, node)
+        for name, sources in self._wiring.items():
+            for source in sources:
+                self._require_known(source, f"Node {name!r} reads")
+        self._order = self._sort()
+        self._route(self.output_names)
+
+    def forward(self, *inputs: Any, outputs: Sequence[str] | None = None, **named: Any) -> Any:
+        """Run the nodes that `outputs` need. One output comes alone, several as a tuple."""
+        wanted = self.output_names if outputs is None else _names(outputs)
+        values = self._run(inputs, named, wanted)
+        return values[wanted[0]] if len(wanted) == 1 else tuple(values[name] for name in wanted)
+
+    def blobs(self, *inputs: Any, **named: Any) -> dict[str, Any]:
+        """Run every node, and return every named value."""
+        return self._run(inputs, named, tuple(self._wiring))
+
+    def _add(self, name: str, node: tuple[Any, ...]) -> None:
+        if not isinstance(name, str) or not name or "." in name:
+            raise GraphError(f"Node {name!r} needs a name that is a string without dots.")
+        if name in self._wiring or hasattr(self, name):
+            raise GraphError(f"Node {name!r} has the name of an input or attribute. Rename it.")
+        if not (isinstance(node, tuple) and node and callable(node[0])) or not all(
+            isinstance(source, str) for source in node[1:]
+        ):
+            raise GraphError(f"Node {name!r} must be (module or function, *input names).")
+        if isinstance(node[0], nn.Module):
+            self.add_module(name, node[0])
+        else:
+            self._functions[name] = node[0]
+        self._wiring[name] = node[1:]
+
+    def _require_known(self, name: str, context: str) -> None:
+        if name not in self._wiring:
+            raise GraphError(
+                f"{context} {name!r}, which is neither a node nor an input. "
+                f"Nearest names: {nearest(str(name), self._wiring)}."
+            )
+
+    def _sort(self) -> list[str]:
+        """A running order that stays as close to the given order as the edges allow."""
+        sorter = TopologicalSorter(self._wiring)
+        try:
+            sorter.prepare()
+        except CycleError as cycle:
+            path = " -> ".join(repr(name) for name in cycle.args[1])
+            raise GraphError(f"Nodes {path} form a cycle. Remove one of these edges.") from None
+        position = {name: index for index, name in enumerate(self._wiring)}
+        order: list[str] = []
+        ready: list[tuple[int, str]] = []
+        while sorter.is_active():
+            for name in sorter.get_ready():
+                heapq.heappush(ready, (position[name], name))
+            order.append(heapq.heappop(ready)[1])
+            sorter.done(order[-1])
+        return [name for name in order if name not in self.input_names]
+
+    def _route(self, wanted: tuple[str, ...]) -> list[_Call]:
+        if wanted not in self._routes:
+            if not wanted:
+                raise GraphError("Name at least one output.")
+            for name in wanted:
+                self._require_known(name, "The outputs include")
+            needed = ancestors(wanted, self._wiring.__getitem__)
+            order = [name for name in self._order if name in needed]
+            readers = Counter([*wanted, *(s for name in order for s in self._wiring[name])])
+            last_reader = {source: name for name in order for source in self._wiring[name]}
+            released = defaultdict(list)
+            for source in last_reader.keys() - set(wanted):
+                released[last_reader[source]].append(source)
+            self._routes[wanted] = [
+                _Call(
+                    name,
+                    sources := self._wiring[name],
+                    tuple(
+                        readers[s] > 1 or not isinstance(self._modules.get(s), _FRESH_OUTPUT)
+                        for s in sources
+                    ),
+                    tuple(released[name]),
+                )
+                for name in order
+            ]
+        return self._routes[wanted]
+
+    def _run(
+        self, inputs: tuple[Any, ...], named: dict[str, Any], wanted: tuple[str, ...]
+    ) -> dict[str, Any]:
+        route = self._route(wanted)
+        values = dict(zip(self.input_names, inputs, strict=False)) | named
+        if len(values) != len(inputs) + len(named) or not values.keys() <= set(self.input_names):
+            raise GraphError(
+                f"This graph takes {', '.join(self.input_names)}, each once; got {len(inputs)} "
+                f"inputs by position and {list(named)} by name."
+            )
+        if missing := set(self.input_names) - values.keys():
+            readers = [(f"Node {call.name!r}", call.sources) for call in route]
+            for reader, sources in (*readers, ("The result", wanted)):
+                for name in missing.intersection(sources):
+                    raise GraphError(f"{reader} needs the input {name!r}, which was not given.")
+        for call in route:
+            values[call.name] = self._call(call, [values[source] for source in call.sources])
+            for name in call.released:
+                del values[name]
+        return values
+
+    def _call(self, call: _Call, arguments: list[Any]) -> Any:
+        operation: Any = self._modules.get(call.name)
+        if operation is None:
+            operation = self._functions[call.name]
+        if any(call.exposed) and _may_write(operation):
+            arguments = [
+                tree_map_only(Tensor, Tensor.clone, argument) if exposed else argument
+                for argument, exposed in zip(arguments, call.exposed, strict=True)
+            ]
+        try:
+            return operation(*arguments)
+        except (RuntimeError, ValueError, IndexError, TypeError) as cause:
+            if isinstance(cause, OutOfMemoryError | TrainingError):
+                raise
+            given = ", ".join(
+                f"{source!r} {list(getattr(argument, 'shape', ()))}"
+                for source, argument in zip(call.sources, arguments, strict=True)
+            )
+            raise GraphError(f"Node {call.name!r} cannot take {given}: {cause}") from cause
+
+
+def _names(names: Sequence[str] | Mapping[str, Any]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _may_write(operation: Any) -> bool:
+    """Whether a node might change its inputs in place. Code that we do not know might."""
+    if isinstance(operation, nn.Module):
+        return type(operation).__module__ != "frostline.nn.layers" and any(
+            getattr(module, "inplace", False)
+            or not type(module).__module__.startswith("torch.nn.modules.")
+            for module in operation.modules()
+        )
+    if operation in _HARMLESS_OPERATORS:
+        return False
+    home = getattr(operation, "__module__", None) or ""
+    return home.partition(".")[0] != "torch" or operation.__name__.endswith("_")

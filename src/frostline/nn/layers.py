@@ -1,0 +1,184 @@
+"""Layers of imported networks that `torch.nn` lacks.
+
+No layer here writes to its inputs: `Graph` relies on that to pass them without a copy.
+All take `[image, channel, row, column]`, in either memory layout.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from frostline.nn.activations import ACTIVATIONS
+
+
+class Activation(nn.Module):
+    def __init__(self, activation: str) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def extra_repr(self) -> str:
+        return self.activation
+
+    def activate(self, x: Tensor) -> Tensor:
+        return ACTIVATIONS[self.activation](x)
+
+    def forward(self, x: Tensor, /, *others: Tensor) -> Tensor:
+        return self.activate(x)
+
+
+class Convolutional(Activation):
+    """Convolution, then batch norm or bias, then an activation."""
+
+    def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d | None, activation: str) -> None:
+        super().__init__(activation)
+        self.conv = conv
+        self.norm = norm
+
+    def forward(self, x: Tensor, /, *others: Tensor) -> Tensor:
+        x = self.conv(x)
+        return self.activate(x if self.norm is None else self.norm(x))
+
+
+class Connected(Activation):
+    """A dense layer on the flattened input; the output is a 1 x 1 map."""
+
+    def __init__(self, linear: nn.Linear, norm: nn.BatchNorm2d | None, activation: str) -> None:
+        super().__init__(activation)
+        self.linear = linear
+        self.norm = norm
+
+    def forward(self, x: Tensor, /, *others: Tensor) -> Tensor:
+        x = self.linear(x.flatten(1))[:, :, None, None]
+        return self.activate(x if self.norm is None else self.norm(x))
+
+
+class Shortcut(Activation):
+    """Adds sources to the first input, over the channels that they have in common.
+
+    A source that is k times larger is sampled at every k-th row and column; one that is k times
+    smaller is added into every k-th.
+    """
+
+    def forward(self, x: Tensor, /, *others: Tensor) -> Tensor:
+        for source in others:
+            if source.shape == x.shape:
+                x = x + source
+                continue
+            channels = min(x.shape[1], source.shape[1])
+            sample = max(1, source.shape[3] // x.shape[3])
+            spread = max(1, x.shape[3] // source.shape[3])
+            rows, columns = min(x.shape[2], source.shape[2]), min(x.shape[3], source.shape[3])
+            x = x.clone()
+            target = x[:, :channels, ::spread, ::spread][:, :, :rows, :columns]
+            target += source[:, :channels, ::sample, ::sample][:, :, :rows, :columns]
+        return self.activate(x)
+
+
+class Product(Activation):
+    """Multiplies its inputs, with broadcasting."""
+
+    def forward(self, x: Tensor, /, *others: Tensor) -> Tensor:
+        for source in others:
+            x = source * x
+        return self.activate(x)
+
+
+class MaxPool(nn.Module):
+    """Max pooling whose `padding` is the total of both sides, with the odd cell after."""
+
+    def __init__(self, size: int, stride: tuple[int, int], padding: int) -> None:
+        super().__init__()
+        self.size, self.stride, self.padding = size, stride, padding
+
+    def forward(self, x: Tensor) -> Tensor:
+        before = self.padding // 2
+        bottom, right = (
+            (side + self.padding - self.size) // stride * stride + self.size - before - side
+            for side, stride in zip(x.shape[2:], self.stride, strict=True)
+        )
+        if max(bottom, right) <= before <= self.size // 2:
+            return F.max_pool2d(x, self.size, self.stride, before)
+        after = self.padding - before
+        x = F.pad(x, (before, after, before, after), value=-math.inf)
+        return F.max_pool2d(x, self.size, self.stride)
+
+
+class Route(nn.Module):
+    """Joins channels. Each input is first cut into `groups` blocks, of which one is taken."""
+
+    def __init__(self, groups: int = 1, group: int = 0) -> None:
+        super().__init__()
+        self.groups, self.group = groups, group
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        if self.groups > 1:
+            inputs = tuple(x.chunk(self.groups, 1)[self.group] for x in inputs)
+        return inputs[0] if len(inputs) == 1 else torch.cat(inputs, 1)
+
+
+class Upsample(nn.Module):
+    def __init__(self, stride: int, scale: float) -> None:
+        super().__init__()
+        self.stride, self.scale = stride, scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.interpolate(x, size=(x.shape[2] * self.stride, x.shape[3] * self.stride))
+        return x if self.scale == 1 else x * self.scale
+
+
+class Reorg(nn.Module):
+    """Space to depth, with the offset as the slow channel index (`pixel_unshuffle` has it fast).
+
+    `scrambled` gives YOLOv2's order, which reads each image's memory with another shape first.
+    """
+
+    def __init__(self, stride: int, scrambled: bool) -> None:
+        super().__init__()
+        self.stride, self.scrambled = stride, scrambled
+
+    def forward(self, x: Tensor) -> Tensor:
+        count, channels, rows, columns = x.shape
+        s = self.stride
+        if self.scrambled:
+            x = x.reshape(count, channels // s**2, rows, s, columns, s)
+        else:
+            x = x.reshape(count, channels, rows // s, s, columns // s, s)
+        return x.permute(0, 3, 5, 1, 2, 4).reshape(count, channels * s**2, rows // s, columns // s)
+
+
+class Crop(nn.Module):
+    """Cuts a window: the centre, or in training a random one for each image, perhaps mirrored."""
+
+    def __init__(self, rows: int, columns: int, flip: bool, adjust: bool) -> None:
+        super().__init__()
+        self.rows, self.columns, self.flip, self.adjust = rows, columns, flip, adjust
+
+    def forward(self, x: Tensor) -> Tensor:
+        spare_rows, spare_columns = x.shape[2] - self.rows, x.shape[3] - self.columns
+        if self.training:
+            windows = []
+            for image in x:
+                top, left = (int(torch.randint(n + 1, ())) for n in (spare_rows, spare_columns))
+                window = self._cut(image, top, left)
+                windows.append(window.flip(-1) if self.flip and torch.rand(()) < 0.5 else window)
+            x = torch.stack(windows)
+        else:
+            x = self._cut(x, spare_rows // 2, spare_columns // 2)
+        return x * 2 - 1 if self.adjust else x
+
+    def _cut(self, x: Tensor, top: int, left: int) -> Tensor:
+        return x[..., top : top + self.rows, left : left + self.columns]
+
+
+class Softmax(nn.Module):
+    """Softmax over each of `groups` equal runs of the flattened input."""
+
+    def __init__(self, groups: int, temperature: float) -> None:
+        super().__init__()
+        self.groups, self.temperature = groups, temperature
+
+    def forward(self, x: Tensor) -> Tensor:
+        runs = x.flatten(1).unflatten(1, (self.groups, -1))
+        return (runs / self.temperature).softmax(2).flatten(1)

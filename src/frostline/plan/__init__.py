@@ -1,0 +1,1 @@
+"""Selectors, roles, rules, schedules, and the one decision made from them."""

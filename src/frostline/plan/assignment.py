@@ -1,0 +1,43 @@
+"""Which optimizer each parameter has. This does not change during a run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from frostline.errors import PlanError
+from frostline.plan.inventory import Inventory
+from frostline.plan.optimizers import Optimizer
+from frostline.plan.rules import Optimize
+from frostline.plan.selectors import as_selector
+
+
+@dataclass(frozen=True)
+class Assignment:
+    optimizer: Optimizer
+    decay: float
+
+
+def assign(inventory: Inventory, rules: Sequence[Optimize]) -> dict[str, Assignment]:
+    """Assignments by parameter name, for the names that a rule selects."""
+    parameters = {name: slot for name, slot in inventory.slots.items() if slot.is_parameter}
+    weights = frozenset(name for name, slot in parameters.items() if slot.role == "weight")
+    found: dict[str, Assignment] = {}
+    for rule in rules:
+        optimizer, chosen = rule.optimizer, rule.selector.resolve(inventory.catalog)
+        if chosen.isdisjoint(parameters):
+            raise PlanError(f"{rule!r} selects no parameter. Correct it or remove it.")
+        decayed = weights
+        if optimizer.decay_on is not None:
+            decayed = as_selector(optimizer.decay_on).resolve(inventory.catalog)
+        for name in chosen.intersection(parameters):
+            found[name] = Assignment(optimizer, optimizer.weight_decay if name in decayed else 0.0)
+    for tie in inventory.ties:
+        named = [name for name in tie if name in found]
+        for other in named[1:]:
+            first, second = found[named[0]], found[other]
+            if first != second:
+                raise PlanError(
+                    f"{named[0]} and {other} are one tied tensor, but the first is given "
+                    f"{first.optimizer!r} with decay {first.decay} and the second "
+                    f"{second.optimizer!r} with decay {second.decay}. Select both in one rule."
+                )
+    return {name: found[name] for name in parameters if name in found}
