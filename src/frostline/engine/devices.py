@@ -1,0 +1,24 @@
+"""Turn what the user typed into a device that this machine has."""
+
+import torch
+
+from frostline.errors import PlanError
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """None or `"auto"` means CUDA when there is one."""
+    if name is None or name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise PlanError(f"{name!r} is not a device. Give cpu, cuda, cuda:N or auto.") from None
+    if device.type != "cpu":
+        present = torch.accelerator.current_accelerator(check_available=True)
+        count = torch.accelerator.device_count() if present and present.type == device.type else 0
+        if (device.index or 0) >= count:
+            raise PlanError(
+                f"Device {device} is not available: PyTorch {torch.__version__} sees {count} of "
+                "that kind here. Give cpu, or leave the device out."
+            )
+    return device

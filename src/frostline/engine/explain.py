@@ -1,0 +1,205 @@
+"""Say, layer by layer, what the plan does and what it saves."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import nn
+
+from frostline.codecs.columns import table
+from frostline.engine.cost import Cost, measure
+from frostline.engine.executor import Executor, Inputs
+from frostline.errors import some
+from frostline.nn.graph import Graph
+from frostline.plan.decision import Planner
+from frostline.plan.inventory import Inventory, lineage, parent_of
+
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    kind: str
+    state: str
+    """`frozen`, `trains`, `partly` (some of each), or `-` (nothing to train or freeze)."""
+    rules: list[str]
+    optimizers: list[str]
+    rates: list[float]
+    decay: float
+    parameters: int
+    forward_flops: int | None
+    backward_flops: int | None
+
+
+class Explanation(str):
+    """Printable text. `data` holds the same facts as plain values."""
+
+    data: dict[str, Any]
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def explain(executor: Executor, planner: Planner, step: int, inputs: Inputs | None) -> Explanation:
+    inventory, plan = executor.inventory, executor.plan
+    costs, full, notes = {}, {}, []
+    if inputs is None:
+        notes.append("FLOPs need an input: call explain(x), or run one forward pass first.")
+    else:
+        try:
+            costs, full = (measure(executor, inputs, everything) for everything in (False, True))
+        except Exception as cause:  # Made-up inputs may not suit the model; the rest still holds.
+            notes.append(f"FLOPs were not counted, as the model raised {cause!r}. Try explain(x).")
+    owner = _rows(inventory, costs)
+    members, spent = defaultdict(list), defaultdict(list)
+    for name in inventory.slots:
+        members[owner[parent_of(name)]].append(name)
+    for name, cost in costs.items():
+        spent[owner[name]].append(cost)
+    layers = [
+        _layer(row, members[row], spent[row] if costs else None, executor, planner, step)
+        for row in dict.fromkeys(owner.values())
+        if row or members[row] or any(cost.forward for cost in spent[row])
+    ]
+    sizes = {name: tensor.numel() for name, tensor in inventory.parameters.items()}
+    data: dict[str, Any] = {
+        "step": step,
+        "parameters": sum(sizes.values()),
+        "frozen_parameters": sum(size for name, size in sizes.items() if name in plan.frozen),
+        "flops": _total(costs.values()) if costs else None,
+        "flops_if_all_trained": _total(full.values()) if costs else None,
+        "notes": [*_obstacles(layers, spent), *_fast_path_notes(executor), *notes],
+        "layers": [asdict(layer) for layer in layers],
+    }
+    result = Explanation("\n".join(_render(layers, data)))
+    result.data = data
+    return result
+
+
+def _rows(inventory: Inventory, costs: dict[str, Cost]) -> dict[str, str]:
+    """Each module's row: its node in a Graph, else the nearest module with something to show."""
+    if isinstance(inventory.model, Graph):
+        return {name: name.partition(".")[0] for name in inventory.modules}
+    shown = {parent_of(name) for name in inventory.slots}
+    shown |= {name for name, cost in costs.items() if cost.forward}
+    return {
+        name: next((outer for outer in lineage(name) if outer in shown), "")
+        for name in inventory.modules
+    }
+
+
+def _layer(
+    name: str,
+    tensors: list[str],
+    costs: list[Cost] | None,
+    executor: Executor,
+    planner: Planner,
+    step: int,
+) -> Layer:
+    slots, plan = executor.inventory.slots, executor.plan
+    parameters = [tensor for tensor in tensors if slots[tensor].is_parameter]
+    held = [plan.frozen[tensor] for tensor in tensors if tensor in plan.frozen]
+    given = [planner.assignments[tensor] for tensor in parameters if tensor not in plan.frozen]
+    if held:
+        state = "frozen" if len(held) == len(tensors) else "partly"
+    else:
+        state = "trains" if tensors else "frozen" if name in plan.evaluating else "-"
+    return Layer(
+        name=name or "(model)",
+        kind=type(executor.inventory.modules[name]).__name__,
+        state=state,
+        rules=list(dict.fromkeys(hold.reason for hold in held)),
+        optimizers=list(dict.fromkeys(type(a.optimizer).__name__ for a in given)),
+        rates=list(dict.fromkeys(a.optimizer.rate(step) for a in given)),
+        decay=max((a.decay for a in given), default=0.0),
+        parameters=sum(slots[tensor].tensor.numel() for tensor in parameters),
+        forward_flops=None if costs is None else sum(cost.forward for cost in costs),
+        backward_flops=None if costs is None else sum(cost.backward for cost in costs),
+    )
+
+
+def _total(costs: Iterable[Cost]) -> int:
+    return sum(cost.forward + cost.backward for cost in costs)
+
+
+def _obstacles(layers: list[Layer], spent: dict[str, list[Cost]]) -> Iterator[str]:
+    def passes(layer: Layer) -> bool:
+        return any(cost.passes_gradient and cost.forward for cost in spent.get(layer.name, ()))
+
+    if blocked := [layer for layer in layers if layer.state == "frozen" and passes(layer)]:
+        earlier = layers[: layers.index(blocked[-1])]
+        causes = [layer.name for layer in earlier if layer.optimizers]
+        cause = f"trainable layers come before them: {some(causes)}" if causes else "of their input"
+        yield (
+            f"Gradients pass through {len(blocked)} frozen layers, from {blocked[0].name} on, "
+            f"because {cause}. That costs {_amount(sum(b.backward_flops or 0 for b in blocked))} "
+            "FLOPs and keeps them off the fast path."
+        )
+
+
+def _fast_path_notes(executor: Executor) -> Iterator[str]:
+    plan, modules = executor.plan, executor.inventory.modules
+    if not plan.frozen:
+        return
+    if executor.fast is None:
+        yield "The fast path is off (fast=False)."
+        return
+    yield (
+        "Frozen convolutions that need no gradient take the fast path. The model's Python code, "
+        "with its control flow and randomness, runs eagerly on every call."
+    )
+    frozen = [name for name in modules if name in plan.evaluating]
+    if hooked := [n for n in frozen if modules[n]._forward_hooks or modules[n]._forward_pre_hooks]:
+        yield (
+            f"Hooks on {some(hooked)} run eagerly; one that reads a value stops folding and "
+            "slicing at that point."
+        )
+    adapting = {parent_of(n) for n, hold in plan.frozen.items() if hold.stats != "stored"}
+    if by_batch := [n for n in modules if n in adapting and isinstance(modules[n], nn.BatchNorm2d)]:
+        yield f"Batch norm {some(by_batch)} uses the batch's statistics, so it cannot be folded."
+
+
+def _amount(count: float | None) -> str:
+    if not count:
+        return ""
+    unit, size = next(
+        (u, 1000**n)
+        for n, u in reversed(list(enumerate(("", "k", "M", "G", "T"))))
+        if count >= 1000**n
+    )
+    return f"{count / size:.1f}{unit}" if unit else str(count)
+
+
+def _render(layers: list[Layer], data: dict[str, Any]) -> Iterator[str]:
+    rules = list(dict.fromkeys(rule for layer in layers for rule in layer.rules))
+    rows: list[tuple[str, ...]]
+    rows = [("layer", "kind", "state", "optimizer", "rate", "decay", "params", "fwd", "bwd")]
+    rows += [
+        (
+            layer.name,
+            layer.kind,
+            layer.state + "".join(f" [{rules.index(rule) + 1}]" for rule in layer.rules),
+            "/".join(layer.optimizers),
+            "/".join(f"{rate:.3g}" for rate in layer.rates),
+            f"{layer.decay:.3g}" if layer.optimizers else "",
+            *map(_amount, (layer.parameters, layer.forward_flops, layer.backward_flops)),
+        )
+        for layer in layers
+    ]
+    yield table(rows, "<<<<>>>>>")
+    yield ""
+    yield from (f"[{number}] {rule}" for number, rule in enumerate(rules, 1))
+    yield (
+        f"At step {data['step']}, {data['frozen_parameters']:,} of {data['parameters']:,} "
+        "parameters are frozen."
+    )
+    if full := data["flops_if_all_trained"]:
+        yield (
+            f"Forward (fwd) and backward (bwd) take {_amount(data['flops'])} FLOPs, against "
+            f"{_amount(full)} if all trained: a saving of {1 - data['flops'] / full:.0%}."
+        )
+    for note in data["notes"]:
+        yield from textwrap.wrap(note, _WIDTH)

@@ -1,0 +1,33 @@
+"""Sees each torch call of a forward pass, on behalf of the guard and the fast path."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from frostline.engine.guard import Guard
+from frostline.engine.writes import QUERIES, written_by
+from frostline.fast.tape import Tape
+from frostline.plan.inventory import address
+
+
+class Interceptor(TorchFunctionMode):
+    def __init__(self, guard: Guard, tape: Tape | None) -> None:
+        super().__init__()
+        self._guard, self._tape = guard, tape
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or func in QUERIES:
+            return func(*args, **kwargs)
+        if tape := self._tape:
+            if (recorded := tape.record(func, args, kwargs)) is not None:
+                return recorded
+            args, kwargs = tape.supply(args, kwargs)
+        for target in written_by(func, args, kwargs):
+            memory = address(target)
+            is_frozen = self._guard.before_write(memory)
+            if tape:
+                tape.before_write(memory, is_frozen)
+        args, kwargs = self._guard.for_autograd(args, kwargs)
+        return func(*args, **kwargs)

@@ -1,0 +1,131 @@
+"""Keep `requires_grad` and each module's `training` flag as the plan says."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from frostline.plan.decision import Plan
+from frostline.plan.inventory import Inventory
+
+
+class _Pin:
+    """Takes the place of a frozen module's `train` method, so that `model.train()` skips it.
+
+    It lasts only as long as its engine, and a copy or pickle of the model does not inherit it.
+    """
+
+    def __init__(self, module: nn.Module, owner: "Modes") -> None:
+        self._module, self._owner = weakref.ref(module), weakref.ref(owner)
+
+    def __call__(self, mode: bool = True) -> nn.Module:
+        module = self._module()
+        assert module is not None
+        type(module).train(module, mode)
+        if self._owner() is not None:
+            module.training = False
+        return module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        module = self._module()
+        assert module is not None
+        return partial, (type(module).train, module)
+
+
+def _unpin(module: nn.Module) -> None:
+    found = vars(module).get("train")
+    if isinstance(found, _Pin) or (isinstance(found, partial) and found.func is type(module).train):
+        del vars(module)["train"]
+
+
+@contextmanager
+def _setting(target: Any, **values: Any) -> Iterator[None]:
+    before = {key: getattr(target, key) for key in values}
+    try:
+        for key, value in values.items():
+            setattr(target, key, value)
+        yield
+    finally:
+        for key, value in before.items():
+            setattr(target, key, value)
+
+
+class Modes:
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self._found = {name: p.requires_grad for name, p in inventory.parameters.items()}
+        self._frozen: list[torch.Tensor] = []
+        self._resting: list[nn.Module] = []
+        self._by_batch: list[nn.Module] = []
+        self._recurrent: list[nn.RNNBase] = []
+        for module in inventory.modules.values():
+            _unpin(module)
+
+    def apply(self, plan: Plan) -> None:
+        modules, parameters = self._inventory.modules, self._inventory.parameters
+        self._wake()
+        self._frozen = [tensor for name, tensor in parameters.items() if name in plan.frozen]
+        for name, tensor in parameters.items():
+            if name not in plan.frozen:
+                tensor.requires_grad_(True)
+        # Outside the engine's passes, nothing would stop a batch-normalising layer from storing.
+        self._by_batch = [modules[name] for name in plan.batch_normalising]
+        self._resting = [*(modules[name] for name in plan.evaluating), *self._by_batch]
+        self._recurrent = [m for m in self._resting if isinstance(m, nn.RNNBase)]
+        for module in self._resting:
+            vars(module).setdefault("train", _Pin(module, self))
+        self.enforce()
+
+    def enforce(self) -> None:
+        for module in self._resting:
+            if module.training:
+                module.training = False
+        for tensor in self._frozen:
+            if tensor.requires_grad:
+                tensor.requires_grad_(False)
+            if tensor.grad is not None:
+                tensor.grad = None
+
+    def release(self) -> None:
+        """Leave the model as it was found, in the root's mode."""
+        self._wake()
+        for name, tensor in self._inventory.parameters.items():
+            tensor.requires_grad_(self._found[name])
+
+    @contextmanager
+    def during_pass(self) -> Iterator[None]:
+        """Settings for a forward pass, and for the backward pass that may recompute it."""
+        with ExitStack() as stack:
+            if self._inventory.model.training:
+                for module in self._by_batch:
+                    stack.enter_context(_setting(module, training=True))
+            for rnn in self._recurrent:
+                if torch.is_grad_enabled() and next(rnn.parameters()).is_cuda:
+                    # cuDNN refuses the backward pass of an RNN that ran in evaluation mode.
+                    stack.enter_context(_setting(rnn, training=True, dropout=0.0))
+            if self._resting:
+                # Attention in evaluation mode may take a path that pads with zeros.
+                mha = torch.backends.mha
+                stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+                mha.set_fastpath_enabled(False)
+            yield
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode for all that is not frozen; frozen modules stay as training has them."""
+        resting = set(self._resting)
+        with ExitStack() as stack:
+            for module in self._inventory.model.modules():
+                if module not in resting:
+                    stack.enter_context(_setting(module, training=False))
+            yield
+
+    def _wake(self) -> None:
+        for module in self._resting:
+            _unpin(module)
+            module.training = self._inventory.model.training
+        self._frozen, self._resting, self._by_batch, self._recurrent = [], [], [], []

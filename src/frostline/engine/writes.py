@@ -1,0 +1,48 @@
+"""Tell from a torch call which tensors it is about to write to."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from frostline.fast.tape import tensors_in
+
+# Questions that a tensor can answer without its values.
+QUERIES = frozenset(
+    (
+        *(Tensor.dim, Tensor.size, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
+        torch.is_floating_point,
+        *(
+            getattr(Tensor, name).__get__
+            for name in ("shape", "ndim", "dtype", "device", "is_cuda", "requires_grad", "grad_fn")
+        ),
+    )
+)
+
+_WRITING_METHODS = frozenset(
+    ("__setitem__", "__set__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__")
+)
+# These hand out the memory itself, after which a write cannot be seen.
+_EXPOSING_METHODS = frozenset(("numpy", "__array__"))
+
+
+def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    targets: list[Any] = [kwargs.get("out")]
+    if _writes_first_argument(getattr(func, "__name__", "")) or kwargs.get("inplace"):
+        targets.append(args[0] if args else next(iter(kwargs.values()), None))
+    elif func in (F.embedding, F.embedding_bag) and kwargs["max_norm"] is not None:
+        targets.append(args[1])
+    elif func is F.batch_norm and kwargs["training"]:
+        targets += args[1:3]
+    elif func is F.instance_norm and kwargs["use_input_stats"]:
+        targets += [kwargs["running_mean"], kwargs["running_var"]]
+    return list(tensors_in(targets))
+
+
+@lru_cache(maxsize=4096)
+def _writes_first_argument(name: str) -> bool:
+    name = name.partition(".")[0]  # An operator's overload, as in `add_.Tensor`.
+    in_place = name.endswith("_") and not name.endswith("__")
+    return in_place or name in _WRITING_METHODS or name in _EXPOSING_METHODS

@@ -1,0 +1,1 @@
+"""The fast path: frozen work is recorded, fused and run in slices."""

@@ -1,0 +1,239 @@
+"""Record frozen work while the model's own Python runs, and do it when a value is needed.
+
+A frozen convolution on an input that needs no gradient returns a `Deferred`: a tensor with a
+shape and no values yet. Operations that we know extend the record. Any other use turns the
+`Deferred`, in place, into an ordinary tensor. So control flow, randomness, hooks and side effects
+happen on every call exactly as written, which no trace made once could promise; and a value that
+nobody reads is never computed.
+"""
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from frostline.fast.kernels import CHANNELS_LAST, Folds
+from frostline.fast.operations import Call, Convolution, Normalisation, Rectifier, understand
+from frostline.fast.program import Node, evaluate
+from frostline.plan.dataflow import ancestors
+from frostline.plan.inventory import address
+
+_DROPOUTS = (F.dropout, F.dropout2d)
+_DTYPES = (torch.float32, torch.float64)  # Folding in half precision would miss the 1e-3 bound.
+
+
+class Deferred(Tensor):
+    """Stands for a recorded value until it is computed."""
+
+    _node: Node
+    _tape: "Tape"
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Reached from code that Python cannot watch, such as TorchScript."""
+
+        def value(deferred: Deferred) -> Tensor:
+            if isinstance(deferred, Deferred):
+                deferred._tape.finish()
+            return _value_of(deferred)
+
+        args, kwargs = tree_map_only(Deferred, value, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _value_of(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Deferred):
+        return tensor
+    assert tensor._node.value is not None
+    return tensor._node.value
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
+class Tape:
+    """The frozen work of one forward pass. `frozen` holds the frozen tensors by `id`."""
+
+    def __init__(self, frozen: Mapping[int, Tensor], folds: Folds, shapes: dict[Any, Any]) -> None:
+        self._frozen, self._folds, self._shapes = frozen, folds, shapes
+        self._excluded: set[int] = set()
+        self._pending: list[Node] = []
+        self._read: set[int] = set()
+
+    def record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        """What to return in place of running `func`, or None if it must run now."""
+        if not self._pending and func is not F.conv2d:
+            return None
+        if func in _DROPOUTS and isinstance(args[0], Deferred) and not kwargs["training"]:
+            return args[0]
+        call = understand(func, args, kwargs)
+        if call is None or not self._accepts(call):
+            return None
+        shape = self._shape_of(call)
+        first = call.operands[0]
+        if shape is None or (call.in_place and shape != first.shape):
+            return None
+        operands = tuple(self._node_of(operand) for operand in call.operands)
+        node = Node(shape, _is_channels_last(call, operands), call.operation, operands)
+        self._pending.append(node)
+        if call.in_place:
+            node.holder, operands[0].holder = operands[0].holder, None
+            deferred: Any = first
+        else:
+            deferred = Tensor._make_wrapper_subclass(
+                Deferred, shape, dtype=first.dtype, device=first.device
+            )
+            node.holder = weakref.ref(deferred)
+        deferred._node, deferred._tape = node, self
+        return deferred
+
+    def supply(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Compute the recorded values among the arguments of a call that is about to run."""
+        deferred = [t for t in tensors_in((*args, *kwargs.values())) if isinstance(t, Deferred)]
+        if deferred:
+            self._compute([t._node for t in deferred if t._node.value is None])
+            if any(isinstance(t, Deferred) for t in deferred):
+                return tree_map_only(Deferred, _value_of, (args, kwargs))
+        return args, kwargs
+
+    def before_write(self, memory: int, is_frozen: bool) -> None:
+        """Recorded work must see the values that its inputs had when it was asked for."""
+        if is_frozen or memory in self._read:
+            self.finish()
+        if is_frozen:
+            self._excluded.add(memory)
+
+    def finish(self) -> None:
+        """Compute all that anybody still holds."""
+        self._compute([node for node in self._pending if _is_held(node)])
+        self._pending, self._read = [], set()
+
+    def _accepts(self, call: Call) -> bool:
+        first = call.operands[0] if call.operands else None
+        if not isinstance(first, Tensor) or first.dtype not in _DTYPES or first.ndim != 4:
+            return False
+        waiting = [isinstance(t, Deferred) and t._node.value is None for t in call.operands]
+        if not (waiting[0] if call.in_place else any(waiting)) and not isinstance(
+            call.operation, Convolution
+        ):
+            return False
+        for operand, is_waiting in zip(call.operands, waiting, strict=True):
+            ordinary = type(operand) is Tensor and operand.layout == torch.strided
+            if not (is_waiting or ordinary) or operand.requires_grad or operand.is_nested:
+                return False
+            if operand.ndim != 4 or len(operand) != len(first) or not operand.numel():
+                return False
+        constants = [tensor for tensor in call.constants if tensor is not None]
+        return (
+            all(id(t) in self._frozen for t in constants)
+            and not (self._excluded and any(address(t) in self._excluded for t in constants))
+            and all(
+                t.dtype == first.dtype and t.device == first.device
+                for t in (*call.operands, *constants)
+            )
+            and not torch.is_autocast_enabled(first.device.type)
+            and not torch._C._are_functorch_transforms_active()
+        )
+
+    def _shape_of(self, call: Call) -> torch.Size | None:
+        """Found by running on an empty batch. None if that fails: the real call will say why."""
+        first, operation = call.operands[0], call.operation
+        if isinstance(operation, Normalisation | Rectifier):
+            return first.shape
+        key: Any = operation
+        if isinstance(operation, Convolution):
+            key = operation.geometry, *(t is not None and t.shape for t in call.constants)
+        key = key, *(operand.shape[1:] for operand in call.operands)
+        if key not in self._shapes:
+            empty = [
+                torch.empty(0, *t.shape[1:], dtype=t.dtype, device=t.device) for t in call.operands
+            ]
+            try:
+                self._shapes[key] = operation(*empty).shape[1:]
+            except (RuntimeError, ValueError, TypeError):
+                return None
+        return torch.Size((len(first), *self._shapes[key]))
+
+    def _node_of(self, tensor: Tensor) -> Node:
+        if isinstance(tensor, Deferred):
+            return tensor._node
+        self._read.add(address(tensor))
+        return Node(tensor.shape, _has_channels_last(tensor), value=tensor)
+
+    def _compute(self, targets: list[Node]) -> None:
+        if not targets:
+            return
+        now = ancestors(targets, _waiting_operands)
+        held = [node for node in self._pending if _is_held(node)]
+        later = ancestors(held, lambda node: () if node in now else _waiting_operands(node)) - now
+        wanted = now.intersection([*targets, *held, *(s for n in later for s in n.operands)])
+        batches: dict[Any, list[Node]] = {}
+        origin: dict[Node, Any] = {}
+        for node in self._pending:
+            if node in now:
+                source = node.operands[0]
+                like = source.value
+                origin[node] = (
+                    origin[source] if like is None else (len(like), like.dtype, like.device)
+                )
+                batches.setdefault(origin[node], []).append(node)
+        for (_, _, device), nodes in batches.items():
+            with (
+                torch._C.DisableTorchFunction(),
+                torch.inference_mode(False),
+                torch.no_grad(),
+                torch.autocast(device.type, enabled=False),
+            ):
+                results = evaluate(nodes, wanted.intersection(nodes), self._folds)
+                for node, value in results.items():
+                    self._read.add(address(value))
+                    _deliver(node, value.detach())
+        self._pending = [node for node in self._pending if node in later]
+        if not self._pending:
+            self._read.clear()
+
+
+def _is_held(node: Node) -> bool:
+    return node.holder is not None and node.holder() is not None
+
+
+def _waiting_operands(node: Node) -> Iterator[Node]:
+    return (operand for operand in node.operands if operand.value is None)
+
+
+def _has_channels_last(tensor: Tensor) -> bool:
+    return tensor.is_contiguous(memory_format=CHANNELS_LAST) and not tensor.is_contiguous()
+
+
+def _is_channels_last(call: Call, operands: tuple[Node, ...]) -> bool:
+    if isinstance(call.operation, Convolution):
+        return operands[0].channels_last or _has_channels_last(call.operation.weight)
+    if call.operation in (torch.add, torch.mul):
+        return max(operands, key=lambda node: node.shape.numel()).channels_last
+    return all(node.channels_last for node in operands)
+
+
+def _deliver(node: Node, value: Tensor) -> None:
+    """Give a node its value, and make the `Deferred` that stood for it that very tensor."""
+    deferred = node.holder() if node.holder else None
+    node.value, node.operands, node.holder = value, (), None
+    # While C++ or a weak reference holds the stand-in, it stays one and forwards to the value.
+    if deferred is not None and deferred._use_count() == 1 and not weakref.getweakrefs(deferred):
+        attributes = {k: v for k, v in vars(deferred).items() if k not in ("_node", "_tape")}
+        vars(deferred).clear()
+        torch.utils.swap_tensors(deferred, value)
+        vars(deferred).update(attributes)
+        node.value = deferred

@@ -1,0 +1,1 @@
+"""Update rules and their state, by parameter name."""

@@ -1,0 +1,1 @@
+"""Digests, the ledger, the probe and diff."""
