@@ -1,0 +1,1 @@
+"""Speed measurements. Run `make bench` with nothing else running."""

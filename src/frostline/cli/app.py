@@ -1,0 +1,187 @@
+"""The commands and their options. Each imports its work only when run, so --help is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from frostline import __version__
+from frostline.cli.output import reporting
+
+app = typer.Typer(
+    help="Fine-tune networks so that frozen means frozen, and prove it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Net = Annotated[Path, typer.Argument(metavar="NET", help="A Darknet .cfg.")]
+Data = Annotated[Path, typer.Option(metavar="FILE", help="A Darknet .data file.")]
+Weights = Annotated[Path, typer.Option(metavar="FILE", help="A .weights file or a checkpoint.")]
+FreezeOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="SEL", help='Freeze these layers too, as in "0..22". May be repeated.'),
+]
+Device = Annotated[
+    str, typer.Option(metavar="DEV", help="cpu, cuda or cuda:N; auto takes CUDA if there is one.")
+]
+Fast = Annotated[bool, typer.Option(help="Fold, fuse and slice the frozen part.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="S", help="Seeds all randomness.")]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"frostline {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the data and runs in this new folder.")
+    ] = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Run the main job on generated data, with no download."""
+    from frostline.cli.demo import demo
+
+    demo(out, device).show(as_json)
+
+
+@app.command()
+def train(
+    net: Net,
+    data: Data,
+    weights: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Weights to start from, whole or partial.")
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the run.")] = Path(
+        "run"
+    ),
+    steps: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Stop after N updates; the schedule stays as it is."),
+    ] = None,
+    freeze: FreezeOption = None,
+    clear: Annotated[
+        bool,
+        typer.Option("--clear", help="Start the schedule at 0, whatever the weights have seen."),
+    ] = False,
+    seed: Seed = 0,
+    device: Device = "auto",
+    fast: Fast = True,
+    as_json: Json = False,
+) -> None:
+    """Train a detector, with a ledger of what is frozen."""
+    from frostline.cli.training import train
+
+    train(
+        net,
+        data,
+        weights,
+        out,
+        steps=steps,
+        freeze=freeze or [],
+        clear=clear,
+        seed=seed,
+        device=device,
+        fast=fast,
+    ).show(as_json)
+
+
+@app.command("eval")
+def evaluate(
+    net: Net,
+    weights: Weights,
+    data: Data,
+    device: Device = "auto",
+    fast: Fast = True,
+    as_json: Json = False,
+) -> None:
+    """Score a detector on the .data file's valid list."""
+    from frostline.cli.inference import evaluate
+
+    evaluate(net, weights, data, device, fast).show(as_json)
+
+
+@app.command()
+def predict(
+    net: Net,
+    images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Pictures to look at.")],
+    weights: Weights,
+    names: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Class names, one a line.")
+    ] = None,
+    thresh: Annotated[
+        float, typer.Option(min=0, max=1, metavar="T", help="Report scores above this.")
+    ] = 0.25,
+    save: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Save the pictures with their boxes here.")
+    ] = None,
+    device: Device = "auto",
+    fast: Fast = True,
+    as_json: Json = False,
+) -> None:
+    """Find objects in pictures."""
+    from frostline.cli.inference import predict
+
+    predict(
+        net, images, weights, names=names, thresh=thresh, save=save, device=device, fast=fast
+    ).show(as_json)
+
+
+@app.command()
+def explain(net: Net, freeze: FreezeOption = None, as_json: Json = False) -> None:
+    """Show what each layer will do, why, and at what cost."""
+    from frostline.cli.training import explain
+
+    explain(net, freeze or []).show(as_json)
+
+
+@app.command()
+def diff(
+    a: Annotated[Path, typer.Argument(metavar="A", help=".weights, .safetensors or a state dict.")],
+    b: Annotated[Path, typer.Argument(metavar="B", help="The same, later.")],
+    net: Annotated[
+        Path | None, typer.Option("--net", metavar="NET", help="The .cfg, for .weights files.")
+    ] = None,
+    frozen: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SEL", help="Exit with 1 if any of these changed. May be repeated."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what changed between two files of weights."""
+    from frostline.cli.evidence import diff
+
+    diff(a, b, net, frozen or []).show(as_json)
+
+
+@app.command()
+def verify(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")],
+    as_json: Json = False,
+) -> None:
+    """Check a run against its plan and ledger; exit 1 on a breach."""
+    from frostline.cli.evidence import verify
+
+    verify(folder).show(as_json)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with reporting():
+        app(sys.argv[1:] if arguments is None else arguments, prog_name="frostline")

@@ -1,0 +1,100 @@
+"""`diff` and `verify`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from torch import Tensor
+
+from frostline.cli.output import Outcome
+from frostline.cli.training import selectors
+from frostline.codecs.columns import table
+from frostline.codecs.files import require_file
+from frostline.codecs.tensor_files import is_tensor_file, read_model_tensors
+from frostline.errors import FormatError, PlanError, some
+from frostline.formats.darknet.network import Network
+from frostline.formats.darknet.weights import read_tensors
+from frostline.formats.loading import load, reopen
+from frostline.plan.inventory import Catalog, Inventory
+from frostline.plan.selectors import select
+from frostline.proof.diff import compare, summarise
+from frostline.run import verify as verification
+
+# Without the model, only PyTorch's own names tell a statistic from a weight.
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_MOST_BREACHES_SHOWN = 30
+
+
+def diff(a: Path, b: Path, net: Path | None, frozen: Sequence[str]) -> Outcome:
+    files = [require_file(path) for path in (a, b)]
+    if net is None and not all(map(is_tensor_file, files)):
+        net = _network_beside(files)
+    network = None if net is None else load(net)
+    old, new = (_tensors(path, network) for path in files)
+    catalog = Catalog.of_keys([*old, *new])
+    if network and catalog.roles.keys() <= network.state_dict().keys():
+        catalog = Inventory(network).catalog
+    statistics = {name for name in catalog.roles if name.rpartition(".")[2] in _STATISTICS}
+    differences = compare(old, new, statistics)
+
+    moved = [d for d in differences if d.status != "same" and not d.status.startswith("only")]
+    lines = [table([(d.name, d.describe()) for d in moved], "<<"), ""] if moved else []
+    for side, path in (("only_in_a", a), ("only_in_b", b)):
+        if lone := [d.name for d in differences if d.status == side]:
+            lines.append(f"Only in {path}: {some(lone)}")
+    lines.append(summarise(differences))
+
+    chosen = {name for glob in selectors(frozen) for name in select(glob).resolve(catalog)}
+    held = [d for d in differences if d.name in chosen]
+    broken = [d for d in held if d.status != "same"]
+    if frozen and not held:
+        raise PlanError(f"--frozen {' '.join(frozen)} selects no tensor of these files. Widen it.")
+    if broken:
+        lines.append(f"BREACH: frozen, yet changed or missing: {some(d.name for d in broken)}.")
+        lines.append(f"Among the frozen: {summarise(held)}")
+    elif held:
+        lines.append(f"Frozen: all {len(held)} selected tensors kept every bit.")
+    facts = {
+        "identical": all(d.status == "same" for d in differences),
+        "summary": summarise(differences),
+        "breaches": [d.name for d in broken],
+        "tensors": [asdict(d) for d in differences],
+    }
+    return Outcome("\n".join(lines), facts, ok=not broken)
+
+
+def _network_beside(files: Sequence[Path]) -> Path:
+    """A run keeps its network beside its weights."""
+    for path in reversed(files):
+        if (found := path.parent / "net.cfg").is_file():
+            return found
+    bare = next(path for path in files if not is_tensor_file(path))
+    raise FormatError(f"{bare}: a Darknet weights file has no names or shapes. Add --net NET.cfg.")
+
+
+def _tensors(path: Path, network: Network | None) -> Mapping[str, Tensor]:
+    if network is None or is_tensor_file(path):
+        return read_model_tensors(path)
+    return read_tensors(network, path)[0]
+
+
+def verify(folder: Path) -> Outcome:
+    v = verification.verify(folder, reopen)
+    if v.breaches:
+        lines = [f"BREACH in {folder}:", *(f"  {b}" for b in v.breaches[:_MOST_BREACHES_SHOWN])]
+        if len(v.breaches) > _MOST_BREACHES_SHOWN:
+            lines.append(f"  and {len(v.breaches) - _MOST_BREACHES_SHOWN} more")
+    else:
+        held = v.frozen_throughout + v.frozen_for_a_time
+        claim = "every frozen tensor kept every bit" if held else "nothing was frozen"
+        ending = "" if v.finished else " (the run has not finished)"
+        for_a_time = f", {v.frozen_for_a_time} for part of the run" if v.frozen_for_a_time else ""
+        rows = [
+            ("  updates", f"{v.first_step} to {v.last_step}{ending}"),
+            ("  frozen", f"{v.frozen_throughout} tensors throughout{for_a_time}"),
+            ("  changed", f"{v.moved} tensors, none while frozen"),
+            ("  probe", v.probe),
+            ("  files", f"{len(v.files)} read again, all as the ledger recorded them"),
+        ]
+        lines = [f"Verified {folder}: {claim}.", table(rows, "<<")]
+    return Outcome("\n".join(lines), {"ok": v.ok} | asdict(v), v.ok)

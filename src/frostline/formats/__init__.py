@@ -1,0 +1,1 @@
+"""What other frameworks' files mean, as a Graph and a run."""

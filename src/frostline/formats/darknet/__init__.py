@@ -1,0 +1,1 @@
+"""Darknet's .cfg, .weights and .data files."""

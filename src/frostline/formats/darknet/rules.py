@@ -1,0 +1,82 @@
+"""A .cfg's optimizer, rate and freezing keys, as rules."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from frostline.codecs.cfg import Section
+from frostline.formats.darknet.keys import require_trainable
+from frostline.formats.darknet.network import Network
+from frostline.plan import schedules
+from frostline.plan.optimizers import SGD
+from frostline.plan.rules import Freeze, Optimize, Rule
+from frostline.plan.schedules import Schedule
+
+
+@dataclass(frozen=True)
+class RandomRate:
+    """`base * U(0, 1) ** power`, drawn from the seed and the step."""
+
+    base: float
+    power: float
+    seed: int
+
+    def __call__(self, step: int) -> float:
+        return self.base * np.random.default_rng([self.seed, step]).random() ** self.power
+
+
+def schedule(net: Section, seed: int = 0) -> Schedule:
+    """The rate by Darknet's iteration counter, which is 1 in the first update."""
+    base, power = net.number("learning_rate", 0.001, least=0), net.number("power", 4, least=0)
+
+    def length(key: str, default: int) -> int:
+        if value := net.integer(key, default):
+            return value
+        raise net.error("policy", f"needs {key} above 0. Set it in [net].")
+
+    def steps() -> Schedule:
+        starts, factors = net.integers("steps"), net.numbers("scales")
+        if not starts or len(factors) < len(starts) or min(factors) < 0:
+            raise net.error("policy", "needs steps=, and scales= with a factor for each. Add them.")
+        return schedules.MultiStep(base, tuple(zip(starts, factors, strict=False)))
+
+    policies: dict[str, Callable[[], Schedule]] = {
+        "constant": lambda: schedules.Constant(base),
+        "step": lambda: schedules.StepDecay(base, net.number("scale", 1, 0), length("step", 1)),
+        "steps": steps,
+        "exp": lambda: schedules.StepDecay(base, net.number("gamma", 1, least=0)),
+        "poly": lambda: schedules.Poly(base, power, length("max_batches", 0)),
+        "sigmoid": lambda: schedules.Sigmoid(base, net.number("gamma", 1), net.integer("step", 1)),
+        "sgdr": lambda: schedules.Restarts(
+            base,
+            net.number("learning_rate_min", 0.00001, least=0),
+            length("sgdr_cycle", net.integer("max_batches", 0)),
+            net.integer("sgdr_mult", 2, least=1),
+        ),
+        "random": lambda: RandomRate(base, power, seed),
+    }
+    policy = policies[net.word("policy", "constant", policies)]()
+    burn_in = net.integer("burn_in", 0)
+    return schedules.WarmUp(base, burn_in, power, policy) if burn_in else policy
+
+
+def rules(network: Network, freeze: Sequence[str] = (), seed: int = 0) -> list[Rule]:
+    """`stopbackward=1` on layer k freezes 0..k; `stopbackward=N` thaws them at update N."""
+    net, rate = network.net, schedule(network.net, seed)
+    momentum, decay = net.number("momentum", 0.9, 0, 1), net.number("decay", 0.0001, least=0)
+
+    def sgd(factor: float) -> SGD:
+        return SGD(schedules.Adjusted(rate, factor, ahead=1), momentum, weight_decay=decay)
+
+    found: list[Rule] = [Optimize("*", sgd(1))] if any(True for _ in network.parameters()) else []
+    for index, section in enumerate(network.sections):
+        require_trainable(section)
+        if stop := section.integer("stopbackward", 0):
+            line = section.options["stopbackward"].line
+            rule = Freeze(f"0..{index}", until=None if stop == 1 else stop)
+            found.append(rule._from(f"stopbackward={stop} at {network.path.name}:{line}"))
+        factor = section.number("learning_rate", 1, least=0)
+        if factor != 1 and any(True for _ in network.get_submodule(str(index)).parameters()):
+            found.append(Optimize(str(index), sgd(factor)))
+    return [*found, *(Freeze(selector)._from("--freeze") for selector in freeze)]

@@ -1,0 +1,38 @@
+"""Open a network file by its kind."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from frostline.codecs.files import PathLike, require_file
+from frostline.errors import FormatError
+from frostline.formats.darknet.network import Network
+from frostline.formats.darknet.weights import load_weights, read_tensors
+
+_OTHER_KINDS = (".prototxt", ".toml", ".weights", ".data", ".safetensors", ".pt", ".pth")
+
+
+def load(path: PathLike, weights: PathLike | None = None) -> Network:
+    """A `Graph` from a Darknet .cfg, in evaluation mode. Its layers are named "0", "1", ...
+
+    `weights` may end after any layer; the layers after it keep their initial values, which are
+    drawn from PyTorch's generator.
+    """
+    path = require_file(path, "network file")
+    if path.suffix.lower() in _OTHER_KINDS:
+        raise FormatError(f"{path}: a {path.suffix} file is not read as a network. Give a .cfg.")
+    if weights is not None:
+        weights = require_file(weights, "weights file")
+    network = Network(path)
+    if weights is not None:
+        load_weights(network, weights)
+    return network
+
+
+def reopen(path: Path, weights: Path) -> tuple[Network, Mapping[str, Tensor], Tensor]:
+    """A run's network with the weights that it wrote, those weights by name, and its probe."""
+    network = load(path)
+    tensors, _ = read_tensors(network, weights)
+    network.load_state_dict(tensors, strict=False)
+    return network, tensors, network.probe()

@@ -1,0 +1,1 @@
+"""A run as plain data, its loop, its folder and its verification."""

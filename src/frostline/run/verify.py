@@ -1,0 +1,150 @@
+"""Read a run's saved tensors again, and hold them against its plan and its ledger."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from frostline.codecs.tensor_files import read_model_tensors
+from frostline.engine.engine import Engine
+from frostline.errors import FormatError, some
+from frostline.plan.optimizers import SGD
+from frostline.plan.rules import Freeze, Optimize
+from frostline.proof import ledger
+from frostline.proof.digests import digest, file_digest
+from frostline.proof.ledger import Entry
+from frostline.proof.probe import departures
+from frostline.run.folder import FORMAT, LEDGER, RECORD
+
+Reopen = Callable[[Path, Path], tuple[nn.Module, Mapping[str, Tensor], Any]]
+"""From a network file and weights: the loaded model, the tensors in the file, and the probe."""
+
+
+@dataclass
+class Verdict:
+    breaches: list[str] = field(default_factory=list)
+    finished: bool = False
+    first_step: int = 0
+    last_step: int = 0
+    frozen_throughout: int = 0
+    frozen_for_a_time: int = 0
+    moved: int = 0
+    """Tensors that differ between the start and the last record."""
+    files: list[str] = field(default_factory=list)
+    probe: str = "not recorded"
+
+    @property
+    def ok(self) -> bool:
+        return not self.breaches
+
+
+def verify(folder: Path, reopen: Reopen) -> Verdict:
+    if not (folder / RECORD).is_file() and not (folder / LEDGER).is_file():
+        raise FormatError(f"{folder}: holds no run. Give the folder that was passed as --out.")
+    verdict = Verdict()
+    try:
+        record, entries = _read(folder)
+    except _Damaged as damage:
+        verdict.breaches.append(str(damage))
+        return verdict
+    verdict.breaches += ledger.contradictions(entries)
+    verdict.breaches += _departures_from_plan(record["plan"], entries)
+    _summarise(entries, verdict)
+    removed = {name for entry in entries for name in entry.get("removed", ())}
+    for entry in entries:
+        for name in [name for name in entry.get("files", ()) if name not in removed]:
+            verdict.files.append(name)
+            verdict.breaches += _check_file(folder, name, entry, record, reopen, verdict)
+    if not verdict.finished and (folder / record["final"]).exists():
+        verdict.breaches.append(f"{record['final']} is there, but the ledger has no record of it")
+    return verdict
+
+
+class _Damaged(Exception):
+    """The run's own account of itself cannot be trusted."""
+
+
+def _read(folder: Path) -> tuple[dict[str, Any], list[Entry]]:
+    name = RECORD
+    try:
+        record = dict(json.loads((folder / name).read_bytes()))
+        name = LEDGER
+        entries = [dict(json.loads(line)) for line in (folder / name).read_bytes().splitlines()]
+    except (OSError, ValueError, TypeError) as cause:
+        raise _Damaged(f"{name} is missing or cannot be read: {cause}") from cause
+    for part, known in ((record, FORMAT), *((entry, ledger.FORMAT) for entry in entries)):
+        if isinstance(part.get("format"), int) and part["format"] > known:
+            raise FormatError(
+                f"{folder}: written in format {part['format']}, which is newer than this "
+                "frostline. Upgrade frostline."
+            )
+    if line := ledger.first_broken_link(entries):
+        raise _Damaged(f"{LEDGER} was edited, or has lost lines, at line {line}")
+    vouched = [entry["files"].get(RECORD) for entry in entries if entry["event"] == "files"]
+    if vouched != [file_digest(folder / RECORD)]:
+        raise _Damaged(f"{RECORD} is not the plan that the ledger recorded")
+    return record, entries
+
+
+def _departures_from_plan(plan: Sequence[dict[str, Any]], entries: list[Entry]) -> Iterator[str]:
+    frozen: set[str] = set()
+    after_step = {}
+    for entry in entries:
+        frozen = (frozen | entry["frozen"].keys()) - entry["free"].keys()
+        after_step[entry["step"]] = frozen
+    for step, held in after_step.items():
+        planned = next(stage["frozen"] for stage in reversed(plan) if stage["step"] <= step)
+        if loose := [name for name in planned if name not in held]:
+            yield f"the plan has {some(loose)} frozen at step {step}, but the ledger does not"
+
+
+def _summarise(entries: list[Entry], verdict: Verdict) -> None:
+    ever_frozen = {name for entry in entries for name in entry["frozen"]}
+    ever_free = {name for entry in entries for name in entry["free"]}
+    start = entries[0]["frozen"] | entries[0]["free"]
+    last = {n: d for entry in entries for n, d in (entry["frozen"] | entry["free"]).items()}
+    verdict.finished = any(entry["event"] == "end" for entry in entries)
+    verdict.first_step, verdict.last_step = entries[0]["step"], entries[-1]["step"]
+    verdict.frozen_throughout = len(ever_frozen - ever_free)
+    verdict.frozen_for_a_time = len(ever_frozen & ever_free)
+    verdict.moved = sum(last[name] != sha256 for name, sha256 in start.items())
+    if any(entry.get("probe") for entry in entries):
+        verdict.probe = "held during the run"
+
+
+def _check_file(
+    folder: Path, name: str, entry: Entry, record: dict[str, Any], reopen: Reopen, verdict: Verdict
+) -> Iterator[str]:
+    path = folder / name
+    if not path.is_file():
+        yield f"{name} is missing"
+        return
+    if file_digest(path) != entry["files"][name]:
+        yield f"{name} is not the file that the run wrote"
+    if entry["event"] == "files":
+        return
+    model = probe = None
+    try:
+        if entry["event"] == "end" and record["network"]:
+            model, tensors, probe = reopen(folder / record["network"], path)
+        else:
+            tensors = read_model_tensors(path)
+    except FormatError as cause:
+        yield f"{name} cannot be read: {cause}"
+        return
+    for state in ("frozen", "free"):
+        for key, sha256 in entry[state].items():
+            if key in tensors and digest(tensors[key]) != sha256:
+                kind = "frozen tensor" if state == "frozen" else "tensor"
+                yield f"{name}: {kind} {key} differs from the ledger"
+    if model is not None and (recorded := entry.get("probe")):
+        rules = Freeze(*(module.rstrip("'") for module in recorded)), Optimize("*", SGD())
+        again = Engine(model, rules, probe=probe)._witness.ledger.entries[0]["probe"]
+        if moved := departures(recorded, again):
+            yield f"{name}: frozen module {some(moved)} answers the probe differently"
+        verdict.probe = "differs" if moved else "reproduced within rounding"
+        if again == recorded:
+            verdict.probe = "reproduced bit for bit"

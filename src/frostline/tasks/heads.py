@@ -1,0 +1,110 @@
+"""What detection heads share.
+
+Darknet defines deltas, not losses, and several are the gradient of nothing. So a head computes its
+delta (minus a gradient, summed over images) without autograd, and `loss` hands it back.
+Inside, predictions are laid out `[image, anchor, row, column, 5 + classes]`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from frostline.tasks.boxes import Pairs
+
+
+class Truth(NamedTuple):
+    """What a training batch should give."""
+
+    labels: Tensor
+    """Rows of image, class, x, y, w, h. The order within an image matters."""
+    size: tuple[int, int]
+    """The width and height of the network's input."""
+    seen: int
+    """Training images so far, this batch included."""
+
+
+class Labels(NamedTuple):
+    image: Tensor
+    kind: Tensor
+    box: Tensor
+
+    def cells(self, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+        row = (self.box[:, 1] * rows).long().clamp(0, rows - 1)
+        return row, (self.box[:, 0] * columns).long().clamp(0, columns - 1)
+
+
+class Head(nn.Module, ABC):
+    classes: int
+
+    @abstractmethod
+    def delta(self, raw: Tensor, truth: Truth) -> tuple[Tensor, Tensor]:
+        """The delta for this head's input, in its shape, and the cost that Darknet reports."""
+
+    @abstractmethod
+    def decode(self, raw: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
+        """Boxes `[image, n, 4]` and their scores `[image, n, class]`."""
+
+    def _arranged(self, raw: Tensor) -> Tensor:
+        return raw.unflatten(1, (-1, 5 + self.classes)).permute(0, 1, 3, 4, 2)
+
+    def _as_input(self, arranged: Tensor) -> Tensor:
+        return arranged.permute(0, 1, 4, 2, 3).flatten(1, 2)
+
+    def _usable(self, truth: Truth, like: Tensor) -> Labels:
+        """Labels by image. An x of exactly 0 ends an image's list; an unknown class is skipped."""
+        rows = truth.labels.to(like)
+        rows = rows[rows[:, 0].argsort(stable=True)]
+        image = rows[:, 0].long()
+        is_end = (rows[:, 2] == 0).long()
+        ends = is_end.cumsum(0)
+        ends_before_image = (ends - is_end)[torch.searchsorted(image, image)]
+        rows = rows[(ends == ends_before_image) & (rows[:, 1] < self.classes)]
+        return Labels(rows[:, 0].long(), rows[:, 1].long(), rows[:, 2:])
+
+
+def place(offsets: Tensor, sizes: Tensor) -> Tensor:
+    """Boxes, from centres that are given in cells from each cell's corner."""
+    rows, columns = offsets.shape[2:4]
+    x = (offsets[..., 0] + torch.arange(columns).to(offsets)) / columns
+    y = (offsets[..., 1] + torch.arange(rows).to(offsets)[:, None]) / rows
+    return torch.cat([x[..., None], y[..., None], sizes], -1)
+
+
+def best_overlaps(boxes: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
+    """For each predicted box, its best IoU with a label of its image, and that label's row."""
+    flat = boxes.flatten(1, 3)
+    best = flat.new_zeros(flat.shape[:2])
+    which = torch.zeros_like(best, dtype=torch.long)
+    start = 0
+    for image, count in enumerate(labels.image.bincount().tolist()):
+        if count:
+            iou = Pairs(flat[image, :, None], labels.box[start : start + count]).iou
+            best[image], index = iou.nan_to_num_(0).max(1)
+            which[image] = index + start
+        start += count
+    return best.view(boxes.shape[:4]), which.view(boxes.shape[:4])
+
+
+def turns(slots: Tensor) -> Iterator[Tensor]:
+    """Split positions into rounds that name no slot twice: first comers, then second, and so on.
+
+    Labels that land on one prediction act in order, so each round is one vectorised write.
+    """
+    if len(slots):
+        ordered, order = slots.sort(stable=True)
+        rank = torch.arange(len(slots), device=slots.device) - torch.searchsorted(ordered, ordered)
+        for turn in range(int(rank.max()) + 1):
+            yield order[rank == turn]
+
+
+def loss(heads: Sequence[Head], raws: Sequence[Tensor], truth: Truth) -> Tensor:
+    """Has the value of Darknet's reported loss per image, and the gradient of its deltas."""
+    total = raws[0].new_zeros(())
+    for head, raw in zip(heads, raws, strict=True):
+        with torch.no_grad():
+            delta, cost = head.delta(raw, truth)
+        total = total + ((raw.detach() - raw) * delta).sum() + cost / len(heads)
+    return total / len(raws[0])
