@@ -88,7 +88,7 @@ def predict(
         if save:
             save_with_boxes(read_image(image), marks, targets[image])
             say(f"Saved {targets[image]}")
-    lines = [("image", "label", "score", "left", "top", "width", "height")]
+    lines: list[tuple[str, ...]] = [("image", "label", "score", "left", "top", "width", "height")]
     lines += [
         (one["image"], one["label"], f"{one['score']:.2f}", *(f"{v:.0f}" for v in one["box"]))
         for one in found

@@ -37,8 +37,8 @@ def _decode(data: bytes) -> str:
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
     if encoding == "utf-8" and len(data) >= 4:  # UTF-16 without a mark: every other byte is 0.
         zeros = tuple(byte == 0 for byte in data[:4])
-        by_zeros = {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}
-        encoding = by_zeros.get(zeros, encoding)
+        if zeros[:2] == zeros[2:] and zeros[0] != zeros[1]:
+            encoding = "utf-16-be" if zeros[0] else "utf-16-le"
     try:
         return data.decode(encoding)
     except UnicodeDecodeError:

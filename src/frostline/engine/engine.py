@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +21,7 @@ from frostline.errors import FormatError, PlanError, TrainingError, some, warn
 from frostline.optim.updater import Updater
 from frostline.plan.decision import Plan, Planner
 from frostline.plan.inventory import Inventory
-from frostline.plan.rules import Freeze, Rule
+from frostline.plan.rules import Freeze, Rule, is_count
 from frostline.plan.selectors import Selector
 
 
@@ -53,7 +52,7 @@ class Engine:
         if not isinstance(model, nn.Module):
             raise PlanError(f"Engine needs a torch.nn.Module, got a {type(model).__name__}.")
         for name, count in (("seed", seed), ("steps", steps)):
-            if not isinstance(count, Integral) or count < 0:
+            if not is_count(count):
                 raise PlanError(f"Engine: {name} must be a whole number from 0, got {count!r}.")
         self._device = None if device is None else choose_device(device)
         if self._device is not None:
@@ -180,8 +179,8 @@ class Engine:
     def load(self, path: PathLike) -> None:
         """Go on from `save`. A file that does not fit the model and rules changes nothing."""
         self._follow_model()
-        saved, tensors = Checkpoint.read(Path(path)), self._inventory.stored()
-        saved.require_fit(Path(path), tensors, self._updater.kinds())
+        saved = Checkpoint.read(Path(path))
+        saved.require_fit(Path(path), self._inventory.stored(), self._updater.kinds())
         manual = self._planner.manual
         self._planner.override(saved.manual, saved.steps)
         if odd := sorted(self._planner.certain(saved.steps).frozen.keys() ^ set(saved.frozen)):
@@ -190,14 +189,14 @@ class Engine:
                 f"{path}: the rules it was saved with and these disagree on whether {some(odd)} "
                 f"is frozen at step {saved.steps}. Give the Engine the same rules."
             )
+        self._abandon_update()
+        tensors = self._inventory.stored()
         with torch.no_grad():
             for name, tensor in tensors.items():
                 tensor.copy_(saved.model[name])
         self._updater.restore(saved.state)
-        self._updater.forget_gradients()
         restore_random_state(saved.random, tensors)
         self._seed, self._steps = saved.seed, saved.steps
-        self._weight, self._provisional = 0.0, None
         self._executor.apply(self._planner.certain(self._steps))
         self._executor.follow(tensors)
         self._witness.restart("load", self._steps)
@@ -206,6 +205,13 @@ class Engine:
         """Hand the model back: `requires_grad` is as it was found, and `train()` reaches all."""
         self._executor.modes.release()
         self._closed = True
+
+    def _abandon_update(self) -> None:
+        """Undo all since the last `step()`: gradients, and statistics that moved."""
+        for copy in (self._provisional or {}).values():
+            copy.put_back()
+        self._updater.forget_gradients()
+        self._weight, self._provisional = 0.0, None
 
     def _write_checkpoint(self, path: Path) -> dict[str, Any]:
         if self._weight:

@@ -7,6 +7,7 @@ from torch.overrides import TorchFunctionMode
 
 from frostline.engine.guard import Guard
 from frostline.engine.writes import QUERIES, written_by
+from frostline.fast import trainable
 from frostline.fast.tape import Tape
 from frostline.plan.inventory import address
 
@@ -30,4 +31,6 @@ class Interceptor(TorchFunctionMode):
             if tape:
                 tape.before_write(memory, is_frozen)
         args, kwargs = self._guard.for_autograd(args, kwargs)
+        if tape and func is torch.conv2d:
+            return trainable.convolve(args, kwargs)
         return func(*args, **kwargs)

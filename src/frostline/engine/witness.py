@@ -34,6 +34,7 @@ class Witness:
     def __init__(self, executor: Executor, probe: Inputs | None, step: int) -> None:
         self._executor, self._probe = executor, probe
         self._slots = executor.inventory.slots
+        self._checked = step
         self.ledger = Ledger()
         self.allows_rewrites = True
         self.restart("start", step)

@@ -8,9 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from frostline.fast import winograd
 from frostline.fast.operations import Convolution, Normalisation, Rectifier
 
 CHANNELS_LAST = torch.channels_last
+
+# oneDNN packs weights for one input shape, and is up to 15 times slower when given another.
+_KEPT_PACKINGS = 4
+
+
+def has_channels_last(tensor: Tensor) -> bool:
+    return tensor.is_contiguous(memory_format=CHANNELS_LAST) and not tensor.is_contiguous()
 
 
 def has_onednn(tensor: Tensor) -> bool:
@@ -33,7 +41,7 @@ class FoldedConvolution:
             if norm.shift is not None:
                 bias = bias + norm.shift
             self._scale, self._bias = scale.to(conv.weight.dtype), bias.to(conv.weight.dtype)
-        self._packed: Tensor | None = None
+        self._packed: dict[torch.Size, Tensor] = {}
 
     @cached_property
     def is_finite(self) -> bool:
@@ -41,36 +49,59 @@ class FoldedConvolution:
         return all(bool(part.sum().isfinite()) for part in parts if part is not None)
 
     def __call__(
-        self, x: Tensor, addend: Tensor | None, rectifier: Rectifier | None, finite: bool
+        self,
+        x: Tensor,
+        addend: Tensor | None,
+        rectifier: Rectifier | None,
+        *,
+        finite: bool,
+        reuse: bool,
     ) -> Tensor:
-        """oneDNN's rectifier turns NaN into 0, so it is used only while all is `finite`."""
+        """`finite` promises that there is no NaN or infinity. oneDNN's rectifier would turn a NaN
+        into 0, and Winograd's tiles would spread it. `reuse` allows overwriting the addend."""
+        x = x.contiguous(memory_format=CHANNELS_LAST)
         if not has_onednn(x):
             y = F.conv2d(x, self._weight, self._bias, *self._conv.geometry)
-            y = y if addend is None else y.add_(addend)
-            return y if rectifier is None else rectifier(y, inplace=True)
-        stride, padding, dilation, groups = self._conv.geometry
-        geometry = padding, stride, dilation, groups
-        ops = torch.ops.mkldnn
-        if self._packed is None:
-            self._packed = ops._reorder_convolution_weight(self._fold(), *geometry, x.shape)
-        x = x.contiguous(memory_format=CHANNELS_LAST)
-        name, slopes = None, []
-        if rectifier is not None and finite and not (rectifier.slope and addend is not None):
-            name, slopes = ("leaky_relu", [rectifier.slope]) if rectifier.slope else ("relu", [])
-            rectifier = None
-        if addend is None:
-            after = name or "none", slopes, ""
-            y = ops._convolution_pointwise(x, self._packed, self._bias, *geometry, *after)
+        elif finite and winograd.pays(self._conv, x):
+            y = winograd.convolve(x, self._transformed, self._bias)
+        elif rectifier and finite and (addend is None or not rectifier.slope):
+            return self._onednn(x, addend, rectifier, reuse)
         else:
-            addend = addend.contiguous(memory_format=CHANNELS_LAST)
-            y = ops._convolution_pointwise.binary(
-                x, addend, self._packed, self._bias, *geometry, "add", None, name, slopes, None
-            )
+            y, addend = self._onednn(x, addend, None, reuse), None
+        y = y if addend is None else y.add_(addend)
         return y if rectifier is None else rectifier(y, inplace=True)
+
+    def _onednn(
+        self, x: Tensor, addend: Tensor | None, rectifier: Rectifier | None, reuse: bool
+    ) -> Tensor:
+        stride, padding, dilation, groups = self._conv.geometry
+        geometry, ops = (padding, stride, dilation, groups), torch.ops.mkldnn
+        if x.shape not in self._packed:
+            if len(self._packed) == _KEPT_PACKINGS:
+                del self._packed[next(iter(self._packed))]
+            self._packed[x.shape] = ops._reorder_convolution_weight(
+                self._fold(), *geometry, x.shape
+            )
+        conv = self._packed[x.shape], self._bias, *geometry
+        name: str | None = None
+        slopes: list[float] = []
+        if rectifier:
+            name, slopes = ("leaky_relu", [rectifier.slope]) if rectifier.slope else ("relu", [])
+        if addend is None:
+            return ops._convolution_pointwise(x, *conv, name or "none", slopes, "")
+        addend = addend.contiguous(memory_format=CHANNELS_LAST)
+        after = "add", None, name, slopes, None
+        if reuse:  # Fresh memory of this size would cost as much in page faults as the product.
+            return ops._convolution_pointwise_.binary(addend, x, *conv, *after)
+        return ops._convolution_pointwise.binary(x, addend, *conv, *after)
 
     @cached_property
     def _weight(self) -> Tensor:
         return self._fold()
+
+    @cached_property
+    def _transformed(self) -> Tensor:
+        return winograd.transform(self._fold())
 
     def _fold(self) -> Tensor:
         weight = self._conv.weight.detach()

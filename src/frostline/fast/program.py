@@ -7,6 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -50,10 +51,11 @@ class _Fused:
     rectifier: Rectifier | None = None
     fold: FoldedConvolution | None = None
     finite: bool = True
+    reuse: bool = False
 
     def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
         assert self.fold is not None
-        return self.fold(x, addend, self.rectifier, self.finite)
+        return self.fold(x, addend, self.rectifier, finite=self.finite, reuse=self.reuse)
 
     def absorb(self, node: Node) -> bool:
         operation = node.operation
@@ -81,21 +83,12 @@ def evaluate(nodes: Sequence[Node], wanted: Collection[Node], folds: Folds) -> d
         if isinstance(step.run, _Fused):
             step.run.fold = folds.get(step.run.conv, step.run.norm)
             step.run.finite = finite = finite and step.run.fold.is_finite
-    last_reader = {operand: step for step in steps for operand in step.operands}
-    for operand, step in last_reader.items():
-        if operand not in wanted:
-            step.released.append(operand)
-    count = len(like)
-    size = _slice_size(steps, like)
-    if size == count:
-        values = _run(steps, given)
-        return {node: _laid_out(values[node], node) for node in wanted}
-    results = {node: _allocate(node, like) for node in wanted}
-    for start in range(0, count, size):
-        values = _run(steps, {node: value[start : start + size] for node, value in given.items()})
-        for node, result in results.items():
-            result[start : start + size] = values[node]
-    return results
+    last_use = {node: step for step in steps for node in (*step.operands, step.result)}
+    for node, step in last_use.items():
+        step.released.append(node)
+        if isinstance(step.run, _Fused) and step.operands[1:] == (node,):
+            step.run.reuse = node not in (*given, *wanted, step.operands[0])
+    return _Runner(_stages(steps, like), wanted, len(like)).results()
 
 
 def _fuse(nodes: Sequence[Node], wanted: Collection[Node]) -> list[_Step]:
@@ -115,29 +108,64 @@ def _fuse(nodes: Sequence[Node], wanted: Collection[Node]) -> list[_Step]:
     return list(steps.values())
 
 
-def _slice_size(steps: Sequence[_Step], like: Tensor) -> int:
-    count = len(like)
+def _stages(steps: list[_Step], like: Tensor) -> list[tuple[int, list[_Step]]]:
+    """Runs of steps, each with its slice size. Maps shrink with depth, so the slices grow, and
+    the large kernels of late layers are read less often."""
     if not like.is_cpu:
-        return count
-    largest = max(step.result.shape[1:].numel() for step in steps) * like.element_size()
-    slices = -(-count // max(1, SLICE_BYTES // max(1, largest)))
-    return -(-count // slices)
+        return [(len(like), steps)]
+    sample_bytes = (
+        max(node.shape[1:].numel() for node in (step.result, *step.operands)) * like.element_size()
+        for step in reversed(steps)
+    )
+    fitting = (max(1, SLICE_BYTES // largest) for largest in accumulate(sample_bytes, max))
+    sizes = reversed([min(len(like), 2 ** (count.bit_length() - 1)) for count in fitting])
+    runs = groupby(zip(sizes, steps, strict=True), key=lambda pair: pair[0])
+    return [(size, [step for _, step in run]) for size, run in runs]
 
 
-def _run(steps: Sequence[_Step], given: dict[Node, Tensor]) -> dict[Node, Tensor]:
-    values = {node: value.contiguous(memory_format=CHANNELS_LAST) for node, value in given.items()}
-    for step in steps:
-        values[step.result] = step.run(*(values[operand] for operand in step.operands))
-        for node in step.released:
-            del values[node]
-    return values
+class _Runner:
+    def __init__(
+        self, stages: list[tuple[int, list[_Step]]], wanted: Collection[Node], count: int
+    ) -> None:
+        self._stages, self._wanted, self._count = stages, wanted, count
+        self._results: dict[Node, Tensor] = {}
+
+    def results(self) -> dict[Node, Tensor]:
+        self._through(len(self._stages), 0, self._count)
+        return self._results
+
+    def _through(self, stages: int, start: int, stop: int) -> dict[Node, Tensor]:
+        """Take these samples through the first `stages`; return the values still to be read."""
+        if not stages:
+            return {}
+        size, steps = self._stages[stages - 1]
+        parts = []
+        for low in range(start, stop, size):
+            high = min(low + size, stop)
+            parts.append(self._through(stages - 1, low, high))
+            for step in steps:
+                self._run(step, parts[-1], low, high)
+        if len(parts) == 1:
+            return parts[0]
+        return {node: torch.cat([part[node] for part in parts]) for node in parts[0]}
+
+    def _run(self, step: _Step, values: dict[Node, Tensor], low: int, high: int) -> None:
+        for operand in step.operands:
+            if operand.value is not None and operand not in values:
+                values[operand] = operand.value[low:high].contiguous(memory_format=CHANNELS_LAST)
+        node = step.result
+        values[node] = step.run(*(values[operand] for operand in step.operands))
+        if node in self._wanted:
+            if not low:
+                self._results[node] = _allocate(node, values[node])
+            if high - low == self._count and self._results[node].stride() == values[node].stride():
+                self._results[node] = values[node]
+            else:
+                self._results[node][low:high] = values[node]
+        for done in step.released:
+            del values[done]
 
 
 def _allocate(node: Node, like: Tensor) -> Tensor:
     layout = CHANNELS_LAST if node.channels_last else torch.contiguous_format
     return torch.empty(node.shape, dtype=like.dtype, device=like.device, memory_format=layout)
-
-
-def _laid_out(value: Tensor, node: Node) -> Tensor:
-    result = _allocate(node, value)
-    return value if value.stride() == result.stride() else result.copy_(value)

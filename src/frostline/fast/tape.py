@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from frostline.fast.kernels import CHANNELS_LAST, Folds
+from frostline.fast.kernels import Folds, has_channels_last
 from frostline.fast.operations import Call, Convolution, Normalisation, Rectifier, understand
 from frostline.fast.program import Node, evaluate
 from frostline.plan.dataflow import ancestors
@@ -171,7 +171,7 @@ class Tape:
         if isinstance(tensor, Deferred):
             return tensor._node
         self._read.add(address(tensor))
-        return Node(tensor.shape, _has_channels_last(tensor), value=tensor)
+        return Node(tensor.shape, has_channels_last(tensor), value=tensor)
 
     def _compute(self, targets: list[Node]) -> None:
         if not targets:
@@ -214,13 +214,9 @@ def _waiting_operands(node: Node) -> Iterator[Node]:
     return (operand for operand in node.operands if operand.value is None)
 
 
-def _has_channels_last(tensor: Tensor) -> bool:
-    return tensor.is_contiguous(memory_format=CHANNELS_LAST) and not tensor.is_contiguous()
-
-
 def _is_channels_last(call: Call, operands: tuple[Node, ...]) -> bool:
     if isinstance(call.operation, Convolution):
-        return operands[0].channels_last or _has_channels_last(call.operation.weight)
+        return operands[0].channels_last or has_channels_last(call.operation.weight)
     if call.operation in (torch.add, torch.mul):
         return max(operands, key=lambda node: node.shape.numel()).channels_last
     return all(node.channels_last for node in operands)

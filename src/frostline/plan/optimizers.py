@@ -86,7 +86,7 @@ class SGD(Optimizer):
 class Adam(Optimizer):
     """Adam, with the arguments and numbers of `torch.optim.Adam`."""
 
-    implementation = torch.optim.Adam
+    implementation: ClassVar[type[torch.optim.Optimizer]] = torch.optim.Adam
 
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8

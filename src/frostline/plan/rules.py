@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from numbers import Integral
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from frostline.errors import PlanError
 from frostline.plan.inventory import Catalog
@@ -10,6 +10,10 @@ from frostline.plan.optimizers import Optimizer
 from frostline.plan.selectors import Selector, as_selector
 
 Stats = Literal["stored", "batch", "adapt"]
+
+
+def is_count(value: Any, least: int = 0) -> bool:
+    return isinstance(value, Integral) and int(value) >= least
 
 
 class Freeze:
@@ -31,9 +35,9 @@ class Freeze:
     ) -> None:
         if not selectors:
             raise PlanError('Freeze needs a selector, as in Freeze("layer1") or Freeze("*").')
-        if not isinstance(since, Integral) or since < 0:
+        if not is_count(since):
             raise PlanError(f"Freeze: since must be a count of updates, got {since!r}.")
-        if until is not None and (not isinstance(until, Integral) or until < since):
+        if until is not None and not is_count(until, least=since):
             raise PlanError(
                 f"Freeze: until must be a count of updates, no less than since={since}; "
                 f"got {until!r}."

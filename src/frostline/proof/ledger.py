@@ -26,6 +26,7 @@ class Ledger:
     def add(
         self, event: Event, step: int, frozen: dict[str, str], free: dict[str, str], **more: Any
     ) -> Entry:
+        entry: Entry
         entry = {"format": FORMAT, "event": event, "step": step, "frozen": frozen, "free": free}
         entry |= more
         entry["link"] = _link(self.entries[-1]["link"] if self.entries else "", entry)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import count
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from frostline.codecs.tensor_files import write_safetensors
 from frostline.engine.devices import choose_device
 from frostline.engine.executor import Inputs
 from frostline.errors import PlanError
-from frostline.plan.rules import Rule
+from frostline.plan.rules import Rule, is_count
 from frostline.run.folder import require_free
 from frostline.run.job import Batch, Job, Result, Validate
 from frostline.run.loop import run
@@ -51,7 +50,7 @@ def fit(
     counts = {name: value for name, value in counts.items() if value is not None}
     counts |= {"accumulate": accumulate, "checkpoint_every": checkpoint_every}
     for name, value in counts.items():
-        if not isinstance(value, Integral) or value < 1:
+        if not is_count(value, least=1):
             raise PlanError(f"fit: {name} must be a whole number from 1, got {value!r}.")
     if steps is None and epochs is None:
         raise PlanError("fit: say how long to train, with steps= or epochs=.")

@@ -84,6 +84,7 @@ class _Loop:
             engine.backward(loss, weight=batch.size / first_size)
             total, images = total + float(loss.detach()) * batch.size, images + batch.size
             if not math.isfinite(total):
+                engine._abandon_update()
                 raise TrainingError(
                     f"The loss is {total} in update {engine.steps + 1}, so the run stops before "
                     "it reaches the weights. Lower the learning rate, or check the data."

@@ -1,0 +1,56 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import frostline as fl
+from frostline.fast import winograd
+from tests.fast.test_fast_path import Kernels
+from tests.support import TRAIN_ALL, assert_near, scramble
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 5, 7, 7), (3, 70, 13, 6), (1, 3, 8, 17)])
+def test_values_and_gradients_against_float64(shape, layout):
+    x = torch.randn(shape).contiguous(memory_format=layout)
+    ours = [t.requires_grad_() for t in (x, torch.randn(67, shape[1], 3, 3), torch.randn(67))]
+    exact = [t.detach().double().requires_grad_() for t in ours]
+    got, want = winograd.Trainable.apply(*ours, False), F.conv2d(*exact, padding=1)
+    grad = torch.randn_like(got)
+    assert_near(got, want, 5e-5)
+    assert_near(winograd.convolve(x, winograd.transform(ours[1]), ours[2]), want, 5e-5)
+    wanted = torch.autograd.grad(want, exact, grad.double())
+    for found, right in zip(torch.autograd.grad(got, ours, grad), wanted, strict=True):
+        assert_near(found, right, 5e-5)
+
+
+@pytest.mark.parametrize("use", ["plain", "checkpoint", "second order"])
+def test_wide_layers_take_it_and_agree_with_pytorch(use):
+    def block():
+        return nn.Sequential(nn.Conv2d(256, 256, 3, padding=1), nn.BatchNorm2d(256), nn.SiLU(True))
+
+    model, x = scramble(nn.Sequential(block(), block(), block())), torch.randn(16, 256, 7, 8)
+    twin = copy.deepcopy(model)
+    twin[0].eval()
+    if use == "checkpoint":
+        model.forward = lambda x: checkpoint(model[1:], model[0](x), use_reentrant=False)
+    engine = fl.Engine(model, [TRAIN_ALL, fl.Freeze("0")])
+    with Kernels() as ran:
+        got = engine(x)
+    assert len(ran.having("convolution")) == (2 if use == "checkpoint" else 0)
+    want = twin(x)
+    assert_near(got, want, 1e-4)
+    assert got.stride() == want.stride()
+    losses = [out.sin().sum() for out in (got, want)]
+    if use == "second order":
+        losses = [
+            torch.autograd.grad(loss, m[1][0].weight, create_graph=True)[0].square().sum()
+            for loss, m in zip(losses, (model, twin), strict=True)
+        ]
+    engine.backward(losses[0])
+    losses[1].backward()
+    for index in (1, 2):
+        assert_near(model[index][0].weight.grad, twin[index][0].weight.grad, 2e-4)

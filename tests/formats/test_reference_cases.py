@@ -1,0 +1,171 @@
+"""Against numbers from real Darknet."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import frostline as fl
+from frostline.codecs.cfg import Option, Section
+from frostline.codecs.labels import darknet_label_path
+from frostline.data import images
+from frostline.data.augment import recolour
+from frostline.formats.darknet.dataset import DataFile
+from frostline.formats.darknet.detector import Detector, as_tuple
+from frostline.formats.darknet.head_sections import suppression
+from frostline.formats.darknet.rules import rules, schedule
+from frostline.formats.darknet.weights import read_tensors, save_weights
+from frostline.tasks import heads
+from frostline.tasks.suppression import Suppression, detections
+from tests.support import Case
+
+
+def section(name, options):
+    return Section(Path("x.cfg"), 1, name, {k: Option(str(v), 1) for k, v in options.items()})
+
+
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("case", Case.having("forward"))
+def test_forward(case, fast):
+    with warnings.catch_warnings():
+        if "syntax" in case.folder.name:
+            warnings.simplefilter("ignore", fl.FrostlineWarning)
+        network = case.network()
+    tensors = case.tensors
+    wanted = [name.removeprefix("layer.") for name in tensors if name.startswith("layer.")]
+    if fast:  # One at a time, since asking for a value keeps it from being fused away.
+        engine = fl.Engine(network, [fl.Freeze("*")]).eval()
+        blobs = {name: engine(tensors["input"], outputs=[name]) for name in wanted}
+    else:
+        blobs = network.blobs(tensors["input"])
+    assert network.seen == case.facts["seen"]
+    for name in wanted:
+        case.assert_close("forward", blobs[name], tensors[f"layer.{name}"], name)
+
+
+@pytest.mark.parametrize("case", Case.having("loss"))
+def test_deltas(case):
+    network, tensors = case.network().train(), case.tensors
+    truth = heads.Truth(tensors["labels"], network.size, case.facts["seen_during_loss"])
+    raws = as_tuple(network(tensors["input"], outputs=network.head_inputs))
+    (heads.loss(network.heads, raws, truth) * len(raws[0])).backward()
+    for name, head, raw in zip(network.head_names, network.heads, raws, strict=True):
+        delta, cost = head.delta(raw.detach(), truth)
+        bias = network.get_submodule(str(int(name) - 1)).conv.bias
+        case.assert_close("loss", delta, tensors[f"head.{name}.delta"], name)
+        case.assert_close("loss", -bias.grad, tensors[f"head.{name}.bias_delta"], name)
+        case.assert_close("loss", cost, case.facts["head_cost"][name], name)
+
+
+@pytest.mark.parametrize("case", Case.having("detect"))
+@torch.no_grad()
+def test_detections(case):
+    network, tensors = case.network(), case.tensors
+    raws = as_tuple(network(tensors["input"], outputs=network.head_inputs))
+    decoded = [h.decode(raw, network.size) for h, raw in zip(network.heads, raws, strict=True)]
+    for name, how in case.facts["detections"].items():
+        boxes, scores = (torch.cat(parts, 1)[0] for parts in zip(*decoded, strict=True))
+        if how["letterbox"]:
+            size = how["image_width"], how["image_height"]
+            boxes = images.unletterbox(boxes, size, network.size)
+        kind = suppression(section("yolo", {key: how[key] for key in ("nms_kind", "beta_nms")}))
+        nms = Suppression(how["nms"], kind.measure, kind.beta)
+        found = detections(boxes, scores, how["thresh"], nms)
+        case.assert_close("detect", found, tensors[f"detections.{name}"], name)
+
+
+def classifier_loss(network, forward, x, target):
+    """Cross-entropy on what the softmax is given; a [cost] after it doubles the gradient."""
+    names = [layer.name for layer in network.sections]
+    logits = forward(x, outputs=[str(names.index("softmax") - 1)]).flatten(1)
+    return nn.functional.cross_entropy(logits, target) * (1 + names.count("cost"))
+
+
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("case", Case.having("train"))
+def test_training(case, fast):
+    network, tensors, check = case.network(), case.tensors, "train"
+    plan = rules(network)
+    if case.facts.get("cpu_batch_norm"):
+        check = "train_standard_batch_norm"
+        plan.append(fl.Freeze(fl.role("norm_shift")))
+        for module in network.modules():
+            module.momentum = 0.1
+    start, _ = read_tensors(network, case.folder / "net.weights")
+    engine = fl.Engine(network, plan, fast=fast, steps=network.seen // network.batch)
+    size, seen = network.mini_batch, network.seen
+    for iteration, batch in enumerate(tensors["batches"]):
+        reported = 0
+        for first in range(0, network.batch, size):
+            x, seen = batch[first : first + size], seen + size
+            if network.heads:
+                rows = tensors["batch_labels"]
+                rows = rows[(rows[:, 0] == iteration) & (rows[:, 1] // size == first // size), 1:]
+                rows[:, 0] -= first
+                raws = as_tuple(engine(x, outputs=network.head_inputs))
+                loss = heads.loss(network.heads, raws, heads.Truth(rows, network.size, seen))
+            else:
+                target = tensors["batch_targets"][iteration, first : first + size]
+                loss = classifier_loss(network, engine, x, target)
+            engine.backward(loss)
+            reported += loss.item() / network.subdivisions
+        rate = plan[0].optimizer.rate(engine.steps)
+        assert rate == pytest.approx(case.facts["learning_rates"][iteration], rel=1e-5)
+        if network.heads:
+            case.assert_close(check, reported, case.facts["reported_losses"][iteration], "loss")
+        engine.step()
+        file = {0: "after_first.weights", len(tensors["batches"]) - 1: "after.weights"}
+        if iteration in file:
+            wanted, seen_then = read_tensors(network, case.folder / file[iteration])
+            assert seen_then == engine.steps * network.batch
+            for name, want in wanted.items():
+                case.assert_close(check, network.state_dict()[name], want, name)
+    for name, want in start.items():
+        if int(name.split(".")[0]) in case.facts.get("frozen_layers", ()):
+            assert network.state_dict()[name].numpy().tobytes() == want.numpy().tobytes()
+
+
+@pytest.mark.parametrize("case", Case.having("resave"))
+def test_resave(case, tmp_path):
+    network = case.network()
+    save_weights(network, tmp_path / "again.weights", network.seen // network.batch)
+    wanted = (case.folder / "resaved.weights").read_bytes()
+    assert (tmp_path / "again.weights").read_bytes() == wanted
+
+
+@pytest.mark.parametrize("policy", Case("learning-rates").facts["policies"])
+def test_rates(policy):
+    case = Case("learning-rates")
+    facts = case.facts["policies"][policy]
+    rate = schedule(section("net", facts["net"]))
+    ours = torch.tensor([rate(step) for step in range(len(facts["rates"]))], dtype=torch.float64)
+    case.assert_close("rates", ours, facts["rates"])
+
+
+def test_image_operations():
+    case = Case("image-ops")
+    image = case.tensors["image"]
+    for name, want in case.tensors.items():
+        kind, _, detail = name.partition(".")
+        if kind in ("resize", "letterbox"):
+            rows, columns = map(int, detail.split("x"))
+            case.assert_close("image", getattr(images, kind)(image, columns, rows), want, name)
+        elif kind == "colour":
+            picture = np.ascontiguousarray(image.permute(1, 2, 0).numpy())
+            got = recolour(picture, *case.facts["colour"][int(detail)])
+            case.assert_close("image", got.transpose(2, 0, 1), want, name)
+    paths = case.facts["label_paths"]
+    assert {path: darknet_label_path(path) for path in paths} == paths
+
+
+@pytest.mark.parametrize("how", Case("map").facts["map"], ids=str)
+def test_map(how):
+    case = Case("map")
+    network = case.network()
+    data = DataFile(case.folder / "set.data", 3, 3).images("valid")
+    engine = fl.Engine(network, [fl.Freeze("*")]).eval()
+    tally = Detector(network).tally(engine, data, how["iou_thresh"])
+    case.assert_close("map", tally.scores(how["points"]).mean, how["map"])
