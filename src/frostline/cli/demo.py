@@ -1,4 +1,4 @@
-"""`demo`: pretrain a small detector, fine-tune it on other shapes with its trunk frozen, prove it."""
+"""`demo`: pretrain a small detector, fine-tune it with its trunk frozen, and prove that."""
 
 import tempfile
 import time
@@ -23,10 +23,17 @@ from frostline.run.folder import require_free
 from frostline.tasks import heads
 
 _FIRST_TASK, _SECOND_TASK = ("disc", "square", "triangle", "diamond"), ("cross", "hourglass")
-# Filters, size and stride of each layer that is pretrained and then frozen.
-_TRUNK = ((16, 3, 1), (32, 3, 2), (32, 3, 1), (64, 3, 2), (64, 3, 1), (64, 3, 2))
+# What is pretrained and then frozen, in the style of MobileNet: filters, size, stride, groups.
+_TRUNK = (
+    (32, 3, 2, 1),
+    *((32, 3, 1, 32), (32, 1, 1, 1)),
+    *((32, 3, 2, 32), (64, 1, 1, 1)),
+    *((64, 3, 1, 64), (64, 1, 1, 1)),
+    *((64, 3, 2, 64), (64, 1, 1, 1)),
+    *((64, 3, 2, 64), (64, 1, 1, 1)),
+)
 _LAYERS = f"0..{len(_TRUNK) - 1}"
-_BATCH, _PRETRAINING, _FINE_TUNING, _TIMED_ROUNDS = 16, 240, 200, 15
+_BATCH, _PRETRAINING, _FINE_TUNING, _TIMED_ROUNDS = 16, 300, 200, 21
 
 
 def demo(out: Path | None, device: str) -> Outcome:
@@ -68,7 +75,8 @@ def _demo(folder: Path, device: str) -> Outcome:
     text = (
         f"Score: mAP@0.5 {after.data['map50']:.3f} on the second task, with layers {_LAYERS} "
         f"frozen (first task: {before.data['map50']:.3f}).\n\n"
-        f"Proof: {proof.text}\n  Against the pretrained file: {bytes_kept.text.splitlines()[-1]}\n\n"
+        f"Proof: {proof.text}\n"
+        f"Compared with the pretrained file. {bytes_kept.text.splitlines()[-1]}\n\n"
         f"Speed-up: {speedup:.2f}x plain PyTorch with the same layers frozen. One update takes\n"
         f"{table(speeds, '<>>')}\n"
     )
@@ -77,15 +85,15 @@ def _demo(folder: Path, device: str) -> Outcome:
 
 
 def _cfg(classes: int, updates: int, freeze: bool) -> str:
-    def conv(filters: int, size: int, stride: int) -> str:
-        geometry = f"filters={filters} size={size} stride={stride} pad=1"
+    def conv(filters: int, size: int, stride: int, groups: int) -> str:
+        geometry = f"filters={filters} size={size} stride={stride} groups={groups} pad=1"
         return f"[convolutional] {geometry} batch_normalize=1 activation=leaky"
 
     sections = [
         f"[net] width={SIDE} height={SIDE} channels=3 batch={_BATCH} max_batches={updates} "
         "learning_rate=0.01 burn_in=20 policy=sgdr decay=0.0005 exposure=1.2",
         *(conv(*layer) for layer in _TRUNK),
-        conv(64, 3, 1),
+        conv(64, 3, 1, 1),
         f"[convolutional] filters={5 + classes} size=1 activation=linear",
         f"[yolo] classes={classes} num=1 anchors=30,30 jitter=0.1 ignore_thresh=0.7",
     ]

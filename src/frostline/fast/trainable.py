@@ -1,4 +1,4 @@
-"""Convolutions that need a gradient: Winograd's method where it pays, else PyTorch's own."""
+"""Convolutions that need a gradient: as matrix products where that pays, else PyTorch's own."""
 
 from typing import Any
 
@@ -10,16 +10,44 @@ from frostline.fast import winograd
 from frostline.fast.kernels import has_channels_last, has_onednn
 from frostline.fast.operations import Convolution, understand
 
+_WIDE = 256
+_SMALL_MAP = 16 * 16
+
 
 def convolve(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """`F.conv2d(*args, **kwargs)`, with its result in the layout that it would have had."""
     call = understand(F.conv2d, args, kwargs)
     if call and isinstance(conv := call.operation, Convolution):
         x = call.operands[0]
-        if _is_ordinary(x, conv) and winograd.pays(conv, x, trainable=True) and _is_unobserved():
+        if _is_ordinary(x, conv) and _is_unobserved():
             channels_last = has_channels_last(x) or has_channels_last(conv.weight)
-            return winograd.Trainable.apply(x, conv.weight, conv.bias, channels_last)
+            if winograd.pays(conv, x, trainable=True):
+                return winograd.Trainable.apply(x, conv.weight, conv.bias, channels_last)
+            if _is_one_product(conv, x):
+                return _as_product(conv, x, channels_last)
     return F.conv2d(*args, **kwargs)
+
+
+def _is_one_product(conv: Convolution, x: Tensor) -> bool:
+    """A wide 1 x 1 layer on a small map, where oneDNN's gradients fall well short of a GEMM's."""
+    return (
+        conv.weight.shape[2:] == (1, 1)
+        and (conv.padding, conv.groups) == ((0, 0), 1)
+        and min(conv.weight.shape[:2]) >= _WIDE
+        and x.numel() > 0
+        and x.shape[2] * x.shape[3] <= _SMALL_MAP
+    )
+
+
+def _as_product(conv: Convolution, x: Tensor, channels_last: bool) -> Tensor:
+    matrix = conv.weight.flatten(1)
+    if conv.stride != (1, 1):
+        x = x[:, :, :: conv.stride[0], :: conv.stride[1]]
+    if channels_last:
+        return F.linear(x.permute(0, 2, 3, 1).contiguous(), matrix, conv.bias).permute(0, 3, 1, 2)
+    y = matrix @ x.transpose(0, 1).flatten(1)
+    y = y if conv.bias is None else y + conv.bias[:, None]
+    return y.view(-1, len(x), *x.shape[2:]).transpose(0, 1).contiguous()
 
 
 def _is_ordinary(x: Tensor, conv: Convolution) -> bool:

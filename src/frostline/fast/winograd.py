@@ -5,6 +5,7 @@ transforms cost the same for any number of filters, so it pays only on wide laye
 about 5e-5 of the output's scale.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -64,10 +65,10 @@ def pays(conv: Convolution, x: Tensor, trainable: bool = False) -> bool:
     )
 
 
-def transform(weight: Tensor, flipped: bool = False) -> Tensor:
+def transform(weight: Tensor, flipped: bool = False, out: Tensor | None = None) -> Tensor:
     """`[filter, channel, 3, 3]` to `[36, filter, channel]`."""
     kernel = _KERNEL_2D.flip(1) if flipped else _KERNEL_2D
-    return (kernel @ weight.reshape(-1, 9).T).view(36, *weight.shape[:2])
+    return torch.mm(kernel, weight.reshape(-1, 9).T, out=out).view(36, *weight.shape[:2])
 
 
 def convolve(x: Tensor, transformed: Tensor, bias: Tensor | None) -> Tensor:
@@ -84,8 +85,10 @@ class Trainable(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, last: bool) -> Tensor:
         ctx.save_for_backward(x, weight)
         tiles = _from_image(x)
-        products = [torch.bmm(tiles, transform(weight[part]).mT) for part in _parts(weight)]
-        return _to_image(torch.cat(products, 2), bias, x, last)
+        products = tiles.new_empty(36, tiles.shape[1], len(weight))
+        for part, scratch in _parts(weight):
+            products[:, :, part] = torch.bmm(tiles, transform(weight[part], out=scratch).mT)
+        return _to_image(products, bias, x, last)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -107,8 +110,8 @@ class Trainable(torch.autograd.Function):
 def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     tiles = _from_image(grad)
     products = tiles.new_zeros(36, tiles.shape[1], weight.shape[1])
-    for part in _parts(weight):
-        products.baddbmm_(tiles[:, :, part], transform(weight[part], flipped=True))
+    for part, scratch in _parts(weight):
+        products.baddbmm_(tiles[:, :, part], transform(weight[part], flipped=True, out=scratch))
     return _to_image(products, None, x, channels_last=not x.is_contiguous())
 
 
@@ -116,17 +119,19 @@ def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     inputs = _from_image(x)
     outputs = (_RESULT_2D.T @ _tiles(grad, margin=0)).view(36, -1, len(weight))
     result = weight.new_empty(weight.shape)
-    for part in _parts(weight):
-        transformed = torch.bmm(outputs[:, :, part].mT, inputs)
+    for part, scratch in _parts(weight):
+        torch.bmm(outputs[:, :, part].mT, inputs, out=scratch.view(36, -1, weight.shape[1]))
         # Five times as quick as the product that would give the result's layout directly.
-        result[part].view(-1, 9).copy_((_KERNEL_2D.T @ transformed.view(36, -1)).T)
+        result[part].view(-1, 9).copy_((_KERNEL_2D.T @ scratch).T)
     return result
 
 
-def _parts(weight: Tensor) -> list[slice]:
-    return [
-        slice(start, start + _FILTERS_AT_ONCE) for start in range(0, len(weight), _FILTERS_AT_ONCE)
-    ]
+def _parts(weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """A few filters at a time, with room for their transform, which the next few reuse."""
+    room = weight.new_empty(36 * _FILTERS_AT_ONCE * weight.shape[1])
+    for start in range(0, len(weight), _FILTERS_AT_ONCE):
+        count = min(_FILTERS_AT_ONCE, len(weight) - start)
+        yield slice(start, start + count), room[: 36 * count * weight.shape[1]].view(36, -1)
 
 
 def _tiles(image: Tensor, margin: int) -> Tensor:

@@ -54,3 +54,22 @@ def test_wide_layers_take_it_and_agree_with_pytorch(use):
     losses[1].backward()
     for index in (1, 2):
         assert_near(model[index][0].weight.grad, twin[index][0].weight.grad, 2e-4)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("stride", "bias"), [(1, False), (2, True), ((1, 3), True)])
+def test_wide_pointwise_layers_are_one_product(stride, bias, layout):
+    model = nn.Sequential(nn.Conv2d(256, 300, 1, stride, bias=bias), nn.SiLU(True), nn.Dropout())
+    twin = copy.deepcopy(model).eval()
+    x = torch.randn(3, 256, 5, 7).contiguous(memory_format=layout).requires_grad_()
+    engine = fl.Engine(model, [TRAIN_ALL, fl.Freeze("2")])
+    with Kernels() as ran:
+        got = engine(x)
+    want = twin(x)
+    assert not ran.having("convolution")
+    assert got.stride() == want.stride()
+    assert_near(got, want)
+    ours = torch.autograd.grad(got.square().sum(), [x, *model.parameters()])
+    wanted = torch.autograd.grad(want.square().sum(), [x, *twin.parameters()])
+    for found, right in zip(ours, wanted, strict=True):
+        assert_near(found, right)
