@@ -25,15 +25,15 @@ from frostline.tasks import heads
 _FIRST_TASK, _SECOND_TASK = ("disc", "square", "triangle", "diamond"), ("cross", "hourglass")
 # What is pretrained and then frozen, in the style of MobileNet: filters, size, stride, groups.
 _TRUNK = (
-    (32, 3, 2, 1),
-    *((32, 3, 1, 32), (32, 1, 1, 1)),
-    *((32, 3, 2, 32), (64, 1, 1, 1)),
-    *((64, 3, 1, 64), (64, 1, 1, 1)),
-    *((64, 3, 2, 64), (64, 1, 1, 1)),
-    *((64, 3, 2, 64), (64, 1, 1, 1)),
+    (8, 3, 2, 1),
+    *((32, 1, 1, 1), (32, 3, 1, 32), (8, 1, 1, 1)),
+    *((32, 1, 1, 1), (32, 3, 2, 32), (16, 1, 1, 1)),
+    *((48, 1, 1, 1), (48, 3, 2, 48), (24, 1, 1, 1)),
+    *((64, 1, 1, 1), (64, 3, 2, 64), (48, 1, 1, 1)),
+    *((48, 3, 1, 48), (48, 1, 1, 1)),
 )
 _LAYERS = f"0..{len(_TRUNK) - 1}"
-_BATCH, _PRETRAINING, _FINE_TUNING, _TIMED_ROUNDS = 16, 300, 200, 21
+_BATCH, _PRETRAINING, _FINE_TUNING, _TIMED_ROUNDS = 16, 240, 200, 21
 
 
 def demo(out: Path | None, device: str) -> Outcome:
@@ -93,9 +93,9 @@ def _cfg(classes: int, updates: int, freeze: bool) -> str:
         f"[net] width={SIDE} height={SIDE} channels=3 batch={_BATCH} max_batches={updates} "
         "learning_rate=0.01 burn_in=20 policy=sgdr decay=0.0005 exposure=1.2",
         *(conv(*layer) for layer in _TRUNK),
-        conv(64, 3, 1, 1),
+        conv(32, 3, 1, 1),
         f"[convolutional] filters={5 + classes} size=1 activation=linear",
-        f"[yolo] classes={classes} num=1 anchors=30,30 jitter=0.1 ignore_thresh=0.7",
+        f"[yolo] classes={classes} num=1 anchors=40,40 jitter=0.1 ignore_thresh=0.7",
     ]
     sections[len(_TRUNK)] += " stopbackward=1" if freeze else ""
     return "\n\n".join(section.replace(" ", "\n") for section in sections) + "\n"

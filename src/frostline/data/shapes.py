@@ -10,7 +10,7 @@ from numpy.random import Generator
 
 from frostline.data.images import Pixels
 
-SIDE = 96
+SIDE = 128
 
 _TURN = np.linspace(0, 2 * np.pi, 24, endpoint=False)
 _ARM = 1 / 3

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from frostline.tasks.boxes import Pairs
 
+_PAIRS_AT_ONCE = 2**18
+
 
 class Truth(NamedTuple):
     """What a training batch should give."""
@@ -78,13 +80,19 @@ def best_overlaps(boxes: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
     flat = boxes.flatten(1, 3)
     best = flat.new_zeros(flat.shape[:2])
     which = torch.zeros_like(best, dtype=torch.long)
-    start = 0
-    for image, count in enumerate(labels.image.bincount().tolist()):
-        if count:
-            iou = Pairs(flat[image, :, None], labels.box[start : start + count]).iou
-            best[image], index = iou.nan_to_num_(0).max(1)
-            which[image] = index + start
-        start += count
+    if len(labels.image):
+        # Each image's labels are padded with boxes of no size, which overlap nothing.
+        counts = labels.image.bincount(minlength=len(flat))
+        starts = counts.cumsum(0) - counts
+        padded = flat.new_zeros(len(flat), int(counts.max()), 4)
+        rank = torch.arange(len(labels.image), device=flat.device) - starts[labels.image]
+        padded[labels.image, rank] = labels.box
+        images_at_once = max(1, _PAIRS_AT_ONCE // (flat.shape[1] * padded.shape[1]))
+        for first in range(0, len(flat), images_at_once):
+            part = slice(first, first + images_at_once)
+            iou = Pairs(flat[part, None], padded[part, :, None]).iou
+            best[part], index = iou.nan_to_num_(0).max(1)
+            which[part] = index + starts[part, None]
     return best.view(boxes.shape[:4]), which.view(boxes.shape[:4])
 
 
