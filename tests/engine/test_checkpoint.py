@@ -66,3 +66,12 @@ def test_saving_in_the_middle_of_an_update_is_refused(tmp_path):
     engine.backward(engine(batches(1)[0][0]).sum())
     with pytest.raises(fl.FrostlineError, match=r"Call step\(\) first"):
         engine.save(tmp_path / "saved")
+
+
+def test_extra_state_is_not_lost_in_silence(tmp_path):
+    class Keeper(nn.Linear):
+        def get_extra_state(self):
+            return 3
+
+    with pytest.warns(fl.FrostlineWarning, match="get_extra_state"):
+        fl.Engine(Keeper(1, 1), [TRAIN_ALL]).save(tmp_path / "saved")

@@ -185,16 +185,51 @@ def test_an_embedding_with_max_norm(fast, kind):
     assert changed(twin[0], before)
 
 
-def test_a_cache_that_grows_in_a_frozen_module_is_left_to_grow(fast):
-    def grow(module):
-        module.table = torch.zeros(len(module.table) + 1)
+class Table(nn.Module):
+    """Recomputes a buffer for longer inputs, as rotary position tables do."""
 
-    model = nn.Sequential(Restless(grow))
-    model[0].register_buffer("table", torch.zeros(1), persistent=False)
-    engine = fl.Engine(model, [fl.Freeze("0")], fast=fast)
-    engine(torch.ones(4))
-    engine(torch.ones(4))
-    assert len(model[0].table) == 3
+    def __init__(self, persistent):
+        super().__init__()
+        self.length = 0
+        self.register_buffer("scale", None, persistent=persistent)
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.scale = len(x), torch.tensor(float(len(x)))
+        return x * self.scale
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("since", [0, 1])
+def test_a_cache_that_is_put_back_is_made_again(fast, since, persistent):
+    model = nn.Sequential(Table(persistent), nn.Linear(1, 1))
+    rules = [fl.Optimize("*", fl.SGD(lr=0)), fl.Freeze("0", since=since)]
+    engine = fl.Engine(model, rules, fast=fast)
+    for length in (2, 5, 5):
+        output = engine(torch.ones(length, 1))
+        assert torch.equal(output, model[1](torch.full((length, 1), float(length))))
+        engine.backward(output.sum())
+        engine.step()
+    assert model[0].scale == (2 if since else None)
+    engine.check()
+
+
+def test_a_thaw_leaves_the_users_own_flags_alone(fast):
+    model = net()
+    engine = fl.Engine(model, [TRAIN_ALL, fl.Freeze("body", until=1)], fast=fast)
+    model.stem.requires_grad_(False)
+    model.body[1].eval()
+    train(engine, batches(2))
+    assert not model.stem[0].weight.requires_grad
+    assert [module.training for module in model.body] == [True, False, True]
+
+
+def test_what_an_earlier_engine_left_frozen_gets_a_warning(fast):
+    model = net()
+    for _ in range(2):
+        fl.Engine(model, [TRAIN_ALL, fl.Freeze("stem")], fast=fast)
+    with pytest.warns(fl.FrostlineWarning, match="an earlier Engine"):
+        fl.Engine(model, [TRAIN_ALL], fast=fast)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -4,6 +4,7 @@ import copy
 import random
 import weakref
 from collections import Counter
+from itertools import permutations
 
 import pytest
 import torch
@@ -65,6 +66,18 @@ class Doubler(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return None, (grad * ctx.saved_tensors[0]).sum()
+
+
+class InPlaceScale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.mark_dirty(x)
+        ctx.before = x + 0
+        return x.mul_(scale)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, (grad * ctx.before).sum()
 
 
 def residual(m, x):
@@ -156,6 +169,9 @@ CODES = [
     lambda m, x: m.b(m.norm(m.head(m.a(x)))),
     lambda m, x: Doubler.apply(m.a(x), m.head.weight.sum()),
     lambda m, x: checkpoint(lambda y: m.head(m.b(y)), m.a(x), use_reentrant=False),
+    lambda m, x: checkpoint(m.b, y := m.head(x), use_reentrant=True) + y,
+    lambda m, x: m.b(InPlaceScale.apply(m.a(x), m.head.weight.sum())),
+    lambda m, x: m.head(F.dropout(m.a(x.to(memory_format=torch.channels_last)[:, :, 1:, ::2]))),
     lambda m, x: m.head(torch.vmap(m.a)(x[None])[0]),
 ]
 
@@ -207,6 +223,17 @@ def test_what_escapes_is_an_ordinary_tensor_in_pytorchs_layout(layout):
         assert got.stride() == want.stride()
         assert_near(got, want)
     assert engine.model.kept.tag == "mine"
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last])
+def test_any_order_of_strides_gives_pytorchs_layout(weights, size, channels):
+    model = nn.Sequential(nn.Conv2d(channels, 4, size), nn.ReLU()).to(memory_format=weights)
+    engine = fl.Engine(model, [fl.Freeze("*")])
+    for order in permutations(range(4)):
+        x = torch.empty_permuted((2, channels, 6, 7), order).normal_()
+        assert engine(x).stride() == model(x).stride(), order
 
 
 def test_hooks_see_and_change_real_values_once_a_call():

@@ -129,3 +129,23 @@ def test_upto_does_not_guess_but_needs_no_view_into_other_modules(path):
 def test_upto_in_a_graph():
     nodes = {name: (nn.Linear(2, 2), source) for name, source in ("ax", "bx", "ca", "dc")}
     assert tops(fl.Graph(["x"], nodes, ["d", "b"]), fl.upto("c")) == {"a", "c"}
+
+
+class Statements(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c, self.d = (nn.Linear(2, 2) for _ in range(4))
+        self.drop = nn.Dropout()
+
+    def forward(self, x, mask=None):
+        if mask is not None and mask.any():
+            x = x * mask
+        y = self.a(x)
+        y[:1].add_(self.b(x)[:1])
+        return self.drop(self.d(self.drop(self.c(y))))
+
+
+def test_upto_sees_writes_in_place_and_refuses_to_split_a_dropout():
+    assert tops(Statements(), fl.upto("c")) == {"a", "b", "c"}
+    with pytest.raises(fl.FrostlineError, match="one dropout module"):
+        chosen(Statements(), fl.upto("d"))

@@ -136,3 +136,21 @@ def test_bad_arguments_are_refused_before_a_folder_is_made(tmp_path, options, me
     with pytest.raises(fl.FrostlineError, match=message):
         fit(net(), out=tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
+
+
+def test_an_adapter_in_a_hook_is_no_breach():
+    model = net()
+    model.head.adapter = nn.Conv2d(3, 6, 1)
+    model.stem[0].register_forward_hook(lambda _, args, out: out + model.head.adapter(args[0]))
+    before = state(model.head.adapter)
+    assert fit(model, steps=3).frozen == 7
+    assert state(model.head.adapter) != before
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_model():
+    model = net()
+    before = state(model.stem)
+    compiled = torch.compile(model, backend="eager")
+    assert fit(compiled, rules=[TRAIN_ALL, fl.Freeze("*.stem.0", "*.stem.1")], steps=2).steps == 2
+    assert state(model.stem) == before

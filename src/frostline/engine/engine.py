@@ -7,9 +7,13 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from frostline.codecs.files import PathLike
+from frostline.engine.cautions import (
+    warn_of_extra_state,
+    warn_of_leftover_freezes,
+    warn_of_unstored_statistics,
+)
 from frostline.engine.checkpoint import Checkpoint, random_state, restore_random_state
 from frostline.engine.cost import outline, zeros_for
 from frostline.engine.devices import choose_device
@@ -60,6 +64,7 @@ class Engine:
         self._seed, self._steps = int(seed), int(steps)
         self._inventory = Inventory(model)
         self._planner = Planner(self._inventory, rules, self._steps)
+        warn_of_leftover_freezes(self._planner)
         self._updater = Updater(self._inventory.parameters, self._planner.assignments)
         self._updater.forget_gradients()
         self._executor = Executor(self._inventory, self._planner.decide(self._steps), fast)
@@ -69,7 +74,7 @@ class Engine:
         self._weight = 0.0
         self._provisional: dict[str, Copy] | None = None
         self._closed = False
-        self._warn_of_unstored_statistics()
+        warn_of_unstored_statistics(self._inventory, self._executor.plan)
 
     @property
     def model(self) -> nn.Module:
@@ -219,6 +224,7 @@ class Engine:
                 "save() would lose the gradients gathered so far. Call step() first."
             )
         self._follow_model()
+        warn_of_extra_state(self._inventory)
         survey = self._witness.survey(self._steps)
         tensors = self._inventory.stored()
         Checkpoint(
@@ -265,18 +271,6 @@ class Engine:
         manual = self._planner.manual | dict.fromkeys(sorted(names), frozen)
         self._planner.override(manual, self._steps)
         self._catch_up()
-
-    def _warn_of_unstored_statistics(self) -> None:
-        modules = self._inventory.modules
-        if bare := [
-            name
-            for name in sorted(self._executor.plan.evaluating)
-            if isinstance(norm := modules[name], _BatchNorm) and norm.running_mean is None
-        ]:
-            warn(
-                f"Frozen batch norm {some(bare)} has no stored statistics, so a sample's output "
-                "still depends on its batch-mates. Build it with track_running_stats=True."
-            )
 
 
 def _kept(tensor: Tensor) -> Tensor:

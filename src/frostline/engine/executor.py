@@ -1,9 +1,11 @@
 """Run the model under a plan. There is one path: the model's own `forward`."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -40,7 +42,11 @@ class Executor:
     def __init__(self, inventory: Inventory, plan: Plan, fast: bool) -> None:
         self.inventory = inventory
         self.modes = Modes(inventory)
-        self.fast = FastPath() if fast else None
+        self.is_compiled = any(
+            module._compiled_call_impl or "_orig_mod" in module._modules
+            for module in inventory.modules.values()
+        )
+        self.fast = FastPath() if fast and not self.is_compiled else None
         inventory.model.train()
         self.apply(plan)
 
@@ -71,7 +77,9 @@ class Executor:
         """A pass of our own, which leaves no trace in the model or the random generators."""
         slots = self.inventory.slots
         guard = Guard(self.inventory, slots, set())
-        with self.modes.evaluating(), seeded(0, {slot.tensor.device for slot in slots.values()}):
+        devices = {slot.tensor.device for slot in slots.values()}
+        eager = torch.compiler.set_stance("force_eager") if self.is_compiled else nullcontext()
+        with self.modes.evaluating(), seeded(0, devices), eager:
             self._intercepted(inputs, guard, fast)
 
     def _intercepted(self, inputs: Inputs, guard: Guard, fast: bool) -> Any:

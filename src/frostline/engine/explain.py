@@ -145,7 +145,8 @@ def _fast_path_notes(executor: Executor) -> Iterator[str]:
     if not plan.frozen:
         return
     if executor.fast is None:
-        yield "The fast path is off (fast=False)."
+        why = "the model uses torch.compile" if executor.is_compiled else "fast=False"
+        yield f"The fast path is off ({why})."
         return
     yield (
         "Frozen convolutions that need no gradient take the fast path. The model's Python code, "

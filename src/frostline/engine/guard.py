@@ -24,23 +24,32 @@ class Copy(NamedTuple):
     """A tensor's identity, memory and values, to be put back."""
 
     slot: Slot
-    tensor: Tensor
+    tensor: Tensor | None
     memory: Tensor
     values: Tensor
+    attributes: dict[str, Any]
 
     @classmethod
     def of(cls, slot: Slot) -> "Copy":
-        return cls(slot, slot.tensor, slot.tensor.data, slot.tensor.detach().clone())
+        memory = slot.tensor.data
+        return cls(
+            slot, slot.table[slot.attribute], memory, memory.clone(), dict(vars(slot.module))
+        )
 
     def put_back(self) -> None:
-        now = self.slot.table.get(self.slot.attribute)
-        if now is not None and not self.slot.is_stored and now.shape != self.values.shape:
-            return  # A cache that grew, such as a table of positions: its module knows the size.
-        self.slot.table[self.slot.attribute] = self.tensor
-        # Through `.data`, so that autograd does not take this for a change to what it saved.
-        self.tensor.data = self.memory
-        if self.memory.layout != torch.strided or not _is_expanded(self.memory):
-            self.memory.copy_(self.values)
+        if self.slot.table.get(self.slot.attribute) is not self.tensor:
+            self.slot.table[self.slot.attribute] = self.tensor
+            # A module that replaces a buffer may note that beside it, as a cache does its length.
+            vars(self.slot.module).update(
+                (key, value)
+                for key, value in self.attributes.items()
+                if key != "training" and isinstance(value, int | float | Tensor | None)
+            )
+        if self.tensor is not None:
+            # Through `.data`, so that autograd does not take this for a change to what it saved.
+            self.tensor.data = self.memory
+            if self.memory.layout != torch.strided or not _is_expanded(self.memory):
+                self.memory.copy_(self.values)
 
 
 def _is_expanded(tensor: Tensor) -> bool:

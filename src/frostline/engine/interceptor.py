@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from frostline.engine.guard import Guard
 from frostline.engine.writes import QUERIES, written_by
 from frostline.fast import trainable
-from frostline.fast.tape import Tape
+from frostline.fast.tape import Deferred, Tape
 from frostline.plan.inventory import address
 
 
@@ -21,6 +21,7 @@ class Interceptor(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or func in QUERIES:
             return func(*args, **kwargs)
+        given = args
         if tape := self._tape:
             if (recorded := tape.record(func, args, kwargs)) is not None:
                 return recorded
@@ -33,4 +34,6 @@ class Interceptor(TorchFunctionMode):
         args, kwargs = self._guard.for_autograd(args, kwargs)
         if tape and func is torch.conv2d:
             return trainable.convolve(args, kwargs)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        # An in-place call returns its own argument, also where that is a stand-in for the value.
+        return given[0] if args and result is args[0] and isinstance(given[0], Deferred) else result

@@ -26,8 +26,9 @@ class _Pin:
         module = self._module()
         assert module is not None
         type(module).train(module, mode)
-        if self._owner() is not None:
-            module.training = False
+        owner = self._owner()
+        if owner is not None and module in owner._resting:
+            owner._resting[module], module.training = module.training, False
         return module
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -36,9 +37,14 @@ class _Pin:
         return partial, (type(module).train, module)
 
 
+def is_pinned(module: nn.Module) -> bool:
+    """Whether an engine froze it and was not closed."""
+    return isinstance(vars(module).get("train"), _Pin)
+
+
 def _unpin(module: nn.Module) -> None:
     found = vars(module).get("train")
-    if isinstance(found, _Pin) or (isinstance(found, partial) and found.func is type(module).train):
+    if is_pinned(module) or (isinstance(found, partial) and found.func is type(module).train):
         del vars(module)["train"]
 
 
@@ -58,8 +64,9 @@ class Modes:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
         self._found = {name: p.requires_grad for name, p in inventory.parameters.items()}
-        self._frozen: list[torch.Tensor] = []
-        self._resting: list[nn.Module] = []
+        self._frozen: dict[str, torch.Tensor] = {}
+        self._resting: dict[nn.Module, bool] = {}
+        """Modules held in evaluation mode, each with the mode that it would have otherwise."""
         self._by_batch: list[nn.Module] = []
         self._recurrent: list[nn.RNNBase] = []
         for module in inventory.modules.values():
@@ -67,14 +74,15 @@ class Modes:
 
     def apply(self, plan: Plan) -> None:
         modules, parameters = self._inventory.modules, self._inventory.parameters
+        frozen = {name: tensor for name, tensor in parameters.items() if name in plan.frozen}
+        for name in self._frozen.keys() - frozen.keys():
+            parameters[name].requires_grad_(True)
         self._wake()
-        self._frozen = [tensor for name, tensor in parameters.items() if name in plan.frozen]
-        for name, tensor in parameters.items():
-            if name not in plan.frozen:
-                tensor.requires_grad_(True)
+        self._frozen = frozen
         # Outside the engine's passes, nothing would stop a batch-normalising layer from storing.
         self._by_batch = [modules[name] for name in plan.batch_normalising]
-        self._resting = [*(modules[name] for name in plan.evaluating), *self._by_batch]
+        resting = *(modules[name] for name in plan.evaluating), *self._by_batch
+        self._resting = {module: module.training for module in resting}
         self._recurrent = [m for m in self._resting if isinstance(m, nn.RNNBase)]
         for module in self._resting:
             vars(module).setdefault("train", _Pin(module, self))
@@ -84,14 +92,14 @@ class Modes:
         for module in self._resting:
             if module.training:
                 module.training = False
-        for tensor in self._frozen:
+        for tensor in self._frozen.values():
             if tensor.requires_grad:
                 tensor.requires_grad_(False)
             if tensor.grad is not None:
                 tensor.grad = None
 
     def release(self) -> None:
-        """Leave the model as it was found, in the root's mode."""
+        """Leave the model as it was found."""
         self._wake()
         for name, tensor in self._inventory.parameters.items():
             tensor.requires_grad_(self._found[name])
@@ -117,15 +125,14 @@ class Modes:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Evaluation mode for all that is not frozen; frozen modules stay as training has them."""
-        resting = set(self._resting)
         with ExitStack() as stack:
             for module in self._inventory.model.modules():
-                if module not in resting:
+                if module not in self._resting:
                     stack.enter_context(_setting(module, training=False))
             yield
 
     def _wake(self) -> None:
-        for module in self._resting:
+        for module, training in self._resting.items():
             _unpin(module)
-            module.training = self._inventory.model.training
-        self._frozen, self._resting, self._by_batch, self._recurrent = [], [], [], []
+            module.training = training
+        self._frozen, self._resting, self._by_batch, self._recurrent = {}, {}, [], []

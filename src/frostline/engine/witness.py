@@ -59,7 +59,7 @@ class Witness:
             self._require(names, step)
         self._executor.follow(names)
         self._note(names)
-        new = {n: d for n, d in self._digests(names).items() if d != self._expected[n]}
+        new = {n: d for n, d in self._digests(names).items() if d != self._expected.get(n)}
         if new or everything:
             self._expected |= new
             self.ledger.add("rewrite", step, new, {}, **self._reprobe())
@@ -136,7 +136,7 @@ class Witness:
         return self._digests(name for name in self._slots if name not in self._expected)
 
     def _require(self, names: Iterable[str], step: int) -> None:
-        if found := {n: d for n, d in self._digests(names).items() if d != self._expected[n]}:
+        if found := {n: d for n, d in self._digests(names).items() if d != self._expected.get(n)}:
             self._breach(found, step)
 
     def _breach(self, found: dict[str, str], step: int) -> NoReturn:
@@ -163,7 +163,7 @@ class Witness:
         fixed = {n: modules[n] for n in modules if n in plan.evaluating and n not in moving}
         if not fixed:
             return {}
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.enable_grad():
             inputs = probe.map(Tensor.clone)
             given = inputs.args, inputs.kwargs
             found = fingerprint(fixed, given, lambda: executor.inspect(inputs, fast=True))

@@ -18,7 +18,15 @@ _KEPT_PACKINGS = 4
 
 
 def has_channels_last(tensor: Tensor) -> bool:
-    return tensor.is_contiguous(memory_format=CHANNELS_LAST) and not tensor.is_contiguous()
+    """As PyTorch's kernels judge it: by the order of the strides, also of a view or one channel."""
+    if not tensor.stride(1):
+        return False
+    least = tensor.stride(1)
+    for axis in (1, 3, 2, 0):
+        if tensor.stride(axis) < least or (axis == 0 and least == tensor.stride(1)):
+            return False
+        least = tensor.stride(axis) * tensor.shape[axis]
+    return True
 
 
 def has_onednn(tensor: Tensor) -> bool:

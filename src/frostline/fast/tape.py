@@ -106,7 +106,10 @@ class Tape:
         if deferred:
             self._compute([t._node for t in deferred if t._node.value is None])
             if any(isinstance(t, Deferred) for t in deferred):
-                return tree_map_only(Deferred, _value_of, (args, kwargs))
+                # One that has gained a history goes through autograd, and is unwrapped below it.
+                return tree_map_only(
+                    Deferred, lambda t: t if t.requires_grad else _value_of(t), (args, kwargs)
+                )
         return args, kwargs
 
     def before_write(self, memory: int, is_frozen: bool) -> None:
@@ -146,6 +149,7 @@ class Tape:
             )
             and not torch.is_autocast_enabled(first.device.type)
             and not torch._C._are_functorch_transforms_active()
+            and not _inside_autograd_function()
         )
 
     def _shape_of(self, call: Call) -> torch.Size | None:
@@ -206,6 +210,11 @@ class Tape:
             self._read.clear()
 
 
+def _inside_autograd_function() -> bool:
+    """There, as in a reentrant checkpoint, a result is given its history afterwards."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def _is_held(node: Node) -> bool:
     return node.holder is not None and node.holder() is not None
 
@@ -226,8 +235,10 @@ def _deliver(node: Node, value: Tensor) -> None:
     """Give a node its value, and make the `Deferred` that stood for it that very tensor."""
     deferred = node.holder() if node.holder else None
     node.value, node.operands, node.holder = value, (), None
+    if deferred is None or deferred.requires_grad:
+        return
     # While C++ or a weak reference holds the stand-in, it stays one and forwards to the value.
-    if deferred is not None and deferred._use_count() == 1 and not weakref.getweakrefs(deferred):
+    if deferred._use_count() == 1 and not weakref.getweakrefs(deferred):
         attributes = {k: v for k, v in vars(deferred).items() if k not in ("_node", "_tape")}
         vars(deferred).clear()
         torch.utils.swap_tensors(deferred, value)

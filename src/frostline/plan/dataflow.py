@@ -1,14 +1,18 @@
 """Find what feeds a module, from the flow of data and never from the order of declaration."""
 
 import copy
+import inspect
+import operator
 import pickle
 import random
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import fx, nn
+from torch.nn.modules.dropout import _DropoutNd
 
 from frostline.errors import PlanError, some
 from frostline.plan.inventory import join, lineage, parent_of
@@ -54,7 +58,7 @@ def _feeders_within(module: nn.Module, name: str, callees: set[str]) -> set[str]
         return ancestors(callees, lambda node: wiring.get(node, ()))
     where = f"{type(module).__name__}.forward" + (f" (module {name})" if name else "")
     try:
-        nodes = list(_trace(module).nodes)
+        nodes = _trace(module)
     except Exception as cause:
         raise PlanError(
             f"upto() cannot follow the data through {where} without running it: {cause}. "
@@ -69,8 +73,33 @@ def _feeders_within(module: nn.Module, name: str, callees: set[str]) -> set[str]
         raise PlanError(
             f"upto(): {where} never calls {some(sorted(callees))}. Name a module that it calls."
         )
-    used = ancestors(calls, lambda node: node.all_input_nodes)
+    used = ancestors(calls, _sources(nodes).__getitem__)
+    feeding = {node.target for node in used if node.op == "call_module"}
+    for node in nodes:
+        also_later = node.op == "call_module" and node not in used and node.target in feeding
+        if also_later and isinstance(module.get_submodule(str(node.target)), _DropoutNd):
+            raise PlanError(
+                f"upto(): {where} calls the one dropout module {node.target} both on the way to "
+                f"{some(sorted(callees))} and elsewhere. Name the modules to select instead."
+            )
     return {str(node.target) for node in used if node.op in ("call_module", "get_attr")}
+
+
+def _sources(nodes: list[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
+    """Each node's inputs, and the earlier statements, such as `y.add_(z)`, that wrote to them."""
+    writers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+    sources = {}
+    for node in nodes:
+        inputs = node.all_input_nodes
+        sources[node] = [*inputs, *(writer for given in inputs for writer in writers[given])]
+        name = str(getattr(node.target, "__name__", node.target))
+        if inputs and node.op in ("call_method", "call_function") and name.endswith("_"):
+            target = inputs[0]
+            writers[target].append(node)
+            while target.target is operator.getitem:
+                target = target.all_input_nodes[0]
+                writers[target].append(node)
+    return sources
 
 
 class _OneLevel(fx.Tracer):
@@ -80,20 +109,30 @@ class _OneLevel(fx.Tracer):
         return True
 
 
-def _trace(module: nn.Module) -> fx.Graph:
+def _trace(module: nn.Module) -> list[fx.Node]:
+    """Switches keep their defaults, and optional tensors are traced as if they were given. Failing
+    that they are left out, provided that no layer goes unaccounted for."""
+    parameters = inspect.signature(type(module).forward).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+    try:
+        return _trace_with(module, {k: v for k, v in defaults.items() if v is not None})
+    except Exception:
+        nodes = _trace_with(module, defaults)
+        reached = {node.target for node in nodes if node.op in ("call_module", "get_attr")}
+        if any(reached.isdisjoint(lineage(name)) for name, _ in module.named_parameters()):
+            raise
+        return nodes
+
+
+def _trace_with(module: nn.Module, fixed: dict[str, object]) -> list[fx.Node]:
     """Trace a copy that shares the parameters: `forward` may store things on its module."""
     twin = copy.deepcopy(module, {id(tensor): tensor for tensor in _uncopied_tensors(module)})
-    code = type(module).forward.__code__
-    defaults = type(module).forward.__defaults__ or ()
-    optional = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
-    # Switches keep their defaults; an optional tensor is traced as if it were given.
-    switches = {k: v for k, v in zip(optional, defaults, strict=True) if v is not None}
     with seeded(0):
         before = _generator_states()
-        graph = _OneLevel().trace(twin, switches or None)
+        graph = _OneLevel().trace(twin, fixed or None)
         if _generator_states() != before:
             raise RuntimeError("its path may depend on the random numbers that it draws")
-    return graph
+    return list(graph.nodes)
 
 
 def _generator_states() -> bytes:

@@ -69,6 +69,8 @@ class Planner:
             for name, slot in inventory.slots.items()
             if slot.is_parameter and not slot.tensor.requires_grad
         )
+        self.unclaimed = self.found_frozen.difference(*(names for names, _ in self._claims))
+        """Frozen by their flag alone."""
         self.manual: dict[str, bool] = {}
         self._plans: dict[tuple[bool, ...], Plan] = {}
         self.is_dynamic = any(rule.when for rule in self._freezes)

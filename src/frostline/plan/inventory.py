@@ -4,11 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from frostline.errors import PlanError
-from frostline.plan.roles import Role, buffer_role, parameter_role
+from frostline.plan.roles import Role, buffer_role, is_norm, parameter_role
+
+_NOTHING = torch.empty(0, device="cpu")
 
 
 def parent_of(name: str) -> str:
@@ -44,18 +47,21 @@ class Slot:
     is_parameter: bool
 
     @property
-    def table(self) -> dict[str, Tensor]:
+    def table(self) -> dict[str, Tensor | None]:
         owner = self.module
         return owner._parameters if self.is_parameter else owner._buffers  # type: ignore[return-value]
 
     @property
     def tensor(self) -> Tensor:
-        return self.table[self.attribute]
+        """Empty while a buffer is None."""
+        tensor = self.table[self.attribute]
+        return _NOTHING if tensor is None else tensor
 
     @property
     def is_stored(self) -> bool:
         """Whether it is part of the `state_dict`."""
-        return self.attribute not in self.module._non_persistent_buffers_set
+        is_cache = self.attribute in self.module._non_persistent_buffers_set
+        return not is_cache and self.tensor is not _NOTHING
 
 
 @dataclass(frozen=True)
@@ -118,18 +124,22 @@ class Inventory:
             )
 
     def _list_members(self) -> list[tuple[str, str, int]]:
-        return [
-            (name, key, id(member))
-            for name, module in self.modules.items()
-            for table in (module._modules, module._parameters)
-            for key, member in table.items()
-        ]
+        members = []
+        for name, module in self.modules.items():
+            for table in (module._modules, module._parameters):
+                members += [(name, key, id(member)) for key, member in table.items()]
+            caches = module._non_persistent_buffers_set
+            members += [(name, key, 0) for key in module._buffers if key not in caches]
+        return members
 
     def _find_slots(self) -> Iterator[tuple[str, Slot]]:
         for name, module in self.modules.items():
             grandparent = self.modules[parent_of(parent_of(name))] if name else None
             for key, tensor in (*module._parameters.items(), *module._buffers.items()):
                 if tensor is None:
+                    # A buffer that its module may fill later. A norm's None means "not kept".
+                    if key in module._buffers and not is_norm(module):
+                        yield join(name, key), Slot(module, key, "other", is_parameter=False)
                     continue
                 if is_lazy(tensor) or tensor.is_meta:
                     raise PlanError(
@@ -151,7 +161,7 @@ class Inventory:
                 last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
                 start = tensor.data_ptr()
                 extents[memory].append((start, start + (last + 1) * tensor.element_size(), name))
-            else:
+            elif tensor is not _NOTHING:
                 extents["object", id(tensor)].append((0, 1, name))
         groups: list[list[str]] = []
         for spans in extents.values():

@@ -100,6 +100,8 @@ class _Watcher:
         self._depth -= 1
         if self._depth or self._given is None or not (outputs := _tensors(output)):
             return
+        if any(tensor.requires_grad for tensor in outputs):
+            return  # Something that trains reaches into it, such as an adapter in a hook.
         while name in self.found:  # A shared module, used again.
             name += "'"
         sha256 = _hash(digest(tensor) for tensor in outputs)
