@@ -132,8 +132,9 @@ def test_without_augmentation_the_picture_is_unchanged():
     np.testing.assert_allclose(image, pixels / 255, atol=1e-6)
 
 
-def test_prefetching_keeps_the_order_and_passes_errors_on():
-    results = prefetched(lambda n: 1 / (20 - n), range(30))
+@pytest.mark.parametrize("workers", [0, 3])
+def test_prefetching_keeps_the_order_and_passes_errors_on(workers):
+    results = prefetched(lambda n: 1 / (20 - n), range(30), workers)
     assert [next(results) for _ in range(20)] == [1 / (20 - n) for n in range(20)]
     with pytest.raises(ZeroDivisionError):
         next(results)

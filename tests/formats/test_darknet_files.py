@@ -201,3 +201,10 @@ def test_the_public_networks_have_darknets_shapes():
                 assert list(blob.shape[1:]) == shape, f"{name}:{section.line}"
         stored = (t.numel() for t in network.state_dict().values() if t.is_floating_point())
         assert 20 + 4 * sum(stored) == facts["weights_bytes"], name
+
+
+def test_loading_refuses_what_it_would_have_to_ignore(tiny):
+    with pytest.raises(fl.FrostlineError, match="gives its own input shape"):
+        fl.load(tiny.cfg, inputs={"data": (3, 8, 8)})
+    with pytest.raises(fl.FrostlineError, match=r"Give a \.cfg"):
+        fl.load(tiny.weights, tiny.cfg)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from frostline.cli.output import INTERRUPTED, Outcome, say
+from frostline.data.prefetch import spare_cores
 from frostline.engine.devices import choose_device
 from frostline.engine.engine import Engine
 from frostline.formats.darknet.job import detector_job
@@ -45,7 +46,13 @@ def train(
     if weights:
         sources |= {"weights": str(weights), "weights_sha256": file_digest(weights)}
     job = detector_job(
-        network, data, freeze=selectors(freeze), steps=steps, seed=seed, sources=sources
+        network,
+        data,
+        freeze=selectors(freeze),
+        steps=steps,
+        seed=seed,
+        workers=spare_cores(where),
+        sources=sources,
     )
     say(
         f"Training {net.name} on {where}: updates {job.first_step + 1} to {job.last_step}, "

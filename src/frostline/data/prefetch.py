@@ -6,13 +6,27 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+import torch
+
+_MOST_WORKERS = 8
+
 K = TypeVar("K")
 V = TypeVar("V")
 
 
-def prefetched(make: Callable[[K], V], keys: Iterable[K]) -> Generator[V, None, None]:
+def spare_cores(device: torch.device) -> int:
+    """Cores that training leaves free. A loader thread on a busy core stalls all of PyTorch's
+    threads at their next barrier, which costs more than loading in turn."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    busy = torch.get_num_threads() if device.type == "cpu" else 1
+    return max(0, min(_MOST_WORKERS, (cores or 1) - busy))
+
+
+def prefetched(make: Callable[[K], V], keys: Iterable[K], workers: int) -> Generator[V, None, None]:
     """`map(make, keys)`, in order. `make` must depend on its key alone."""
-    workers = max(1, min(8, (os.cpu_count() or 1) // 2))
+    if not workers:
+        yield from map(make, keys)
+        return
     waiting: deque[Future[V]] = deque()
     pool = ThreadPoolExecutor(workers, thread_name_prefix="frostline-loader")
     try:

@@ -1,6 +1,6 @@
 """Open a network file by its kind."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from torch import Tensor
@@ -13,15 +13,22 @@ from frostline.formats.darknet.weights import load_weights, read_tensors
 _OTHER_KINDS = (".prototxt", ".toml", ".weights", ".data", ".safetensors", ".pt", ".pth")
 
 
-def load(path: PathLike, weights: PathLike | None = None) -> Network:
+def load(
+    path: PathLike,
+    weights: PathLike | None = None,
+    inputs: Mapping[str, Sequence[int]] | None = None,
+) -> Network:
     """A `Graph` from a Darknet .cfg, in evaluation mode. Its layers are named "0", "1", ...
 
     `weights` may end after any layer; the layers after it keep their initial values, which are
-    drawn from PyTorch's generator.
+    drawn from PyTorch's generator. `inputs` is for files that leave their shapes open, which a
+    .cfg does not.
     """
     path = require_file(path, "network file")
     if path.suffix.lower() in _OTHER_KINDS:
         raise FormatError(f"{path}: a {path.suffix} file is not read as a network. Give a .cfg.")
+    if inputs:
+        raise FormatError(f"{path}: a .cfg gives its own input shape in [net]. Leave inputs out.")
     if weights is not None:
         weights = require_file(weights, "weights file")
     network = Network(path)

@@ -38,9 +38,10 @@ class Batches:
         self._grain = net.integer("resize_step", 32, least=1)
         self._max_batches = net.integer("max_batches", 0)
 
-    def until(self, last_step: int) -> Generator[Batch, None, None]:
+    def until(self, last_step: int, workers: int) -> Generator[Batch, None, None]:
         per_update = self._network.subdivisions
-        return prefetched(self.batch, range(self._first_step * per_update, last_step * per_update))
+        numbers = range(self._first_step * per_update, last_step * per_update)
+        return prefetched(self.batch, numbers, workers)
 
     def size(self, step: int) -> tuple[int, int]:
         """The input's width and height after `step` updates. `random=` draws it anew every ten."""

@@ -27,6 +27,7 @@ def detector_job(
     freeze: Sequence[str] = (),
     steps: int | None = None,
     seed: int = 0,
+    workers: int = 0,
     sources: dict[str, str] | None = None,
 ) -> Job:
     """The run starts where the weights' count of images seen puts it on the schedule."""
@@ -54,7 +55,7 @@ def detector_job(
     return Job(
         model=network,
         rules=plan,
-        batches=batches.until(last),
+        batches=batches.until(last, workers),
         loss=lambda outputs, truth: heads.loss(network.heads, as_tuple(outputs), truth),
         final_name="final.weights",
         write_final=partial(save_weights, network),
