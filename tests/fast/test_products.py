@@ -16,7 +16,7 @@ from tests.support import TRAIN_ALL, assert_near, scramble
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 5, 7, 7), (3, 70, 13, 6), (1, 3, 8, 17)])
 def test_values_and_gradients_against_float64(shape, layout):
     x = torch.randn(shape).contiguous(memory_format=layout)
-    ours = [t.requires_grad_() for t in (x, torch.randn(67, shape[1], 3, 3), torch.randn(67))]
+    ours = [t.requires_grad_() for t in (x, torch.randn(131, shape[1], 3, 3), torch.randn(131))]
     exact = [t.detach().double().requires_grad_() for t in ours]
     got, want = winograd.Trainable.apply(*ours, False), F.conv2d(*exact, padding=1)
     grad = torch.randn_like(got)

@@ -109,7 +109,7 @@ class FoldedConvolution:
 
     @cached_property
     def _transformed(self) -> Tensor:
-        return winograd.transform(self._fold())
+        return winograd.transform(self._fold()).mT.contiguous().mT  # As its product reads it.
 
     def _fold(self) -> Tensor:
         weight = self._conv.weight.detach()

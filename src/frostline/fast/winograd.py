@@ -16,7 +16,7 @@ from frostline.fast.operations import Convolution
 
 _LEAST_CHANNELS = 128
 _LEAST_TILES = 32  # With fewer, reading the transformed weights takes longer than using them.
-_FILTERS_AT_ONCE = 64
+_FILTERS_AT_ONCE = 128
 _MOST_BYTES = 30 * 2**20  # Larger blocks come fresh from the system each time, page by page.
 _MOST_WASTE = 1.5  # Tiles overhang a map whose sides are not multiples of 4.
 
@@ -117,7 +117,7 @@ def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 
 def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     inputs = _from_image(x)
-    outputs = (_RESULT_2D.T @ _tiles(grad, margin=0)).view(36, -1, len(weight))
+    outputs = _from_image(grad, _RESULT_2D.T, margin=0)
     result = weight.new_empty(weight.shape)
     for part, scratch in _parts(weight):
         torch.bmm(outputs[:, :, part].mT, inputs, out=scratch.view(36, -1, weight.shape[1]))
@@ -134,27 +134,28 @@ def _parts(weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
         yield slice(start, start + count), room[: 36 * count * weight.shape[1]].view(36, -1)
 
 
-def _tiles(image: Tensor, margin: int) -> Tensor:
-    """A row for each position within a tile; columns by image, tile and channel."""
-    rows, columns = image.shape[2:]
+def _from_image(image: Tensor, matrix: Tensor = _DATA_2D, margin: int = 1) -> Tensor:
+    """`[36, tile, channel]`. In memory each tile stays together, so it is transformed in cache."""
+    _, channels, rows, columns = image.shape
     around = 0, 0, margin, margin + -columns % 4, margin, margin + -rows % 4
     side = 4 + 2 * margin
-    tiles = (
-        F.pad(image.permute(0, 2, 3, 1).contiguous(), around).unfold(1, side, 4).unfold(2, side, 4)
-    )
-    return tiles.permute(4, 5, 0, 1, 2, 3).reshape(side * side, -1)
-
-
-def _from_image(image: Tensor) -> Tensor:
-    """`[36, tile, channel]`."""
-    return (_DATA_2D @ _tiles(image, margin=1)).view(36, -1, image.shape[1])
+    padded = F.pad(image.permute(0, 2, 3, 1).contiguous(), around)
+    tiles = padded.unfold(1, side, 4).unfold(2, side, 4).permute(0, 1, 2, 4, 5, 3)
+    tiles = tiles.reshape(-1, side * side, channels)
+    return torch.bmm(matrix.expand(len(tiles), -1, -1), tiles).transpose(0, 1)
 
 
 def _to_image(products: Tensor, bias: Tensor | None, like: Tensor, channels_last: bool) -> Tensor:
-    (count, _, rows, columns), channels = like.shape, products.shape[2]
+    (count, _, rows, columns), (_, tiles, channels) = like.shape, products.shape
+    down, across = -(-rows // 4), -(-columns // 4)
     if bias is not None:
         products[_POINT_ONE] += bias
-    y = (_RESULT_2D @ products.view(36, -1)).view(4, 4, count, -(-rows // 4), -1, channels)
-    y = y.permute(2, 3, 0, 4, 1, 5).flatten(3, 4).flatten(1, 2)[:, :rows, :columns]
+    y = torch.bmm(_RESULT_2D.expand(tiles, -1, -1), products.transpose(0, 1))
+    y = y.view(count, down, across, 4, 4, channels).transpose(2, 3)
+    shape = count, channels, 4 * down, 4 * across
+    image = torch.empty(shape, dtype=y.dtype, device=y.device, memory_format=torch.channels_last)
+    image.permute(0, 2, 3, 1).view(y.shape).copy_(y)
+    if channels_last and image.shape[2:] == (rows, columns):
+        return image
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    return y.permute(0, 3, 1, 2).clone(memory_format=layout)
+    return image[:, :, :rows, :columns].clone(memory_format=layout)
