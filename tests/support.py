@@ -40,6 +40,19 @@ def net():
     return scramble(nn.Sequential(parts))
 
 
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk = block(3, 6)
+        self.head1, self.head2 = (
+            nn.Sequential(nn.BatchNorm2d(6), nn.Flatten(), nn.Linear(6 * 64, 3)) for _ in range(2)
+        )
+
+    def forward(self, x):
+        features = self.trunk(x)
+        return self.head1(features), self.head2(features)
+
+
 def scramble(model):
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):

@@ -11,9 +11,15 @@ if TYPE_CHECKING:
     from frostline.engine.engine import Engine
     from frostline.errors import FrostlineError, FrostlineWarning, FrozenChangedError
     from frostline.formats.loading import load
+    from frostline.nn.clock import Clock
+    from frostline.nn.dropblock import DropBlock
     from frostline.nn.graph import Graph
+    from frostline.nn.residual import Residual
+    from frostline.plan.additions import AddDropBlock, StochasticDepth, StopGradient
     from frostline.plan.optimizers import SGD, Adam, AdamW
-    from frostline.plan.rules import Freeze, Optimize
+    from frostline.plan.phases import Phase
+    from frostline.plan.presets import freeze_bottom_up, only_biases, only_norms, thaw_top_down
+    from frostline.plan.rules import Freeze, OnThaw, Optimize
     from frostline.plan.selectors import role, select, upto
     from frostline.run.fit import fit
 
@@ -23,17 +29,29 @@ __all__ = [
     "SGD",
     "Adam",
     "AdamW",
+    "AddDropBlock",
+    "Clock",
+    "DropBlock",
     "Engine",
     "Freeze",
     "FrostlineError",
     "FrostlineWarning",
     "FrozenChangedError",
     "Graph",
+    "OnThaw",
     "Optimize",
+    "Phase",
+    "Residual",
+    "StochasticDepth",
+    "StopGradient",
     "fit",
+    "freeze_bottom_up",
     "load",
+    "only_biases",
+    "only_norms",
     "role",
     "select",
+    "thaw_top_down",
     "upto",
 ]
 
@@ -41,9 +59,15 @@ _HOMES = {
     "engine.engine": ("Engine",),
     "errors": ("FrostlineError", "FrostlineWarning", "FrozenChangedError"),
     "formats.loading": ("load",),
+    "nn.clock": ("Clock",),
+    "nn.dropblock": ("DropBlock",),
     "nn.graph": ("Graph",),
+    "nn.residual": ("Residual",),
+    "plan.additions": ("AddDropBlock", "StochasticDepth", "StopGradient"),
     "plan.optimizers": ("SGD", "Adam", "AdamW"),
-    "plan.rules": ("Freeze", "Optimize"),
+    "plan.phases": ("Phase",),
+    "plan.presets": ("freeze_bottom_up", "only_biases", "only_norms", "thaw_top_down"),
+    "plan.rules": ("Freeze", "OnThaw", "Optimize"),
     "plan.selectors": ("role", "select", "upto"),
     "run.fit": ("fit",),
 }

@@ -96,5 +96,10 @@ def verify(folder: Path) -> Outcome:
             ("  probe", v.probe),
             ("  files", f"{len(v.files)} read again, all as the ledger recorded them"),
         ]
+        for label, counts in (("  phases", v.phases), ("  skipped", v.skipped)):
+            if counts:
+                rows.insert(
+                    -2, (label, some(f"{name} ({n} updates)" for name, n in counts.items()))
+                )
         lines = [f"Verified {folder}: {claim}.", table(rows, "<<")]
     return Outcome("\n".join(lines), {"ok": v.ok} | asdict(v), v.ok)

@@ -29,6 +29,7 @@ class Checkpoint:
     frozen: list[str]
     optimizers: dict[str, str]
     """The kind of optimizer that each parameter has."""
+    thaws: dict[str, int | None]
     model: dict[str, Tensor]
     state: dict[str, dict[str, Tensor]]
     random: dict[str, Tensor]
@@ -39,6 +40,7 @@ class Checkpoint:
             tensors |= {f"{_OPTIMIZER}{name}/{key}": value for key, value in state.items()}
         tensors |= {_RANDOM + device: state for device, state in self.random.items()}
         about: dict[str, Any] = {"format": FORMAT} | {key: getattr(self, key) for key in _FACTS}
+        about["thaws"] = self.thaws
         about["sha256"] = {name: digest(tensor) for name, tensor in tensors.items()}
         write_safetensors(path, tensors, about)
 
@@ -68,7 +70,7 @@ class Checkpoint:
             name, _, part = key.rpartition("/")
             state.setdefault(name, {})[part] = tensor.clone()  # Not a view of the mapped file.
         model = {name: tensor for name, tensor in tensors.items() if not name.startswith(PRIVATE)}
-        facts = {key: about[key] for key in _FACTS}
+        facts = {key: about[key] for key in _FACTS} | {"thaws": about.get("thaws", {})}
         return cls(**facts, model=model, state=state, random=_under(_RANDOM, tensors))
 
     def require_fit(self, path: Path, model: dict[str, Tensor], optimizers: dict[str, str]) -> None:

@@ -1,7 +1,8 @@
 """The training step: forward, backward and update, each as the plan for this step allows."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from frostline.codecs.files import PathLike
+from frostline.engine.additions import Additions
 from frostline.engine.cautions import (
     warn_of_extra_state,
     warn_of_leftover_freezes,
@@ -19,13 +21,18 @@ from frostline.engine.cost import outline, zeros_for
 from frostline.engine.devices import choose_device
 from frostline.engine.executor import Executor, Inputs
 from frostline.engine.explain import Explanation, explain
-from frostline.engine.guard import Copy
+from frostline.engine.outlook import Outlook
+from frostline.engine.update import Update
 from frostline.engine.witness import Witness
 from frostline.errors import FormatError, PlanError, TrainingError, some, warn
+from frostline.nn.clock import Clock
+from frostline.optim.thaws import Thaws
 from frostline.optim.updater import Updater
-from frostline.plan.decision import Plan, Planner
+from frostline.plan import arguments
+from frostline.plan.decision import Planner
 from frostline.plan.inventory import Inventory
-from frostline.plan.rules import Freeze, Rule, is_count
+from frostline.plan.phases import require_phase
+from frostline.plan.rules import Freeze, Rules
 from frostline.plan.selectors import Selector
 
 
@@ -36,6 +43,7 @@ class Engine:
             engine.backward(F.cross_entropy(engine(x), y))
             engine.step()
 
+    `seed` keys the draws of stochastic depth and DropBlock.
     `fast=False` runs frozen layers as they are written, with no folding or slicing. `device`
     moves the model, and then each call's tensors, there. `probe` is an input (a tensor, a tuple
     or a dict of keywords) on which the ledger checks that frozen modules keep their function.
@@ -45,7 +53,7 @@ class Engine:
     def __init__(
         self,
         model: nn.Module,
-        rules: Iterable[Rule],
+        rules: Rules,
         *,
         seed: int = 0,
         fast: bool = True,
@@ -55,26 +63,27 @@ class Engine:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise PlanError(f"Engine needs a torch.nn.Module, got a {type(model).__name__}.")
-        for name, count in (("seed", seed), ("steps", steps)):
-            if not is_count(count):
-                raise PlanError(f"Engine: {name} must be a whole number from 0, got {count!r}.")
+        seed, steps = (
+            arguments.count("Engine", *pair) for pair in (("seed", seed), ("steps", steps))
+        )
         self._device = None if device is None else choose_device(device)
         if self._device is not None:
             model.to(self._device)
-        self._seed, self._steps = int(seed), int(steps)
-        self._inventory = Inventory(model)
-        self._planner = Planner(self._inventory, rules, self._steps)
-        warn_of_leftover_freezes(self._planner)
-        self._updater = Updater(self._inventory.parameters, self._planner.assignments)
+        self._clock = Clock(seed, steps)
+        self._inventory = inventory = Inventory(model)
+        self._planner = planner = Planner(inventory, rules, steps)
+        additions = Additions(inventory, planner.additions, self._clock)
+        warn_of_leftover_freezes(planner)
+        self._updater = Updater(inventory.parameters, planner.assignments, Thaws(planner.thaws))
         self._updater.forget_gradients()
-        self._executor = Executor(self._inventory, self._planner.decide(self._steps), fast)
+        self._executor = Executor(inventory, planner.decide(steps), additions, fast)
         probe = None if probe is None else self._placed(Inputs.of(probe)).map(_kept)
-        self._witness = Witness(self._executor, probe, self._steps)
+        self._witness = Witness(self._executor, planner.certain(steps), probe, steps)
         self._last_inputs = None if probe is None else outline(probe)
-        self._weight = 0.0
-        self._provisional: dict[str, Copy] | None = None
+        self._update = Update(inventory)
+        self._phase: str | None = None
         self._closed = False
-        warn_of_unstored_statistics(self._inventory, self._executor.plan)
+        warn_of_unstored_statistics(inventory, self._executor.plan)
 
     @property
     def model(self) -> nn.Module:
@@ -83,7 +92,7 @@ class Engine:
     @property
     def steps(self) -> int:
         """The count of completed updates."""
-        return self._steps
+        return self._clock.steps
 
     @property
     def training(self) -> bool:
@@ -102,13 +111,12 @@ class Engine:
         self._catch_up()
         inputs = self._placed(Inputs(args, kwargs))
         self._last_inputs = outline(inputs)
-        if self.training and self._provisional is None:
-            self._provisional = {
-                name: Copy.of(slot)
-                for name, slot in self._inventory.slots.items()
-                if not slot.is_parameter and name not in self._executor.plan.frozen
-            }
-        with self._witness.watching(self._steps):
+        plan = self._executor.plan
+        with self._witness.watching(self.steps), ExitStack() as stack:
+            if self.training:
+                stack.enter_context(self._update.forward(plan, torch.is_grad_enabled()))
+                if not self._executor.is_compiled:
+                    stack.enter_context(self._update.reach.watching(plan))
             return self._executor.forward(inputs)
 
     def backward(self, loss: Tensor, weight: float = 1) -> None:
@@ -120,49 +128,78 @@ class Engine:
             )
         if not 0 < weight < math.inf:
             raise TrainingError(f"backward(): weight must be above 0, got {weight!r}.")
-        if not loss.requires_grad:
+        # That all the branches which train were dropped is chance, and no mistake.
+        if not loss.requires_grad and not self._clock._dropped_a_branch:
             raise TrainingError(
-                f"At step {self._steps} there is nothing to train: the loss depends only on what "
+                f"At step {self.steps} there is nothing to train: the loss depends only on what "
                 "is frozen, or was computed under torch.no_grad(). See engine.explain()."
             )
         if not self.training:
             warn("backward() was called in evaluation mode. Call engine.train() after evaluating.")
         self._follow_model()
-        with self._witness.watching(self._steps):
-            self._executor.backward(loss if weight == 1 else loss * weight)
-        self._weight += float(weight)
+        plan = self._executor.plan
+        with self._update.backward(plan, float(weight)), self._witness.watching(self.steps):
+            if loss.requires_grad:
+                scaled = loss if weight == 1 else loss * weight
+                self._executor.backward(scaled, self._update.forward_plan(plan))
+        self._clock._end_batch()
 
     def step(self) -> None:
         """Update all that trains and got a gradient, and count the update."""
-        if not self._weight:
+        if not self._update.weight:
             raise TrainingError(
                 "step() has no gradients to use. Call engine.backward(loss) first, "
                 "in place of loss.backward()."
             )
         self._catch_up()
-        self._witness.check_if_due(self._steps + 1)
-        self._updater.step(self._steps, self._weight)
-        self._steps, self._weight, self._provisional = self._steps + 1, 0.0, None
-        if not self._planner.is_dynamic:  # A `when` is not asked about a step that may not come.
-            self._adopt(self._planner.decide(self._steps))
+        update, plan = self._update, self._executor.plan
+        update.warn_of_lost_gradients(plan)
+        self._witness.check_if_due(self.steps)
+        assignments = update.assignments(plan)
+        self._updater.step(self.steps, update.weight, assignments, update.frozen_rows(plan))
+        self._updater.thaws.note(plan.lasting)
+        update.settle()
+        self._executor.forget(assignments)
+        self._witness.count_update(update.phases, self._clock._skipped)
+        self._update = Update(self._inventory)
+        self._clock.step()
+        self._adopt(ask=False)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Inside, only what the `Phase` of this name trains can change."""
+        require_phase(name, self._planner.phases)
+        outer, self._phase = self._phase, name
+        try:
+            self._catch_up()
+            yield
+        finally:
+            self._phase = outer
+            if not self._closed:
+                self._follow_model()
+                self._adopt(ask=False)
 
     def freeze(self, *selectors: Selector | str) -> None:
         """Freeze from now on, whatever the rules say. This update already leaves them out."""
         self._override(selectors, frozen=True)
 
     def unfreeze(self, *selectors: Selector | str) -> None:
-        """Train from the next forward pass on, whatever the rules say."""
+        """Train from the next forward pass on, whatever the rules and the phase say."""
         self._override(selectors, frozen=False)
+
+    def release(self, *selectors: Selector | str) -> None:
+        """Take back `freeze` and `unfreeze`, so that the rules and the phase decide again."""
+        self._override(selectors, frozen=None)
 
     def refresh(self) -> None:
         """Take up changes to frozen tensors that PyTorch does not track, as through `.data`."""
         self._follow_model()
-        self._witness.follow(self._steps, everything=True)
+        self._witness.follow(self.steps, everything=True)
 
     def check(self) -> None:
         """Raise `FrozenChangedError` unless all that is frozen is as the ledger says."""
         self._follow_model()
-        self._witness.check(self._steps)
+        self._witness.check(self.steps)
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """What each layer does at this step, why, and at what cost, as printable text.
@@ -173,9 +210,13 @@ class Engine:
         inputs = (
             Inputs(args, kwargs) if args or kwargs else zeros_for(self._last_inputs, self.model)
         )
-        with self._witness.watching(self._steps):
+        plan = self._executor.plan
+        live = {name: given for name, given in plan.assignments.items() if name not in plan.frozen}
+        rates = self._updater.rates(self.steps, live)
+        ahead = Outlook(self._executor, self._planner, self._witness, self.steps)
+        with self._witness.watching(self.steps):
             placed = inputs and self._placed(inputs)
-            return explain(self._executor, self._planner, self._steps, placed)
+            return explain(self._executor, ahead, rates, self.steps, placed)
 
     def save(self, path: PathLike) -> None:
         """Check the ledger, then write the model, optimizer state and count to one file."""
@@ -189,7 +230,7 @@ class Engine:
         manual = self._planner.manual
         self._planner.override(saved.manual, saved.steps)
         if odd := sorted(self._planner.certain(saved.steps).frozen.keys() ^ set(saved.frozen)):
-            self._planner.override(manual, self._steps)
+            self._planner.override(manual, self.steps)
             raise FormatError(
                 f"{path}: the rules it was saved with and these disagree on whether {some(odd)} "
                 f"is frozen at step {saved.steps}. Give the Engine the same rules."
@@ -201,38 +242,46 @@ class Engine:
                 tensor.copy_(saved.model[name])
         self._updater.restore(saved.state)
         restore_random_state(saved.random, tensors)
-        self._seed, self._steps = saved.seed, saved.steps
-        self._executor.apply(self._planner.certain(self._steps))
+        self._updater.thaws.since = dict(saved.thaws)
+        self._clock._seed = saved.seed
+        self._clock._set(saved.steps)
+        self._executor.apply(self._planner.certain(self.steps, self._phase))
         self._executor.follow(tensors)
-        self._witness.restart("load", self._steps)
+        self._witness.restart("load", self._planner.certain(self.steps), self.steps)
 
     def close(self) -> None:
         """Hand the model back: `requires_grad` is as it was found, and `train()` reaches all."""
-        self._executor.modes.release()
+        self._executor.release()
         self._closed = True
+
+    def _main_rate(self) -> float:
+        """For display: the highest rate among the parameters that have a gradient."""
+        assignments = self._update.assignments(self._executor.plan)
+        return max(self._updater.rates(self.steps, assignments).values(), default=0.0)
 
     def _abandon_update(self) -> None:
         """Undo all since the last `step()`: gradients, and statistics that moved."""
-        for copy in (self._provisional or {}).values():
-            copy.put_back()
+        self._update.undo()
         self._updater.forget_gradients()
-        self._weight, self._provisional = 0.0, None
+        self._update = Update(self._inventory)
+        self._clock._set(self.steps)
 
     def _write_checkpoint(self, path: Path) -> dict[str, Any]:
-        if self._weight:
+        if self._update.weight:
             raise TrainingError(
                 "save() would lose the gradients gathered so far. Call step() first."
             )
         self._follow_model()
         warn_of_extra_state(self._inventory)
-        survey = self._witness.survey(self._steps)
+        survey = self._witness.survey(self.steps)
         tensors = self._inventory.stored()
         Checkpoint(
-            steps=self._steps,
-            seed=self._seed,
+            steps=self.steps,
+            seed=self._clock.seed,
             manual=self._planner.manual,
-            frozen=list(self._planner.certain(self._steps).frozen),
+            frozen=list(self._planner.certain(self.steps).frozen),
             optimizers=self._updater.kinds(),
+            thaws=self._updater.thaws.since,
             model=tensors,
             state=self._updater.state(),
             random=random_state(tensors),
@@ -247,30 +296,26 @@ class Engine:
             raise TrainingError("This Engine is closed. Make a new one.")
         self._inventory.require_unchanged()
         self._executor.modes.enforce()
-        self._witness.follow(self._steps)
+        self._witness.follow(self.steps)
 
     def _catch_up(self) -> None:
         self._follow_model()
-        self._adopt(self._planner.decide(self._steps))
+        self._adopt(ask=True)
 
-    def _adopt(self, plan: Plan) -> None:
-        if plan is self._executor.plan:
-            return
-        if self._provisional is not None:
-            # Buffers that moved in this update's forward passes, and are now frozen, go back.
-            for name in self._provisional.keys() & plan.frozen.keys():
-                self._provisional.pop(name).put_back()
-            for name in self._executor.plan.frozen.keys() - plan.frozen.keys():
-                if not (slot := self._inventory.slots[name]).is_parameter:
-                    self._provisional[name] = Copy.of(slot)
-        self._witness.change(plan, self._steps)
+    def _adopt(self, ask: bool) -> None:
+        planner, step = self._planner, self.steps
+        plan = planner.decide(step, self._phase, ask=ask)
+        if plan is not self._executor.plan:
+            with self._update.changing_to(plan):
+                self._witness.change(plan, planner.certain(step), step, step in planner.edges)
 
-    def _override(self, selectors: tuple[Selector | str, ...], frozen: bool) -> None:
+    def _override(self, selectors: tuple[Selector | str, ...], frozen: bool | None) -> None:
         self._follow_model()
         names = Freeze(*selectors)._resolve(self._inventory.catalog)
-        manual = self._planner.manual | dict.fromkeys(sorted(names), frozen)
-        self._planner.override(manual, self._steps)
-        self._catch_up()
+        manual = {name: on for name, on in self._planner.manual.items() if name not in names}
+        manual |= {} if frozen is None else dict.fromkeys(sorted(names), frozen)
+        self._planner.override(manual, self.steps)
+        self._adopt(ask=True)
 
 
 def _kept(tensor: Tensor) -> Tensor:

@@ -1,15 +1,17 @@
 """Run the model under a plan. There is one path: the model's own `forward`."""
 
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_map_only
 
-from frostline.engine.guard import Guard
+from frostline.engine.additions import Additions
+from frostline.engine.guard import Copy, Guard
 from frostline.engine.interceptor import Interceptor
 from frostline.engine.modes import Modes
 from frostline.fast.path import FastPath
@@ -39,44 +41,73 @@ class Inputs:
 
 
 class Executor:
-    def __init__(self, inventory: Inventory, plan: Plan, fast: bool) -> None:
-        self.inventory = inventory
+    def __init__(self, inventory: Inventory, plan: Plan, additions: Additions, fast: bool) -> None:
+        self.inventory, self.additions = inventory, additions
         self.modes = Modes(inventory)
         self.is_compiled = any(
             module._compiled_call_impl or "_orig_mod" in module._modules
             for module in inventory.modules.values()
         )
         self.fast = FastPath() if fast and not self.is_compiled else None
+        additions.bind_clock()
         inventory.model.train()
         self.apply(plan)
 
     def apply(self, plan: Plan) -> None:
         self.plan = plan
         self.modes.apply(plan)
+        self.additions.apply(plan.additions)
         self.follow(())
+
+    def release(self) -> None:
+        self.modes.release()
+        self.additions.remove()
 
     def follow(self, rewritten: Iterable[str]) -> None:
         """Drop all that was derived from these tensors, which have new values or new memory."""
         slots, modules = self.inventory.slots, self.inventory.modules
         resting = {id(modules[name]) for name in self.plan.evaluating}
-        self.guard = Guard(self.inventory, self.plan.frozen, resting)
+        rows = {name: part.rows for name, part in self.plan.parts.items()}
+        self.guard = Guard(self.inventory, dict.fromkeys(self.plan.frozen) | rows, resting)
         if self.fast:
-            frozen = (slots[name].tensor for name in self.plan.frozen)
-            self.fast.follow(frozen, (slots[name].tensor for name in rewritten))
+            self.fast.follow(slots[name].tensor for name in self.plan.frozen)
+        self.forget(rewritten)
+
+    def forget(self, changed: Iterable[str]) -> None:
+        if self.fast:
+            self.fast.forget(self.inventory.slots[name].tensor for name in changed)
 
     def forward(self, inputs: Inputs) -> Any:
-        if not self.plan.frozen and not self.plan.evaluating:
+        if not (self.plan.frozen or self.plan.evaluating or self.plan.parts):
             return self.inventory.model(*inputs.args, **inputs.kwargs)
         return self._intercepted(inputs, self.guard, fast=True)
 
-    def backward(self, loss: Tensor) -> None:
-        with self.modes.during_pass(), self.guard.protecting():
+    def backward(self, loss: Tensor, made_under: Plan) -> None:
+        """Activation checkpointing calls modules again. They must be in the modes of the forward
+        pass, and their buffers must not move twice."""
+        seen: set[nn.Module] = set()
+
+        def recomputing(module: nn.Module, args: Any) -> None:
+            if not seen and made_under is not self.plan:
+                self.modes.switch(made_under)
+                self.additions.apply(made_under.additions)
+                undo.callback(self.modes.apply, self.plan)
+                undo.callback(self.additions.apply, self.plan.additions)
+                self.guard.suspects |= self.plan.frozen.keys() - self.inventory.parameters.keys()
+            if module not in seen:
+                seen.add(module)
+                for slot in self.inventory.buffers.get(module, ()):
+                    undo.callback(Copy.of(slot).put_back)
+
+        with self.modes.during_pass(), self.guard.protecting(), ExitStack() as undo:
+            if not self.is_compiled:
+                undo.enter_context(register_module_forward_pre_hook(recomputing))
             loss.backward()
 
     def inspect(self, inputs: Inputs, fast: bool) -> None:
         """A pass of our own, which leaves no trace in the model or the random generators."""
         slots = self.inventory.slots
-        guard = Guard(self.inventory, slots, set())
+        guard = Guard(self.inventory, dict.fromkeys(slots), set())
         devices = {slot.tensor.device for slot in slots.values()}
         eager = torch.compiler.set_stance("force_eager") if self.is_compiled else nullcontext()
         with self.modes.evaluating(), seeded(0, devices), eager:

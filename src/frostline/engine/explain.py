@@ -9,11 +9,12 @@ from typing import Any
 from torch import nn
 
 from frostline.codecs.columns import table
+from frostline.engine import outlook
 from frostline.engine.cost import Cost, measure
 from frostline.engine.executor import Executor, Inputs
 from frostline.errors import some
+from frostline.nn.attachments import has_users_hooks
 from frostline.nn.graph import Graph
-from frostline.plan.decision import Planner
 from frostline.plan.inventory import Inventory, lineage, parent_of
 
 _WIDTH = 100
@@ -24,7 +25,8 @@ class Layer:
     name: str
     kind: str
     state: str
-    """`frozen`, `trains`, `partly` (some of each), or `-` (nothing to train or freeze)."""
+    """`frozen`, `trains`, `partly` (some of each), `skipped` (in this update), or `-` (nothing to
+    train or freeze)."""
     rules: list[str]
     optimizers: list[str]
     rates: list[float]
@@ -43,7 +45,14 @@ class Explanation(str):
         return str(self)
 
 
-def explain(executor: Executor, planner: Planner, step: int, inputs: Inputs | None) -> Explanation:
+def explain(
+    executor: Executor,
+    ahead: outlook.Outlook,
+    rates: dict[str, float],
+    step: int,
+    inputs: Inputs | None,
+) -> Explanation:
+    """`rates` are those of the parameters that train."""
     inventory, plan = executor.inventory, executor.plan
     costs, full, notes = {}, {}, []
     if inputs is None:
@@ -60,18 +69,30 @@ def explain(executor: Executor, planner: Planner, step: int, inputs: Inputs | No
     for name, cost in costs.items():
         spent[owner[name]].append(cost)
     layers = [
-        _layer(row, members[row], spent[row] if costs else None, executor, planner, step)
+        _layer(row, members[row], spent[row] if costs else None, executor, rates, ahead)
         for row in dict.fromkeys(owner.values())
         if row or members[row] or any(cost.forward for cost in spent[row])
     ]
     sizes = {name: tensor.numel() for name, tensor in inventory.parameters.items()}
-    data: dict[str, Any] = {
+    frozen = {name: size for name, size in sizes.items() if name in plan.frozen}
+    for name in sizes.keys() & plan.parts.keys():
+        frozen[name] = len(plan.parts[name].rows.index) * inventory.parameters[name][0].numel()
+    shares = ((ahead.share.get(inventory.modules[name], 1), cost) for name, cost in costs.items())
+    expected = round(sum(share * (cost.forward + cost.backward) for share, cost in shares))
+    data: dict[str, Any] = ahead.facts()
+    data |= {
         "step": step,
         "parameters": sum(sizes.values()),
-        "frozen_parameters": sum(size for name, size in sizes.items() if name in plan.frozen),
+        "frozen_parameters": sum(frozen.values()),
         "flops": _total(costs.values()) if costs else None,
+        "flops_expected": expected if costs else None,
         "flops_if_all_trained": _total(full.values()) if costs else None,
-        "notes": [*_obstacles(layers, spent), *_fast_path_notes(executor), *notes],
+        "notes": [
+            *outlook.notes(data),
+            *_obstacles(layers, spent),
+            *_fast_path_notes(executor),
+            *notes,
+        ],
         "layers": [asdict(layer) for layer in layers],
     }
     result = Explanation("\n".join(_render(layers, data)))
@@ -96,14 +117,17 @@ def _layer(
     tensors: list[str],
     costs: list[Cost] | None,
     executor: Executor,
-    planner: Planner,
-    step: int,
+    rates: dict[str, float],
+    ahead: outlook.Outlook,
 ) -> Layer:
     slots, plan = executor.inventory.slots, executor.plan
     parameters = [tensor for tensor in tensors if slots[tensor].is_parameter]
     held = [plan.frozen[tensor] for tensor in tensors if tensor in plan.frozen]
-    given = [planner.assignments[tensor] for tensor in parameters if tensor not in plan.frozen]
-    if held:
+    parts = [plan.parts[tensor] for tensor in tensors if tensor in plan.parts]
+    given = [plan.assignments[tensor] for tensor in parameters if tensor in rates]
+    if executor.inventory.modules[name] in ahead.skipped:
+        state = "skipped"
+    elif held or parts:
         state = "frozen" if len(held) == len(tensors) else "partly"
     else:
         state = "trains" if tensors else "frozen" if name in plan.evaluating else "-"
@@ -111,9 +135,9 @@ def _layer(
         name=name or "(model)",
         kind=type(executor.inventory.modules[name]).__name__,
         state=state,
-        rules=list(dict.fromkeys(hold.reason for hold in held)),
+        rules=list(dict.fromkeys([*(h.reason for h in held), *(p.reason for p in parts)])),
         optimizers=list(dict.fromkeys(type(a.optimizer).__name__ for a in given)),
-        rates=list(dict.fromkeys(a.optimizer.rate(step) for a in given)),
+        rates=list(dict.fromkeys(rates[tensor] for tensor in parameters if tensor in rates)),
         decay=max((a.decay for a in given), default=0.0),
         parameters=sum(slots[tensor].tensor.numel() for tensor in parameters),
         forward_flops=None if costs is None else sum(cost.forward for cost in costs),
@@ -153,7 +177,7 @@ def _fast_path_notes(executor: Executor) -> Iterator[str]:
         "with its control flow and randomness, runs eagerly on every call."
     )
     frozen = [name for name in modules if name in plan.evaluating]
-    if hooked := [n for n in frozen if modules[n]._forward_hooks or modules[n]._forward_pre_hooks]:
+    if hooked := [n for n in frozen if has_users_hooks(modules[n])]:
         yield (
             f"Hooks on {some(hooked)} run eagerly; one that reads a value stops folding and "
             "slicing at that point."
@@ -192,15 +216,22 @@ def _render(layers: list[Layer], data: dict[str, Any]) -> Iterator[str]:
     ]
     yield table(rows, "<<<<>>>>>")
     yield ""
+    yield from outlook.tables(data)
     yield from (f"[{number}] {rule}" for number, rule in enumerate(rules, 1))
+    phase = f' in phase "{data["phase"]}"' if data["phase"] else ""
     yield (
-        f"At step {data['step']}, {data['frozen_parameters']:,} of {data['parameters']:,} "
+        f"At step {data['step']}{phase}, {data['frozen_parameters']:,} of {data['parameters']:,} "
         "parameters are frozen."
     )
     if full := data["flops_if_all_trained"]:
         yield (
             f"Forward (fwd) and backward (bwd) take {_amount(data['flops'])} FLOPs, against "
             f"{_amount(full)} if all trained: a saving of {1 - data['flops'] / full:.0%}."
+        )
+    if data["flops_expected"] != data["flops"]:
+        yield (
+            f"Skipping branches brings that to {_amount(data['flops_expected'])} on average: "
+            f"{1 - data['flops_expected'] / data['flops']:.0%} less."
         )
     for note in data["notes"]:
         yield from textwrap.wrap(note, _WIDTH)

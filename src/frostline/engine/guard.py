@@ -7,7 +7,7 @@ and of buffers that unknown code might reach.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 from frostline.fast.tape import tensors_in
 from frostline.plan.inventory import Inventory, Slot, address
+from frostline.plan.rows import Rows
 
 
 class Copy(NamedTuple):
@@ -28,13 +29,14 @@ class Copy(NamedTuple):
     memory: Tensor
     values: Tensor
     attributes: dict[str, Any]
+    rows: Rows | None
+    """If only these are kept."""
 
     @classmethod
-    def of(cls, slot: Slot) -> "Copy":
+    def of(cls, slot: Slot, rows: Rows | None = None) -> "Copy":
         memory = slot.tensor.data
-        return cls(
-            slot, slot.table[slot.attribute], memory, memory.clone(), dict(vars(slot.module))
-        )
+        values = memory.clone() if rows is None else rows.read(memory)
+        return cls(slot, slot.table[slot.attribute], memory, values, dict(vars(slot.module)), rows)
 
     def put_back(self) -> None:
         if self.slot.table.get(self.slot.attribute) is not self.tensor:
@@ -45,7 +47,9 @@ class Copy(NamedTuple):
                 for key, value in self.attributes.items()
                 if key != "training" and isinstance(value, int | float | Tensor | None)
             )
-        if self.tensor is not None:
+        if self.rows is not None:
+            self.rows.write(self.slot.tensor, self.values)
+        elif self.tensor is not None:
             # Through `.data`, so that autograd does not take this for a change to what it saved.
             self.tensor.data = self.memory
             if self.memory.layout != torch.strided or not _is_expanded(self.memory):
@@ -57,9 +61,12 @@ def _is_expanded(tensor: Tensor) -> bool:
 
 
 class Guard:
-    def __init__(self, inventory: Inventory, names: Iterable[str], resting: set[int]) -> None:
-        """`resting` has the `id` of each module that is sure to run in evaluation mode."""
-        self._slots = inventory.slots
+    def __init__(
+        self, inventory: Inventory, names: Mapping[str, Rows | None], resting: set[int]
+    ) -> None:
+        """`names` has the rows to keep of each tensor, or None for all. `resting` has the `id` of
+        each module that is sure to run in evaluation mode."""
+        self._slots, self._rows = inventory.slots, names
         self._by_memory: dict[int, list[str]] = defaultdict(list)
         self.suspects: set[str] = set()
         for name in names:
@@ -75,7 +82,7 @@ class Guard:
 
     @contextmanager
     def protecting(self) -> Iterator[None]:
-        self._copies = {name: Copy.of(self._slots[name]) for name in self.suspects}
+        self._copies = {name: self._copy(name) for name in self.suspects}
         try:
             yield
         finally:
@@ -91,7 +98,7 @@ class Guard:
         for name in names:
             self._written.add(memory)
             if name not in self._copies:
-                self._copies[name] = Copy.of(self._slots[name])
+                self._copies[name] = self._copy(name)
         return bool(names)
 
     def for_autograd(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -104,6 +111,9 @@ class Guard:
         return tree_map_only(
             Tensor, lambda t: t.clone() if self._is_written(t) else t, (args, kwargs)
         )
+
+    def _copy(self, name: str) -> Copy:
+        return Copy.of(self._slots[name], self._rows[name])
 
     def _is_written(self, tensor: Tensor) -> bool:
         return address(tensor) in self._written

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from frostline.nn.attachments import Attachments, strip
 from frostline.plan.decision import Plan
 from frostline.plan.inventory import Inventory
 
@@ -60,6 +61,25 @@ def _setting(target: Any, **values: Any) -> Iterator[None]:
             setattr(target, key, value)
 
 
+class _ByBatch:
+    """For the length of a call, a resting norm trains on scratch copies of its statistics."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._stored: dict[nn.Module, dict[str, torch.Tensor | None]] = {}
+
+    def enter(self, norm: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._model.training:
+            stored = self._stored[norm] = dict(norm._buffers)
+            norm._buffers.update({k: t.clone() for k, t in stored.items() if t is not None})
+            norm.training = True
+
+    def leave(self, norm: nn.Module, args: Any, output: Any) -> None:
+        if norm in self._stored:
+            norm._buffers.update(self._stored.pop(norm))
+            norm.training = False
+
+
 class Modes:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
@@ -67,36 +87,49 @@ class Modes:
         self._frozen: dict[str, torch.Tensor] = {}
         self._resting: dict[nn.Module, bool] = {}
         """Modules held in evaluation mode, each with the mode that it would have otherwise."""
-        self._by_batch: list[nn.Module] = []
+        self._hooks = Attachments()
         self._recurrent: list[nn.RNNBase] = []
         for module in inventory.modules.values():
             _unpin(module)
+        strip(inventory.modules.values())
 
     def apply(self, plan: Plan) -> None:
+        self.switch(plan)
+        self.enforce()
+
+    def switch(self, plan: Plan) -> None:
+        """Set the flags, and leave gradients as they are."""
         modules, parameters = self._inventory.modules, self._inventory.parameters
         frozen = {name: tensor for name, tensor in parameters.items() if name in plan.frozen}
         for name in self._frozen.keys() - frozen.keys():
             parameters[name].requires_grad_(True)
         self._wake()
         self._frozen = frozen
-        # Outside the engine's passes, nothing would stop a batch-normalising layer from storing.
-        self._by_batch = [modules[name] for name in plan.batch_normalising]
-        resting = *(modules[name] for name in plan.evaluating), *self._by_batch
+        by_batch = {modules[name] for name in plan.batch_normalising}
+        for norm in by_batch:
+            visit = _ByBatch(self._inventory.model)
+            self._hooks.before(norm, visit.enter)
+            self._hooks.after(norm, visit.leave, always=True)
+        resting = *(modules[name] for name in plan.evaluating), *by_batch
         self._resting = {module: module.training for module in resting}
         self._recurrent = [m for m in self._resting if isinstance(m, nn.RNNBase)]
         for module in self._resting:
             vars(module).setdefault("train", _Pin(module, self))
-        self.enforce()
+        self._set_flags()
 
     def enforce(self) -> None:
+        self._set_flags()
+        for tensor in self._frozen.values():
+            if tensor.grad is not None:
+                tensor.grad = None
+
+    def _set_flags(self) -> None:
         for module in self._resting:
             if module.training:
                 module.training = False
         for tensor in self._frozen.values():
             if tensor.requires_grad:
                 tensor.requires_grad_(False)
-            if tensor.grad is not None:
-                tensor.grad = None
 
     def release(self) -> None:
         """Leave the model as it was found."""
@@ -108,9 +141,6 @@ class Modes:
     def during_pass(self) -> Iterator[None]:
         """Settings for a forward pass, and for the backward pass that may recompute it."""
         with ExitStack() as stack:
-            if self._inventory.model.training:
-                for module in self._by_batch:
-                    stack.enter_context(_setting(module, training=True))
             for rnn in self._recurrent:
                 if torch.is_grad_enabled() and next(rnn.parameters()).is_cuda:
                     # cuDNN refuses the backward pass of an RNN that ran in evaluation mode.
@@ -135,4 +165,5 @@ class Modes:
         for module, training in self._resting.items():
             _unpin(module)
             module.training = training
-        self._frozen, self._resting, self._by_batch, self._recurrent = {}, {}, [], []
+        self._hooks.remove()
+        self._frozen, self._resting, self._recurrent = {}, {}, []

@@ -1,6 +1,5 @@
 """Frozen convolutions with batch norm folded in, and the sum and rectifier that follow them."""
 
-from collections.abc import Container
 from functools import cached_property
 from typing import Any
 
@@ -116,28 +115,3 @@ class FoldedConvolution:
         if self._scale is not None:
             weight = weight * self._scale[:, None, None, None]
         return weight.contiguous(memory_format=CHANNELS_LAST)
-
-
-class Folds:
-    """Folded weights, kept for as long as the tensors that they were made from stay as they are."""
-
-    def __init__(self) -> None:
-        self._made: dict[tuple[Any, ...], FoldedConvolution] = {}
-
-    def get(self, conv: Convolution, norm: Normalisation | None) -> FoldedConvolution:
-        sources = [conv.weight, conv.bias]
-        if norm is not None:
-            sources += [norm.mean, norm.variance, norm.scale, norm.shift]
-        identities = tuple(None if tensor is None else id(tensor) for tensor in sources)
-        key = identities, conv.geometry, norm and norm.eps
-        if key not in self._made:
-            self._made[key] = FoldedConvolution(conv, norm)
-        return self._made[key]
-
-    def keep_only(self, unchanged: Container[int]) -> None:
-        """Forget what was made from any tensor whose `id` is not listed."""
-        self._made = {
-            key: fold
-            for key, fold in self._made.items()
-            if all(identity is None or identity in unchanged for identity in key[0])
-        }

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from frostline.fast.kernels import Folds
+from frostline.fast.folds import Folds
 from frostline.fast.tape import Tape
 
 
@@ -15,11 +15,15 @@ class FastPath:
         self._folds = Folds()
         self._shapes: dict[Any, Any] = {}
 
-    def follow(self, frozen: Iterable[Tensor], rewritten: Iterable[Tensor] = ()) -> None:
-        """Take note of what is frozen now, and of which of those tensors have new values."""
+    def follow(self, frozen: Iterable[Tensor]) -> None:
+        """Take note of what is frozen now."""
         # A subclass, such as a quantised weight, may mean anything.
         self._frozen = {id(t): t for t in frozen if type(t.data) is Tensor}
-        self._folds.keep_only(self._frozen.keys() - {id(tensor) for tensor in rewritten})
+        self._folds.doubt_all_but(self._frozen)
+
+    def forget(self, changed: Iterable[Tensor]) -> None:
+        """These have new values."""
+        self._folds.forget({id(tensor) for tensor in changed})
 
     def tape(self) -> Tape:
         return Tape(self._frozen, self._folds, self._shapes)

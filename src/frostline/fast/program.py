@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from frostline.fast.kernels import CHANNELS_LAST, FoldedConvolution, Folds
+from frostline.fast.folds import Folds
+from frostline.fast.kernels import CHANNELS_LAST, FoldedConvolution
 from frostline.fast.operations import Convolution, Normalisation, Rectifier
 
 SLICE_BYTES = 8 * 2**20

@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from frostline.fast.kernels import Folds, has_channels_last
+from frostline.fast.folds import Folds
+from frostline.fast.kernels import has_channels_last
 from frostline.fast.operations import Call, Convolution, Normalisation, Rectifier, understand
 from frostline.fast.program import Node, evaluate
 from frostline.plan.dataflow import ancestors

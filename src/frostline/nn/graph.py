@@ -5,30 +5,46 @@ A value with several readers needs no split layer: autograd adds up their gradie
 
 import heapq
 import operator
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
+import torch
 from torch import OutOfMemoryError, Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.utils._pytree import tree_map_only
 
 from frostline.errors import GraphError, TrainingError, nearest
+from frostline.nn.attachments import Setting
+from frostline.nn.branches import Branch, Flow
+from frostline.nn.layers import Shortcut
+from frostline.nn.residual import Gate, Outcome
+from frostline.nn.routes import Step, arrange, follow
 from frostline.plan.dataflow import ancestors
 
+_HARMLESS_LAYERS = ("frostline.nn.layers", "frostline.nn.dropblock")
 _HARMLESS_OPERATORS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.matmul)
 # These return new memory and do not need it for their own backward pass.
 _FRESH_OUTPUT = (_ConvNd, nn.Linear, _BatchNorm)
 
 
-class _Call(NamedTuple):
-    name: str
-    sources: tuple[str, ...]
-    exposed: tuple[bool, ...]
-    """For each source, whether a write to it could be seen by anything else."""
-    released: tuple[str, ...]
+class _Route(NamedTuple):
+    sources: dict[str, tuple[str, ...]]
+    """Of the nodes that run, in order."""
+    exposed: dict[str, tuple[bool, ...]]
+    """For each of a node's sources, whether a write to it could be seen by anything else."""
+    steps: list[Step]
+
+
+class GraphGates(Setting):
+    """Stochastic depth for some of a graph's sums, by their names."""
+
+    def __init__(self, gates: Mapping[str, Gate]) -> None:
+        self.gates = gates
+        self.steps: dict[tuple[str, ...], list[Step]] = {}
 
 
 class Graph(nn.Module):
@@ -43,6 +59,8 @@ class Graph(nn.Module):
         })
     """
 
+    _gates: GraphGates | None = None
+
     def __init__(
         self,
         inputs: Sequence[str] | Mapping[str, Sequence[int]],
@@ -56,7 +74,7 @@ class Graph(nn.Module):
         self.input_shapes = {name: tuple(shape) for name, shape in shapes.items()}
         self._wiring: dict[str, tuple[str, ...]] = dict.fromkeys(self.input_names, ())
         self._functions: dict[str, Callable[..., Any]] = {}
-        self._routes: dict[tuple[str, ...], list[_Call]] = {}
+        self._routes: dict[tuple[str, ...], _Route] = {}
         self._order: list[str] = []
         if len(self._wiring) != len(self.input_names) or "outputs" in self._wiring:
             raise GraphError(f"Inputs need distinct names, other than 'outputs': got {inputs}.")
@@ -118,32 +136,45 @@ class Graph(nn.Module):
             sorter.done(order[-1])
         return [name for name in order if name not in self.input_names]
 
-    def _route(self, wanted: tuple[str, ...]) -> list[_Call]:
+    def _route(self, wanted: tuple[str, ...]) -> _Route:
         if wanted not in self._routes:
             if not wanted:
                 raise GraphError("Name at least one output.")
             for name in wanted:
                 self._require_known(name, "The outputs include")
             needed = ancestors(wanted, self._wiring.__getitem__)
-            order = [name for name in self._order if name in needed]
-            readers = Counter([*wanted, *(s for name in order for s in self._wiring[name])])
-            last_reader = {source: name for name in order for source in self._wiring[name]}
-            released = defaultdict(list)
-            for source in last_reader.keys() - set(wanted):
-                released[last_reader[source]].append(source)
-            self._routes[wanted] = [
-                _Call(
-                    name,
-                    sources := self._wiring[name],
-                    tuple(
-                        readers[s] > 1 or not isinstance(self._modules.get(s), _FRESH_OUTPUT)
-                        for s in sources
-                    ),
-                    tuple(released[name]),
+            sources = {name: self._wiring[name] for name in self._order if name in needed}
+            readers = Counter([*wanted, *(s for given in sources.values() for s in given)])
+            exposed = {
+                name: tuple(
+                    readers[s] > 1 or not isinstance(self._modules.get(s), _FRESH_OUTPUT)
+                    for s in given
                 )
-                for name in order
-            ]
+                for name, given in sources.items()
+            }
+            self._routes[wanted] = _Route(sources, exposed, arrange(sources, wanted))
         return self._routes[wanted]
+
+    def _branches(self, wanted: tuple[str, ...]) -> list[Branch]:
+        modules = {name: module for name, module in self._modules.items() if module is not None}
+        sums = {name for name, module in modules.items() if isinstance(module, Shortcut)}
+        sums |= {name for name, f in self._functions.items() if f in (torch.add, operator.add)}
+        return Flow(self._route(wanted).sources, wanted, sums, modules).branches()
+
+    def _steps(self, wanted: tuple[str, ...]) -> list[Step]:
+        route, gated = self._route(wanted), self._gates
+        if gated is None or not self.training:
+            return route.steps
+        if wanted not in gated.steps:
+            branches = [b for b in self._branches(wanted) if b.total in gated.gates]
+            gated.steps[wanted] = arrange(route.sources, wanted, branches)
+        return gated.steps[wanted]
+
+    def _gate_of(self, branch: Branch) -> Gate | None:
+        """None where the block is frozen."""
+        total = self._modules.get(branch.total)
+        training = any(m.training for m in (branch.modules if total is None else [total]))
+        return self._gates.gates[branch.total] if self._gates and training else None
 
     def _run(
         self, inputs: tuple[Any, ...], named: dict[str, Any], wanted: tuple[str, ...]
@@ -156,24 +187,24 @@ class Graph(nn.Module):
                 f"inputs by position and {list(named)} by name."
             )
         if missing := set(self.input_names) - values.keys():
-            readers = [(f"Node {call.name!r}", call.sources) for call in route]
+            readers = [(f"Node {name!r}", sources) for name, sources in route.sources.items()]
             for reader, sources in (*readers, ("The result", wanted)):
                 for name in missing.intersection(sources):
                     raise GraphError(f"{reader} needs the input {name!r}, which was not given.")
-        for call in route:
-            values[call.name] = self._call(call, [values[source] for source in call.sources])
-            for name in call.released:
-                del values[name]
+        follow(self._steps(wanted), values, partial(self._call, route), self._gate_of)
         return values
 
-    def _call(self, call: _Call, arguments: list[Any]) -> Any:
-        operation: Any = self._modules.get(call.name)
+    def _call(self, route: _Route, name: str, values: dict[str, Any]) -> Any:
+        operation: Any = self._modules.get(name)
         if operation is None:
-            operation = self._functions[call.name]
-        if any(call.exposed) and _may_write(operation):
+            operation = self._functions[name]
+        arguments = [values[source] for source in route.sources[name]]
+        if any(isinstance(argument, Outcome) for argument in arguments):
+            arguments = _padded(operation, arguments)
+        if any(route.exposed[name]) and _may_write(operation):
             arguments = [
                 tree_map_only(Tensor, Tensor.clone, argument) if exposed else argument
-                for argument, exposed in zip(arguments, call.exposed, strict=True)
+                for argument, exposed in zip(arguments, route.exposed[name], strict=True)
             ]
         try:
             return operation(*arguments)
@@ -182,9 +213,18 @@ class Graph(nn.Module):
                 raise
             given = ", ".join(
                 f"{source!r} {list(getattr(argument, 'shape', ()))}"
-                for source, argument in zip(call.sources, arguments, strict=True)
+                for source, argument in zip(route.sources[name], arguments, strict=True)
             )
-            raise GraphError(f"Node {call.name!r} cannot take {given}: {cause}") from cause
+            raise GraphError(f"Node {name!r} cannot take {given}: {cause}") from cause
+
+
+def _padded(total: Any, operands: list[Any]) -> list[Any]:
+    """A sum's operands, with zeros for what its branch left out."""
+    first, second, *others = operands
+    if isinstance(second, Outcome):
+        return [first, second.padded(first.shape, first), *others]
+    shape = total.first_shape(second) if isinstance(total, Shortcut) else second.shape
+    return [first.padded(shape, second), second, *others]
 
 
 def _names(names: Sequence[str] | Mapping[str, Any]) -> tuple[str, ...]:
@@ -194,7 +234,7 @@ def _names(names: Sequence[str] | Mapping[str, Any]) -> tuple[str, ...]:
 def _may_write(operation: Any) -> bool:
     """Whether a node might change its inputs in place. Code that we do not know might."""
     if isinstance(operation, nn.Module):
-        return type(operation).__module__ != "frostline.nn.layers" and any(
+        return type(operation).__module__ not in _HARMLESS_LAYERS and any(
             getattr(module, "inplace", False)
             or not type(module).__module__.startswith("torch.nn.modules.")
             for module in operation.modules()

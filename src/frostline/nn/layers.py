@@ -12,6 +12,9 @@ from torch import Tensor, nn
 
 from frostline.nn.activations import ACTIVATIONS
 
+Shape = tuple[int, int, int]
+"""Channels, rows, columns."""
+
 
 class Activation(nn.Module):
     def __init__(self, activation: str) -> None:
@@ -58,8 +61,19 @@ class Shortcut(Activation):
     """Adds sources to the first input, over the channels that they have in common.
 
     A source that is k times larger is sampled at every k-th row and column; one that is k times
-    smaller is added into every k-th.
+    smaller is added into every k-th. `shapes` are those of one sample of the first two inputs,
+    at the network's own size.
     """
+
+    def __init__(self, activation: str, shapes: tuple[Shape, Shape]) -> None:
+        super().__init__(activation)
+        self.shapes = shapes
+
+    def first_shape(self, second: Tensor) -> tuple[int, ...]:
+        """The shape of a first input that was not computed."""
+        (channels, *sides), (_, *usual) = self.shapes
+        scaled = zip(sides, second.shape[2:], usual, strict=True)
+        return len(second), channels, *(-(-side * now // was) for side, now, was in scaled)
 
     def forward(self, x: Tensor, /, *others: Tensor) -> Tensor:
         for source in others:

@@ -1,7 +1,8 @@
-"""Which optimizer each parameter has. This does not change during a run."""
+"""Which optimizer each parameter has. This changes with the phase alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from frostline.errors import PlanError
 from frostline.plan.inventory import Inventory
@@ -9,14 +10,20 @@ from frostline.plan.optimizers import Optimizer
 from frostline.plan.rules import Optimize
 from frostline.plan.selectors import as_selector
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Assignment:
     optimizer: Optimizer
     decay: float
+    phase: str | None = None
+    """The phase whose own optimizer this is. Each keeps its own state."""
 
 
-def assign(inventory: Inventory, rules: Sequence[Optimize]) -> dict[str, Assignment]:
+def assign(
+    inventory: Inventory, rules: Sequence[Optimize], phase: str | None = None
+) -> dict[str, Assignment]:
     """Assignments by parameter name, for the names that a rule selects."""
     parameters = {name: slot for name, slot in inventory.slots.items() if slot.is_parameter}
     weights = frozenset(name for name, slot in parameters.items() if slot.role == "weight")
@@ -29,7 +36,8 @@ def assign(inventory: Inventory, rules: Sequence[Optimize]) -> dict[str, Assignm
         if optimizer.decay_on is not None:
             decayed = as_selector(optimizer.decay_on).resolve(inventory.catalog)
         for name in chosen.intersection(parameters):
-            found[name] = Assignment(optimizer, optimizer.weight_decay if name in decayed else 0.0)
+            decay = optimizer.weight_decay if name in decayed else 0.0
+            found[name] = Assignment(optimizer, decay, phase)
     for tie in inventory.ties:
         named = [name for name in tie if name in found]
         for other in named[1:]:
@@ -41,3 +49,12 @@ def assign(inventory: Inventory, rules: Sequence[Optimize]) -> dict[str, Assignm
                     f"{second.optimizer!r} with decay {second.decay}. Select both in one rule."
                 )
     return {name: found[name] for name in parameters if name in found}
+
+
+def under_all_names(inventory: Inventory, named: Mapping[str, T]) -> dict[str, T]:
+    """A name of a tied tensor that no rule mentions follows the others."""
+    found = dict(named)
+    for tie in inventory.ties:
+        if given := [named[name] for name in tie if name in named]:
+            found.update(dict.fromkeys(tie, given[0]))
+    return found

@@ -3,20 +3,17 @@
 import copy
 import inspect
 import operator
-import pickle
-import random
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import fx, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from frostline.errors import PlanError, some
 from frostline.plan.inventory import join, lineage, parent_of
-from frostline.plan.seeding import seeded
+from frostline.plan.seeding import without_draws
 
 T = TypeVar("T", bound=Hashable)
 
@@ -127,16 +124,8 @@ def _trace(module: nn.Module) -> list[fx.Node]:
 def _trace_with(module: nn.Module, fixed: dict[str, object]) -> list[fx.Node]:
     """Trace a copy that shares the parameters: `forward` may store things on its module."""
     twin = copy.deepcopy(module, {id(tensor): tensor for tensor in _uncopied_tensors(module)})
-    with seeded(0):
-        before = _generator_states()
-        graph = _OneLevel().trace(twin, fixed or None)
-        if _generator_states() != before:
-            raise RuntimeError("its path may depend on the random numbers that it draws")
-    return list(graph.nodes)
-
-
-def _generator_states() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
+    with without_draws():
+        return list(_OneLevel().trace(twin, fixed or None).nodes)
 
 
 def _uncopied_tensors(module: nn.Module) -> Iterable[torch.Tensor]:

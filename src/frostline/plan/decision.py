@@ -1,31 +1,30 @@
-"""Decide what a step may change, and in which mode each module runs.
+"""Decide what a step may change, by which optimizer, and in which mode each module runs.
 
-This is the only place that decides. A plan depends on the model, the rules and the step alone.
-Frozen parameters are left out of the update altogether: a zero gradient would not do, since
+This is the only place that decides. A plan depends on the model, the rules, the phase and the step
+alone. Frozen parameters are left out of the update altogether: a zero gradient would not do, since
 momentum and decay would still move them.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
-
-from torch import nn
-from torch.nn.modules.dropout import _DropoutNd
+from typing import NamedTuple, TypeVar
 
 from frostline.errors import PlanError, some
-from frostline.plan.assignment import assign
-from frostline.plan.inventory import Inventory, parent_of
-from frostline.plan.rules import Freeze, Optimize, Rule, Stats
+from frostline.plan.additions import Addition
+from frostline.plan.assignment import Assignment, assign, under_all_names
+from frostline.plan.holds import Hold, spread
+from frostline.plan.inventory import Inventory
+from frostline.plan.phases import Phase
+from frostline.plan.rows import Rows, choose
+from frostline.plan.rules import Freeze, OnThaw, Optimize, Rule, Rules, flatten
+
+R = TypeVar("R", bound=Rule)
+_KEPT_PLANS = 256
 
 
-@dataclass(frozen=True)
-class Hold:
-    """Why something is frozen, and how. Where holds overlap, the higher `rank` speaks."""
-
+class Part(NamedTuple):
+    rows: Rows
     reason: str
-    rank: int
-    stats: Stats = "stored"
-    dropout: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,173 +37,201 @@ class Plan:
     """Modules that run with `training=False`, whatever the model's mode."""
     batch_normalising: frozenset[str]
     """Frozen norms that use the batch's statistics in training, and store nothing."""
+    parts: dict[str, Part]
+    """Parameters that train, but for some rows."""
+    assignments: dict[str, Assignment]
+    unassigned: tuple[str, ...]
+    """Parameters that have an optimizer only in a phase, so that this plan cannot train."""
+    additions: tuple[Addition, ...]
+    phase: str | None
+    lasting: Container[str]
+    """What is frozen whatever the phase."""
 
 
-_Claim = tuple[frozenset[str], Hold | None]
+class _Scope(NamedTuple):
+    """What applies in one phase, or outside all. Its own rules come before the Engine's."""
+
+    phase: Phase | None
+    own_freezes: int
+    freezes: list[Freeze]
+    meant: frozenset[str]
+    assignments: dict[str, Assignment]
+    additions: tuple[Addition, ...]
+
+
+def _of_kind(kind: type[R], rules: Iterable[Rule]) -> list[R]:
+    return [rule for rule in rules if isinstance(rule, kind)]
 
 
 class Planner:
     """Turns rules into plans, and refuses at the start the rules that would fail later."""
 
-    def __init__(self, inventory: Inventory, rules: Iterable[Rule], first_step: int = 0) -> None:
-        if isinstance(rules, Rule):
-            rules = [rules]
-        self.rules = tuple(rules)
-        for rule in self.rules:
-            if not isinstance(rule, Rule):
-                raise PlanError(f"A rule is fl.Freeze(...) or fl.Optimize(...), not {rule!r}.")
-        self.inventory = inventory
-        self._freezes = [rule for rule in self.rules if isinstance(rule, Freeze)]
-        self._claims: list[_Claim] = [
-            (rule._resolve(inventory.catalog), Hold(repr(rule), rank, rule.stats, rule.dropout))
-            for rank, rule in enumerate(self._freezes)
-        ]
-        self._named = assign(inventory, [r for r in self.rules if isinstance(r, Optimize)])
-        self.assignments = dict(self._named)
-        for tie in inventory.ties:
-            if given := next((self._named[name] for name in tie if name in self._named), None):
-                self.assignments.update(dict.fromkeys(tie, given))
+    def __init__(self, inventory: Inventory, rules: Rules, first_step: int = 0) -> None:
+        self.inventory, self.rules = inventory, flatten(rules)
+        self.phases: dict[str, Phase] = {}
+        for phase in _of_kind(Phase, self.rules):
+            if self.phases.setdefault(phase.name, phase) is not phase:
+                raise PlanError(f'Two phases are named "{phase.name}". Rename one.')
+        self._scopes: dict[str | None, _Scope] = {None: self._scope(None)}
+        self._scopes |= {name: self._scope(phase) for name, phase in self.phases.items()}
+        self._freezes = [rule for scope in self._scopes.values() for rule in scope.freezes]
+        self.edges = {edge for r in self._freezes for edge in (r.since, r.until) if edge}
+        self._selected = {rule: rule._resolve(inventory.catalog) for rule in self._freezes}
+        self._rows = {r: self._rows_of(r) for r in self._selected if r._rows is not None}
+        self.thaws = under_all_names(
+            inventory,
+            {n: r for r in _of_kind(OnThaw, self.rules) for n in self._parameters_of(r)},
+        )
         self.found_frozen = frozenset(
             name
             for name, slot in inventory.slots.items()
             if slot.is_parameter and not slot.tensor.requires_grad
         )
-        self.unclaimed = self.found_frozen.difference(*(names for names, _ in self._claims))
+        claimed = (self._selected[rule] for rule in self._scopes[None].freezes)
+        self.unclaimed = self.found_frozen.difference(*claimed)
         """Frozen by their flag alone."""
         self.manual: dict[str, bool] = {}
-        self._plans: dict[tuple[bool, ...], Plan] = {}
-        self.is_dynamic = any(rule.when for rule in self._freezes)
+        self._manual_key: frozenset[tuple[str, bool]] = frozenset()
+        self._answers: dict[Freeze, bool] = {}
+        self._plans: dict[object, Plan] = {}
         for step in self.turning_points(first_step):
-            self.certain(step)
-            self._plan_for(tuple(rule._spans(step) for rule in self._freezes), step)
+            for name in self._scopes:
+                self.certain(step, name)
+                self._plan_for(lambda _: True, step, name)
 
-    def decide(self, step: int) -> Plan:
-        active = (r._spans(step) and (not r.when or bool(r.when(step))) for r in self._freezes)
-        return self._plan_for(tuple(active), step)
+    @property
+    def assignments(self) -> list[dict[str, Assignment]]:
+        """Outside all phases, and then in each."""
+        return [scope.assignments for scope in self._scopes.values()]
 
-    def certain(self, step: int) -> Plan:
+    @property
+    def additions(self) -> list[Addition]:
+        return list(dict.fromkeys(a for scope in self._scopes.values() for a in scope.additions))
+
+    def decide(self, step: int, phase: str | None = None, *, ask: bool = True) -> Plan:
+        """Without `ask`, each `when` is taken at its last answer: the step may never come."""
+        for rule in self._scopes[phase].freezes if ask else ():
+            self._answers[rule] = rule._holds(step)
+        return self._plan_for(lambda rule: self._answers.get(rule, False), step, phase)
+
+    def certain(self, step: int, phase: str | None = None) -> Plan:
         """The plan if no `when` holds: what is sure to be frozen at this step."""
-        return self._plan_for(tuple(r._spans(step) and not r.when for r in self._freezes), step)
+        return self._plan_for(lambda _: False, step, phase)
 
     def turning_points(self, first_step: int) -> list[int]:
-        edges = {edge for rule in self._freezes for edge in (rule.since, rule.until)}
-        return [first_step, *sorted(edge for edge in edges if edge and edge > first_step)]
+        return [first_step, *sorted(edge for edge in self.edges if edge > first_step)]
 
     def override(self, manual: dict[str, bool], step: int) -> None:
         """Replace the manual freezes (True) and thaws (False). If refused, nothing changes."""
-        before = self.manual, self._plans
-        self.manual, self._plans = manual, {}
+        before = self.manual, self._manual_key
+        self.manual, self._manual_key = manual, frozenset(manual.items())
         try:
             for later in self.turning_points(step):
-                self.certain(later)
+                for phase in self._scopes:
+                    self.certain(later, phase)
         except PlanError:
-            self.manual, self._plans = before
+            self.manual, self._manual_key = before
             raise
 
-    def _plan_for(self, active: tuple[bool, ...], step: int) -> Plan:
-        if active not in self._plans:
-            by_hand = Hold("engine.freeze()", len(self._claims))
-            claims: list[_Claim] = [
-                (self.found_frozen, Hold("requires_grad=False", -1)),
-                *(claim for claim, on in zip(self._claims, active, strict=True) if on),
-                (frozenset(name for name, on in self.manual.items() if on), by_hand),
-                (frozenset(name for name, on in self.manual.items() if not on), None),
-            ]
-            latest = {name: hold for names, hold in claims for name in names}
-            self._plans[active] = self._derive({n: h for n, h in latest.items() if h}, step)
-        return self._plans[active]
+    def _scope(self, phase: Phase | None) -> _Scope:
+        inventory, own = self.inventory, phase.rules if phase else ()
+        common = assign(inventory, _of_kind(Optimize, self.rules))
+        private = assign(inventory, _of_kind(Optimize, own), phase.name if phase else None)
+        return _Scope(
+            phase,
+            len(_of_kind(Freeze, own)),
+            _of_kind(Freeze, (*own, *self.rules)),
+            phase._trained(inventory) if phase else frozenset(common),
+            under_all_names(inventory, common) | under_all_names(inventory, private),
+            tuple(_of_kind(Addition, (*self.rules, *own))),
+        )
 
-    def _derive(self, holds: dict[str, Hold], step: int) -> Plan:
+    def _parameters_of(self, rule: Freeze | OnThaw) -> list[str]:
+        catalog, slots = self.inventory.catalog, self.inventory.slots
+        chosen = (
+            rule.selector.resolve(catalog) if isinstance(rule, OnThaw) else self._selected[rule]
+        )
+        if found := [name for name, slot in slots.items() if slot.is_parameter and name in chosen]:
+            return found
+        raise PlanError(f"{rule!r} selects no parameter. Correct it or remove it.")
+
+    def _rows_of(self, rule: Freeze) -> dict[str, Rows]:
+        assert rule._rows is not None
         slots = self.inventory.slots
-        self._settle_ties(holds)
-        module_holds = self._hold_modules(holds)
-        statistics: dict[str, Hold] = {}
-        for name, slot in slots.items():
-            owner = parent_of(name)
-            if not slot.is_parameter and (hold := holds.get(name) or module_holds.get(owner)):
-                holds[name] = hold
-                if slot.role == "statistic":
-                    statistics[owner] = hold
-        frozen = {}
-        for name, slot in slots.items():
-            # A norm's statistics move together or not at all.
-            is_statistic = slot.role == "statistic"
-            hold = statistics.get(parent_of(name)) if is_statistic else holds.get(name)
-            if hold and not (is_statistic and hold.stats == "adapt"):
-                frozen[name] = hold
-        for tie in self.inventory.ties:
-            if hold := next((frozen[name] for name in tie if name in frozen), None):
-                frozen.update({name: frozen.get(name, hold) for name in tie})
-        self._require_optimizers(frozen, step)
-        evaluating = {name for name, hold in module_holds.items() if not hold.dropout}
-        evaluating -= statistics.keys()
-        evaluating |= {name for name, hold in statistics.items() if hold.stats == "stored"}
-        by_batch = {name for name, hold in statistics.items() if hold.stats == "batch"}
-        return Plan(frozen, self._settle_shared(evaluating - {""}), frozenset(by_batch - {""}))
+        return {n: choose(rule._rows, n, slots[n].tensor) for n in self._parameters_of(rule)}
 
-    def _settle_ties(self, holds: dict[str, Hold]) -> None:
-        """A name that no rule mentions follows the others; one that is meant to train objects."""
-        for tie in self.inventory.ties:
-            held = [name for name in tie if name in holds]
-            for name in tie:
-                if not held or name in holds:
-                    continue
-                if name in self._named or name in self.manual:
-                    raise PlanError(
-                        f"{held[0]} and {name} are one tied tensor, but {holds[held[0]].reason} "
-                        "freezes the first while the second is set to train. "
-                        "Freeze both names or neither."
-                    )
-                holds[name] = holds[held[0]]
+    def _plan_for(self, when: Callable[[Freeze], bool], step: int, phase: str | None) -> Plan:
+        scope = self._scopes[phase]
+        active = tuple(r._spans(step) and (r.when is None or when(r)) for r in scope.freezes)
+        key = phase, active, self._manual_key
+        if key not in self._plans:
+            outside = None if phase is None else self._plan_for(when, step, None)
+            if len(self._plans) == _KEPT_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = self._derive(scope, active, step, outside)
+        return self._plans[key]
 
-    def _hold_modules(self, holds: dict[str, Hold]) -> dict[str, Hold]:
-        """Frozen modules: those whose parameters all are, and selected ones that have none."""
-        modules = self.inventory.modules
-        inside: dict[str, list[Hold | None]] = defaultdict(list)
-        for name, slot in self.inventory.slots.items():
-            if slot.is_parameter:
-                inside[parent_of(name)].append(holds.get(name))
-        found: dict[str, Hold] = {}
-        for name in reversed(modules):
-            hold = holds.get(name)
-            if parts := inside.get(name):
-                held = [part for part in parts if part]
-                strongest = max(held, key=lambda h: h.rank) if len(held) == len(parts) else None
-                hold = strongest and (hold or strongest)
-                inside[parent_of(name)].append(strongest)
-            if hold:
-                found[name] = hold
-        for name in modules:  # A parametrization is part of the tensor that it computes.
-            parent = parent_of(name)
-            if parent in found and isinstance(modules[parent], _PARAMETRIZATIONS):
-                found.setdefault(name, found[parent])
-        return found
-
-    def _settle_shared(self, evaluating: set[str]) -> frozenset[str]:
-        """A module has one mode, however many names it has."""
-        aliases: dict[nn.Module, list[str]] = defaultdict(list)
-        for name, module in self.inventory.modules.items():
-            aliases[module].append(name)
-        for module, names in aliases.items():
-            off = [name for name in names if name in evaluating]
-            on = [name for name in names if name not in evaluating]
-            if off and on and (isinstance(module, _DropoutNd) or module._buffers):
-                raise PlanError(
-                    f"{off[0]} and {on[0]} are one shared {type(module).__name__}, which cannot "
-                    "be frozen in one place and train in the other. Freeze both names, or give "
-                    "each place a module of its own."
-                )
-            if on:
-                evaluating.difference_update(off)
-        return frozenset(evaluating)
-
-    def _require_optimizers(self, frozen: dict[str, Hold], step: int) -> None:
-        parameters = self.inventory.parameters
-        if bare := [n for n in parameters if n not in frozen and n not in self.assignments]:
+    def _derive(
+        self, scope: _Scope, active: Sequence[bool], step: int, outside: Plan | None
+    ) -> Plan:
+        meant = scope.meant | self.manual.keys()
+        held = spread(self.inventory, self._holds(scope, active), meant)
+        rules = [rule for rule, on in zip(scope.freezes, active, strict=True) if on]
+        bare = self.inventory.parameters.keys() - held.frozen.keys() - scope.assignments.keys()
+        unassigned = tuple(name for name in self.inventory.parameters if name in bare)
+        if unassigned and (scope.phase or not self.phases):
+            where = f' in phase "{scope.phase.name}"' if scope.phase else ""
             raise PlanError(
-                f"{some(bare)} would train at step {step}, but no optimizer is given. Add a rule "
-                'such as fl.Optimize("*", fl.SGD(lr=0.01)), or a Freeze that covers this.'
+                f"{some(unassigned)} would train at step {step}{where}, but no optimizer is given. "
+                'Add a rule such as fl.Optimize("*", fl.SGD(lr=0.01)), or a Freeze for this.'
             )
+        return Plan(
+            *held,
+            parts=self._parts(rules, held.frozen, meant),
+            assignments=scope.assignments,
+            unassigned=unassigned,
+            additions=scope.additions,
+            phase=scope.phase.name if scope.phase else None,
+            lasting=(outside or held).frozen,
+        )
 
+    def _holds(self, scope: _Scope, active: Sequence[bool]) -> dict[str, Hold]:
+        """Each name's strongest claim: the phase, its own rules, the flags, the rules, the hand."""
+        claims: list[tuple[Iterable[str], str, Freeze | None]] = [
+            (self._selected[rule] if on and rule not in self._rows else (), repr(rule), rule)
+            for rule, on in zip(scope.freezes, active, strict=True)
+        ]
+        claims.insert(scope.own_freezes, (self.found_frozen, "requires_grad=False", None))
+        if phase := scope.phase:
+            claims.insert(0, (phase._left_out(self.inventory), f'Phase("{phase.name}")', None))
+        claims.append(([name for name, on in self.manual.items() if on], "engine.freeze()", None))
+        holds: dict[str, Hold] = {}
+        for rank, (names, reason, rule) in enumerate(claims):
+            hold = Hold(reason, rank, rule.stats, rule.dropout) if rule else Hold(reason, rank)
+            holds.update(dict.fromkeys(names, hold))
+        return {name: hold for name, hold in holds.items() if self.manual.get(name, True)}
 
-_PARAMETRIZATIONS = nn.utils.parametrize.ParametrizationList
+    def _parts(
+        self, rules: Iterable[Freeze], frozen: Container[str], meant: Container[str]
+    ) -> dict[str, Part]:
+        parts: dict[str, Part] = {}
+        for rule in rules:
+            for name, rows in self._rows.get(rule, {}).items():
+                if name not in frozen and name not in self.manual:
+                    parts[name] = Part(
+                        parts[name].rows | rows if name in parts else rows, repr(rule)
+                    )
+        slots = self.inventory.slots
+        for tie in self.inventory.ties:
+            for held in [name for name in tie if name in parts][:1]:
+                for name in tie:
+                    agrees = (
+                        parts[name].rows == parts[held].rows if name in parts else name not in meant
+                    )
+                    if not agrees or not slots[name].tensor.is_set_to(slots[held].tensor):
+                        raise PlanError(
+                            f"{held} and {name} are one tied tensor, but {parts[held].reason} does "
+                            "not freeze the same rows of both. Select both names in one rule."
+                        )
+                    parts.setdefault(name, parts[held])
+        return parts

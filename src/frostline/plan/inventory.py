@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,11 @@ def address(tensor: Tensor) -> int:
         return tensor.untyped_storage().data_ptr()
     except RuntimeError:  # Sparse and wrapper tensors.
         return 0
+
+
+def trace_of(tensor: Tensor) -> tuple[int, int, int]:
+    """What changes when a tensor is replaced, moved, or written to in a way that is tracked."""
+    return id(tensor), address(tensor), 0 if tensor.is_inference() else tensor._version
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,8 @@ class Catalog:
     modules: tuple[str, ...]
     roles: dict[str, Role]
     model: nn.Module | None = None
+    resolved: dict[object, frozenset[str]] = field(default_factory=dict)
+    """What each selector chose."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -98,6 +105,10 @@ class Inventory:
             role = "embedding" if "embedding" in roles else roles[0]
             self.slots.update({name: replace(self.slots[name], role=role) for name in tie})
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self.buffers: dict[nn.Module, list[Slot]] = {}
+        for slot in self.slots.values():
+            if not slot.is_parameter:
+                self.buffers.setdefault(slot.module, []).append(slot)
         self.catalog = Catalog(
             tuple(name for name in self.modules if name),
             {name: slot.role for name, slot in self.slots.items()},

@@ -1,5 +1,6 @@
 """Borrow the global random generators, and give them back as they were."""
 
+import pickle
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -24,3 +25,17 @@ def seeded(seed: int, devices: Iterable[torch.device] = ()) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def without_draws() -> Iterator[None]:
+    """Around a trace, which would fix whatever is drawn at its first value."""
+    with seeded(0):
+        before = _states()
+        yield
+        if _states() != before:
+            raise RuntimeError("its path may depend on the random numbers that it draws")
+
+
+def _states() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))

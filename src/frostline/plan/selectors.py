@@ -1,15 +1,17 @@
 """Selectors name parts of a model. One that matches nothing is a mistake, so it raises."""
 
+import operator
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import reduce
 from typing import NamedTuple
 
 from frostline.errors import PlanError, nearest
 from frostline.plan.dataflow import feeders
-from frostline.plan.inventory import Catalog, join, lineage
+from frostline.plan.inventory import Catalog, join, lineage, parent_of
 from frostline.plan.roles import ROLES
 
 _RANGE = re.compile(r"(?:(.+)\.)?(\d+)\.\.(\d+)")
@@ -31,7 +33,9 @@ class Selector(ABC):
 
     def resolve(self, catalog: Catalog) -> frozenset[str]:
         """The names chosen, of modules and tensors alike."""
-        if chosen := self._judge(catalog).yes:
+        if self not in catalog.resolved:
+            catalog.resolved[self] = self._judge(catalog).yes
+        if chosen := catalog.resolved[self]:
             return chosen
         raise PlanError(f"{self!r} matches nothing in this model. Correct it or remove it.")
 
@@ -86,6 +90,18 @@ def as_selector(value: Selector | str) -> Selector:
         f'Expected a name such as "layer1" or a selector such as fl.role("bias"), got a '
         f"{type(value).__name__}. Give several selectors as separate arguments."
     )
+
+
+def any_of(selectors: Iterable[Selector | str]) -> Selector:
+    return reduce(operator.or_, map(as_selector, selectors))
+
+
+def outermost(selector: Selector, catalog: Catalog) -> list[str]:
+    """The selected modules that are not inside another selected one."""
+    chosen = selector.resolve(catalog)
+    if found := [n for n in catalog.modules if n in chosen and parent_of(n) not in chosen]:
+        return found
+    raise PlanError(f"{selector!r} selects only tensors, where modules are needed. Name a module.")
 
 
 def _with_contents(roots: Collection[str], catalog: Catalog) -> _Verdict:

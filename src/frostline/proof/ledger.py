@@ -7,12 +7,14 @@ signature: whoever can rewrite the whole file can forge it.
 
 import hashlib
 import json
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from frostline.proof.probe import Fingerprint, departures
 
 FORMAT = 1
+_KEPT_ENTRIES = 100
 
 Entry = dict[str, Any]
 Event = Literal["start", "files", "change", "rewrite", "load", "checkpoint", "end", "breach"]
@@ -20,7 +22,8 @@ Event = Literal["start", "files", "change", "rewrite", "load", "checkpoint", "en
 
 class Ledger:
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: deque[Entry] = deque(maxlen=_KEPT_ENTRIES)
+        """The latest. A listener gets them all."""
         self.listener: Callable[[Entry], None] | None = None
 
     def add(

@@ -1,6 +1,6 @@
 """`fit`: the whole loop for a PyTorch model and any iterable of batches."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,21 +14,24 @@ from frostline.codecs.tensor_files import write_safetensors
 from frostline.engine.devices import choose_device
 from frostline.engine.executor import Inputs
 from frostline.errors import PlanError
-from frostline.plan.rules import Rule, is_count
+from frostline.plan import arguments
+from frostline.plan.phases import Phase, require_phase
+from frostline.plan.rules import Rule, Rules, flatten
 from frostline.run.folder import require_free
-from frostline.run.job import Batch, Job, Result, Validate
+from frostline.run.job import Batch, Job, Loss, Result, Validate
 from frostline.run.loop import run
 
 
 def fit(
     model: nn.Module,
-    rules: Iterable[Rule],
+    rules: Rules,
     data: Iterable[Any],
-    loss: Callable[[Any, Any], Tensor],
+    loss: Loss | Mapping[str, Loss],
     *,
     steps: int | None = None,
     epochs: int | None = None,
     accumulate: int = 1,
+    phases: Sequence[str] | Mapping[str, int] | None = None,
     validate: Validate | None = None,
     validate_every: int | None = None,
     out: PathLike | None = None,
@@ -42,6 +45,8 @@ def fit(
 
     `data` yields `(inputs, targets)`, where `inputs` is a tensor, a tuple, or a dict of keywords.
     `loss(outputs, targets)` is a batch's mean loss, and `accumulate` batches make one update.
+    `phases` is the cycle of updates, as `["d", "d", "g"]` or `{"d": 2, "g": 1}`; by default each
+    `Phase` has one in turn. `loss` may then be a dict with a function for each.
     `validate(engine)` returns a dict of scores; it runs in evaluation mode, at the end and every
     `validate_every` updates. `out` is a new folder for the weights, checkpoints, metrics and
     ledger, which `frostline verify` reads. `device` is CUDA when there is one.
@@ -50,12 +55,12 @@ def fit(
     counts = {name: value for name, value in counts.items() if value is not None}
     counts |= {"accumulate": accumulate, "checkpoint_every": checkpoint_every}
     for name, value in counts.items():
-        if not is_count(value, least=1):
-            raise PlanError(f"fit: {name} must be a whole number from 1, got {value!r}.")
+        arguments.count("fit", name, value, least=1)
     if steps is None and epochs is None:
         raise PlanError("fit: say how long to train, with steps= or epochs=.")
-    if not callable(loss):
-        raise PlanError(f"fit: loss must be a function of (outputs, targets), got {loss!r}.")
+    rules = flatten(rules)
+    cycle = _cycle(phases, rules)
+    _require_losses(loss, cycle)
     if isinstance(data, Iterator) and (epochs or 1) > 1:
         raise PlanError("fit: an iterator can be read only once. Give a list or a DataLoader.")
     folder, where = None if out is None else Path(out), choose_device(device)
@@ -67,6 +72,7 @@ def fit(
         rules=rules,
         batches=_batches(data, steps, epochs, accumulate),
         loss=loss,
+        phases=cycle,
         final_name="final.safetensors",
         write_final=lambda path, _: write_safetensors(path, _tensors_of(model)),
         last_step=_last_step(data, steps, epochs, accumulate),
@@ -75,6 +81,31 @@ def fit(
         checkpoint_every=checkpoint_every,
     )
     return run(job, out=folder, seed=seed, device=where, fast=fast, progress=progress)
+
+
+def _cycle(phases: Sequence[str] | Mapping[str, int] | None, rules: Sequence[Rule]) -> list[str]:
+    known = [rule.name for rule in rules if isinstance(rule, Phase)]
+    if phases is None:
+        return known
+    if isinstance(phases, Mapping):
+        counts = {n: arguments.count("fit", f"phases[{n!r}]", c, 1) for n, c in phases.items()}
+        phases = [name for name, times in counts.items() for _ in range(times)]
+    if isinstance(phases, str) or not isinstance(phases, Sequence) or not phases:
+        raise PlanError(
+            f'fit: phases must be a cycle such as ["d", "d", "g"] or {{"d": 2, "g": 1}}, '
+            f"got {phases!r}."
+        )
+    for name in phases:
+        require_phase(name, known)
+    return list(phases)
+
+
+def _require_losses(loss: Any, cycle: Sequence[str]) -> None:
+    if isinstance(loss, Mapping) and cycle:
+        if missing := [name for name in cycle if not callable(loss.get(name))]:
+            raise PlanError(f'fit: loss has no function for phase "{missing[0]}". Add one.')
+    elif not callable(loss):
+        raise PlanError(f"fit: loss must be a function of (outputs, targets), got {loss!r}.")
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:

@@ -77,13 +77,14 @@ class RunFolder:
             "format": FORMAT,
             "frostline": __version__,
             "torch": torch.__version__,
-            "seed": self._engine._seed,
+            "seed": self._engine._clock.seed,
             "first_step": job.first_step,
             "last_step": job.last_step,
             "sources": dict(job.sources),
             "network": job.network and job.network[0],
             "final": job.final_name,
             "rules": [repr(rule) for rule in planner.rules],
+            "phases": list(job.phases),
             "plan": [
                 {"step": step, "frozen": [n for n in planner.certain(step).frozen if n in stored]}
                 for step in planner.turning_points(job.first_step)

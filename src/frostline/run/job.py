@@ -1,6 +1,6 @@
 """A run as plain data. `fit` and each file format make one; `loop.run` carries it out."""
 
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +11,8 @@ from frostline.engine.engine import Engine
 from frostline.engine.executor import Inputs
 from frostline.plan.rules import Rule
 
+Loss = Callable[[Any, Any], Tensor]
+"""From the model's outputs and a batch's targets, the mean loss of a sample."""
 Validate = Callable[[Engine], Mapping[str, float]]
 
 
@@ -24,16 +26,18 @@ class Batch(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Job:
     model: nn.Module
-    rules: Iterable[Rule]
+    rules: Sequence[Rule]
     batches: Generator[Batch, None, None]
     """The run ends when these do."""
-    loss: Callable[[Any, Any], Tensor]
-    """From the model's outputs and a batch's targets, the mean loss of a sample."""
+    loss: Loss | Mapping[str, Loss]
+    """One, or one for each phase."""
     final_name: str
     write_final: Callable[[Path, int], None]
     """Given a path and the count of updates."""
     probe: Any = None
     """An input for the ledger's probe; without one, the first batch serves."""
+    phases: Sequence[str] = ()
+    """The phase of each update, as a cycle."""
     first_step: int = 0
     last_step: int | None = None
     """If it is known."""

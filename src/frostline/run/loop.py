@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from frostline.engine.engine import Engine
 from frostline.errors import TrainingError
 from frostline.plan.seeding import seeded
 from frostline.run.folder import RunFolder
-from frostline.run.job import Batch, Job, Result
+from frostline.run.job import Batch, Job, Loss, Result
 from frostline.run.progress import Reporter
 
 
@@ -74,14 +74,39 @@ class _Loop:
     def update(self) -> bool:
         """Make one update, if there are batches left."""
         job, engine = self._job, self._engine
-        started = asked = time.perf_counter()
-        total, images, first_size, waiting = 0.0, 0, 0, 0.0
-        for batch in self._batches:
+        started = time.perf_counter()
+        first = next(self._batches, None)
+        if first is None:
+            return False
+        waiting = time.perf_counter() - started
+        phase = job.phases[engine.steps % len(job.phases)] if job.phases else None
+        loss = job.loss if callable(job.loss) else job.loss[str(phase)]
+        with engine.phase(phase) if phase else nullcontext():
+            images, later = self._gather(first, loss)
+            rate, skipped = engine._main_rate(), engine._clock._skipped
+            engine.step()
+        step, seconds = engine.steps, time.perf_counter() - started
+        self._reporter.update(step, self.loss, rate, images, seconds)
+        if self._folder:
+            line = {"step": step, "loss": self.loss, "rate": rate, "images": images}
+            times = {"seconds": round(seconds, 4), "waiting": round(waiting + later, 4)}
+            plan = {key: value for key, value in (("phase", phase), ("skipped", skipped)) if value}
+            self._folder.log(line | times | plan)
+            if step % job.checkpoint_every == 0:
+                self._folder.checkpoint()
+        if job.validate_every and step % job.validate_every == 0:
+            self.validate()
+        return True
+
+    def _gather(self, first: Batch, loss_of: Loss) -> tuple[int, float]:
+        """One update's gradients. Returns its count of samples, and the seconds spent waiting."""
+        engine, total, images, waiting = self._engine, 0.0, 0, 0.0
+        asked = time.perf_counter()
+        for batch in chain([first], self._batches):
             waiting += time.perf_counter() - asked
             targets = tree_map_only(Tensor, lambda t: t.to(self._device), batch.targets)
-            loss = job.loss(engine(*batch.inputs.args, **batch.inputs.kwargs), targets)
-            first_size = first_size or batch.size
-            engine.backward(loss, weight=batch.size / first_size)
+            loss = loss_of(engine(*batch.inputs.args, **batch.inputs.kwargs), targets)
+            engine.backward(loss, weight=batch.size / first.size)
             total, images = total + float(loss.detach()) * batch.size, images + batch.size
             if not math.isfinite(total):
                 engine._abandon_update()
@@ -92,29 +117,15 @@ class _Loop:
             if batch.ends_update:
                 break
             asked = time.perf_counter()
-        if not images:
-            return False
-        rate = engine._updater.main_rate(engine.steps)
-        engine.step()
-        self.loss, step, seconds = total / images, engine.steps, time.perf_counter() - started
-        self._reporter.update(step, self.loss, rate, images, seconds)
-        if self._folder:
-            times = {"seconds": round(seconds, 4), "waiting": round(waiting, 4)}
-            self._folder.log(
-                {"step": step, "loss": self.loss, "rate": rate, "images": images} | times
-            )
-            if step % job.checkpoint_every == 0:
-                self._folder.checkpoint()
-        if job.validate_every and step % job.validate_every == 0:
-            self.validate()
-        return True
+        self.loss = total / images
+        return images, waiting
 
     def validate(self) -> None:
         engine = self._engine
         if self._job.validate is None or self._validated_at == engine.steps:
             return
         # With generators of its own, so that how often we validate cannot change the training.
-        with torch.no_grad(), seeded(engine._seed, [self._device]):
+        with torch.no_grad(), seeded(engine._clock.seed, [self._device]):
             scores = self._job.validate(engine.eval())
         engine.train()
         if not hasattr(scores, "items"):

@@ -12,6 +12,7 @@ from frostline.codecs.tensor_files import read_model_tensors
 from frostline.engine.engine import Engine
 from frostline.errors import FormatError, some
 from frostline.plan.optimizers import SGD
+from frostline.plan.rows import look_up
 from frostline.plan.rules import Freeze, Optimize
 from frostline.proof import ledger
 from frostline.proof.digests import digest, file_digest
@@ -35,6 +36,9 @@ class Verdict:
     """Tensors that differ between the start and the last record."""
     files: list[str] = field(default_factory=list)
     probe: str = "not recorded"
+    phases: dict[str, int] = field(default_factory=dict)
+    skipped: dict[str, int] = field(default_factory=dict)
+    """Counts of updates, by phase and by skipped branch."""
 
     @property
     def ok(self) -> bool:
@@ -111,6 +115,9 @@ def _summarise(entries: list[Entry], verdict: Verdict) -> None:
     verdict.frozen_throughout = len(ever_frozen - ever_free)
     verdict.frozen_for_a_time = len(ever_frozen & ever_free)
     verdict.moved = sum(last[name] != sha256 for name, sha256 in start.items())
+    for entry in entries:
+        verdict.phases |= entry.get("phases", {})
+        verdict.skipped |= entry.get("skipped", {})
     if any(entry.get("probe") for entry in entries):
         verdict.probe = "held during the run"
 
@@ -137,7 +144,7 @@ def _check_file(
         return
     for state in ("frozen", "free"):
         for key, sha256 in entry[state].items():
-            if key in tensors and digest(tensors[key]) != sha256:
+            if (tensor := look_up(key, tensors)) is not None and digest(tensor) != sha256:
                 kind = "frozen tensor" if state == "frozen" else "tensor"
                 yield f"{name}: {kind} {key} differs from the ledger"
     if model is not None and (recorded := entry.get("probe")):

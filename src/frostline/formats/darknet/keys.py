@@ -68,7 +68,6 @@ _REFUSED: dict[str, str | None] = {
 _ON_ANY_LAYER = dict.fromkeys(("onlyforward", "dont_update", "burnin_update", "train_only_bn"), "0")
 _REFUSED_IN_TRAINING: dict[str, Mapping[str, str | None]] = {
     "net": dict.fromkeys(("ema_alpha", "mosaic", "mixup", "cutmix", "blur", "gaussian_noise"), "0"),
-    "dropout": {"dropblock": "0"},
 }
 
 

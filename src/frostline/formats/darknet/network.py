@@ -12,8 +12,9 @@ from torch import Tensor
 from frostline.codecs.cfg import Section, read_sections
 from frostline.errors import FormatError
 from frostline.formats.darknet.keys import require_known
-from frostline.formats.darknet.sections import SECTIONS, Layer, Place, Shape
+from frostline.formats.darknet.sections import SECTIONS, Layer, Place
 from frostline.nn.graph import Graph
+from frostline.nn.layers import Shape
 from frostline.tasks.heads import Head
 
 INPUT = "input"
@@ -80,7 +81,7 @@ def _lay_out(sections: list[Section], image: Shape) -> list[Layer]:
     for previous, section in pairwise(sections):
         if section.name == "net":
             raise section.error(None, "may stand only once, at the top. Remove this one.")
-        layers.append(SECTIONS[section.name](Place(section, previous, shapes)))
+        layers.append(SECTIONS[section.name](Place(section, previous, sections[0], shapes)))
         shapes.append(layers[-1].shape)
         parameters += layers[-1].parameters
         needed = 4 * max(parameters, math.prod(shapes[-1]), math.prod(image))

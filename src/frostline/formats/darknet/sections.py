@@ -12,11 +12,10 @@ from frostline.codecs.cfg import Section
 from frostline.formats.darknet.head_sections import region_settings, yolo_settings
 from frostline.nn import layers
 from frostline.nn.activations import ACTIVATIONS
+from frostline.nn.dropblock import OneBlock
+from frostline.nn.layers import Shape
 from frostline.tasks.region import Region
 from frostline.tasks.yolo import Yolo
-
-Shape = tuple[int, int, int]
-"""Channels, rows, columns."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Place:
 
     section: Section
     previous: Section
+    net: Section
     shapes: list[Shape]
 
     @property
@@ -169,7 +169,7 @@ def _shortcut(place: Place) -> Layer:
                 f"adds layer {source} ({_words(shape)}) to {_words(place.given)}, which has other "
                 "proportions. Choose a layer of the same size.",
             )
-    make = partial(layers.Shortcut, place.activation("linear"))
+    make = partial(layers.Shortcut, place.activation("linear"), (place.given, sources[0][1]))
     return Layer(make, place.given, (place.index - 1, *_numbers(sources)))
 
 
@@ -246,8 +246,15 @@ def _head(place: Place) -> Layer:
 
 
 def _dropout(place: Place) -> Layer:
-    probability = place.section.number("probability", 0.2, least=0, most=1)
-    return Layer(partial(nn.Dropout, probability), place.given)
+    s = place.section
+    probability = s.number("probability", 0.2, least=0, most=1)
+    if not s.flag("dropblock"):
+        return Layer(partial(nn.Dropout, probability), place.given)
+    share = s.number("dropblock_size_rel", 0, least=0)
+    size = s.integer("dropblock_size_abs", 0)
+    size = min(size, *place.given[1:]) if size or share else 7
+    make = partial(OneBlock, probability, size, share, place.net.integer("max_batches", 0))
+    return Layer(make, place.given)
 
 
 SECTIONS: dict[str, Callable[[Place], Layer]] = {

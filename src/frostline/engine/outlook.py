@@ -1,0 +1,115 @@
+"""The part of `explain` that is about change: phases, skipped branches and what rules add."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from frostline.codecs.columns import table
+from frostline.engine.executor import Executor
+from frostline.engine.witness import Witness
+from frostline.errors import some
+from frostline.nn.clock import Moment
+from frostline.nn.dropblock import DropBlock
+from frostline.nn.residual import Gate
+from frostline.plan.decision import Planner
+
+
+class Outlook:
+    def __init__(self, executor: Executor, planner: Planner, witness: Witness, step: int) -> None:
+        self._executor, self._planner, self._witness, self._step = executor, planner, witness, step
+        self._gates: list[Gate] = []
+        self.share: dict[nn.Module, float] = {}
+        """Of the samples and updates in which a module in a branch runs."""
+        self.skipped: set[nn.Module] = set()
+        """In this update."""
+        for site in executor.additions.sites:
+            if site.name in executor.plan.evaluating:
+                continue
+            for gate, members in zip(site.gates, site.branches, strict=True):
+                self._gates.append(gate)
+                modules = {module for member in members for module in member.modules()}
+                self.share |= {m: self.share.get(m, 1) * gate.survival for m in modules}
+                self.skipped |= modules if self._is_skipped(gate) else set()
+
+    def facts(self) -> dict[str, Any]:
+        additions, modules = self._executor.additions, self._executor.inventory.modules
+        layers = {n: m for n, m in modules.items() if isinstance(m, DropBlock)}
+        return {
+            "phase": self._executor.plan.phase,
+            "phases": [self._phase(name) for name in self._planner.phases],
+            "branches": [
+                {
+                    "name": gate.name,
+                    "survival": gate.survival,
+                    "per_sample": gate.per_sample,
+                    "skipped": self._is_skipped(gate),
+                    "skipped_updates": self._witness.skipped[gate.name],
+                }
+                for gate in self._gates
+            ],
+            "drop_blocks": {
+                name: layer.current_rate
+                for name, layer in (layers | additions.drop_blocks).items()
+                if name not in self._executor.plan.evaluating
+            },
+            "stop_gradients": list(additions.cuts),
+        }
+
+    def _is_skipped(self, gate: Gate) -> bool:
+        if gate.per_sample or gate.clock is None:
+            return False
+        return not gate.is_open(Moment(gate.clock.seed, self._step, gate.name, 0, ()))
+
+    def _phase(self, name: str) -> dict[str, Any]:
+        plan = self._planner.decide(self._step, name, ask=False)
+        live = {
+            n: p for n, p in self._executor.inventory.parameters.items() if n not in plan.frozen
+        }
+        kinds = (plan.assignments[n] for n in live)
+        return {
+            "name": name,
+            "train": ", ".join(map(repr, self._planner.phases[name].train)),
+            "parameters": sum(parameter.numel() for parameter in live.values()),
+            "optimizers": sorted(
+                {type(a.optimizer).__name__ + " (own)" * bool(a.phase) for a in kinds}
+            ),
+            "updates": self._witness.phases[name],
+        }
+
+
+def tables(data: dict[str, Any]) -> Iterator[str]:
+    if data["phases"]:
+        rows = [
+            (
+                phase["name"] + " (now)" * (phase["name"] == data["phase"]),
+                phase["train"],
+                ", ".join(phase["optimizers"]),
+                f"{phase['parameters']:,}",
+                str(phase["updates"]),
+            )
+            for phase in data["phases"]
+        ]
+        yield table([("phase", "trains", "optimizer", "params", "updates"), *rows], "<<<>>")
+        yield ""
+    if data["branches"]:
+        rows = [
+            (
+                branch["name"] or "(model)",
+                f"{branch['survival']:.3f}",
+                "sample" if branch["per_sample"] else "update",
+                "" if branch["per_sample"] else "skipped" if branch["skipped"] else "runs",
+                str(branch["skipped_updates"]),
+            )
+            for branch in data["branches"]
+        ]
+        yield table([("branch", "survival", "drawn by", "now", "updates skipped"), *rows], "<><<>")
+        yield ""
+
+
+def notes(data: dict[str, Any]) -> Iterator[str]:
+    if data["stop_gradients"]:
+        yield f"StopGradient: no gradient passes back through {some(data['stop_gradients'])}."
+    if data["drop_blocks"]:
+        rates = (f"{rate:.1%} at {name}" for name, rate in data["drop_blocks"].items())
+        yield f"DropBlock now drops {some(rates)}."

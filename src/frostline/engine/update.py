@@ -1,0 +1,153 @@
+"""All that has happened since the last `step()`. Until the next, it is provisional.
+
+A freeze drops a tensor's gradient and puts its buffers back. A phase only sets them aside while
+it lasts, so that several phases can add to one update.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from frostline.engine.guard import Copy
+from frostline.engine.reach import Reach
+from frostline.errors import TrainingError, some, warn
+from frostline.optim.partial import clear_gradient
+from frostline.plan.assignment import Assignment
+from frostline.plan.decision import Plan
+from frostline.plan.inventory import Inventory, trace_of
+from frostline.plan.rows import Rows
+
+
+class Update:
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self.weight = 0.0
+        self.phases: set[str] = set()
+        self.reach = Reach(inventory)
+        self._earned: dict[str, Plan] = {}
+        """For each parameter with a gradient, the plan that it came under."""
+        self._forwards: set[Plan] = set()
+        self._before: dict[str, Copy] = {}
+        self._traces: dict[str, object] = {}
+        self._gradients_aside: dict[str, Tensor] = {}
+        self._buffers_aside: dict[str, Copy] = {}
+
+    @contextmanager
+    def forward(self, plan: Plan, with_gradients: bool) -> Iterator[None]:
+        """Around a forward pass in training mode."""
+        self._follow_writes()
+        for name, slot in self._inventory.slots.items():
+            if not slot.is_parameter and name not in plan.frozen and name not in self._before:
+                self._before[name] = Copy.of(slot)
+        if with_gradients:
+            self._forwards.add(plan)
+        try:
+            yield
+        finally:
+            self._note_traces()
+
+    def forward_plan(self, current: Plan) -> Plan:
+        """The plan that the coming loss was computed under, as far as that is known."""
+        return next(iter(self._forwards)) if len(self._forwards) == 1 else current
+
+    @contextmanager
+    def backward(self, current: Plan, weight: float) -> Iterator[None]:
+        """Around a backward pass. One outside all phases belongs to that of its forward pass."""
+        made_under = self.forward_plan(current)
+        plan = made_under if current.phase is None and made_under.phase else current
+        self._require_fit(plan)
+        self._follow_writes()
+        yield
+        self._note_traces()
+        self._forwards.clear()
+        self.weight += weight
+        self.phases |= {plan.phase} if plan.phase else set()
+        for name, tensor in self._inventory.parameters.items():
+            if tensor.grad is not None and name not in plan.frozen:
+                self._earned.setdefault(name, plan)
+                if name in plan.parts:
+                    clear_gradient(tensor, plan.parts[name].rows)
+        self.reach.note(current)
+
+    @contextmanager
+    def changing_to(self, plan: Plan) -> Iterator[None]:
+        parameters, slots = self._inventory.parameters, self._inventory.slots
+        self._follow_writes()
+        for name in self._earned.keys() & plan.frozen.keys():
+            if (gradient := parameters[name].grad) is not None:
+                self._gradients_aside[name] = gradient
+        stopped = (self._before.keys() & plan.frozen.keys()) - self._buffers_aside.keys()
+        self._buffers_aside |= {name: Copy.of(slots[name]) for name in stopped}
+        for name in stopped:
+            self._before[name].put_back()
+        for table in (self._earned, self._gradients_aside, self._before, self._buffers_aside):
+            for name in [name for name in table if name in plan.lasting]:
+                del table[name]
+        yield
+        for name in self._gradients_aside.keys() - plan.frozen.keys():
+            parameters[name].grad = self._gradients_aside.pop(name)
+        for name in self._buffers_aside.keys() - plan.frozen.keys():
+            self._buffers_aside.pop(name).put_back()
+        self._note_traces()
+
+    def assignments(self, plan: Plan) -> dict[str, Assignment]:
+        """The parameters to update, each with its optimizer."""
+        found = {
+            name: self._earned.get(name, plan).assignments.get(name)
+            for name, tensor in self._inventory.parameters.items()
+            if tensor.grad is not None
+        }
+        return {name: given for name, given in found.items() if given}
+
+    def frozen_rows(self, plan: Plan) -> dict[str, Rows]:
+        """Those frozen now, or when the gradient was computed."""
+        rows = {name: part.rows for name, part in plan.parts.items()}
+        for name, earlier in self._earned.items():
+            if (part := earlier.parts.get(name)) and part.rows != rows.get(name):
+                rows[name] = part.rows | rows.get(name, part.rows)
+        return rows
+
+    def warn_of_lost_gradients(self, plan: Plan) -> None:
+        if lost := [name for name in self._gradients_aside if self._earned[name].phase]:
+            warn(
+                f'step() in phase "{plan.phase}" drops the gradients that {some(lost)} got in '
+                f'phase "{self._earned[lost[0]].phase}". Call step() in each phase, or after all.'
+            )
+
+    def settle(self) -> None:
+        """Put back the buffers of modules that no loss reached."""
+        self._follow_writes()
+        for name, copy in self._before.items():
+            if copy.slot.module not in self.reach and name not in self._buffers_aside:
+                copy.put_back()
+
+    def undo(self) -> None:
+        self.reach = Reach(self._inventory)
+        self.settle()
+
+    def _require_fit(self, plan: Plan) -> None:
+        if plan.unassigned:
+            raise TrainingError(
+                f"Outside a phase, {some(plan.unassigned)} would train with no optimizer. Call "
+                "backward() inside `with engine.phase(name):`, or add an fl.Optimize for this."
+            )
+        for name, earlier in self._earned.items():
+            if earlier.phase != plan.phase and name not in plan.frozen:
+                ways = [(p.assignments.get(name), p.parts.get(name)) for p in (earlier, plan)]
+                if ways[0] != ways[1]:
+                    raise TrainingError(
+                        f"{name} already has a gradient from another phase, which gives it another "
+                        "optimizer or other frozen rows. Call step() before changing the phase."
+                    )
+
+    def _follow_writes(self) -> None:
+        """What the user wrote between our passes, as by `load_state_dict`, is there to stay."""
+        for name, copy in self._before.items():
+            if trace_of(copy.slot.tensor) != self._traces[name]:
+                self._before[name] = Copy.of(copy.slot)
+                self._traces[name] = trace_of(copy.slot.tensor)
+                self._buffers_aside.pop(name, None)
+
+    def _note_traces(self) -> None:
+        self._traces = {name: trace_of(copy.slot.tensor) for name, copy in self._before.items()}

@@ -1,0 +1,236 @@
+"""Read one block's `forward` with `torch.fx`, or refuse where the trace would not be faithful.
+
+Submodules stay calls, so their own code and hooks run as written, unless they are opened.
+"""
+
+import builtins
+import copy
+import operator
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from frostline.plan.dataflow import ancestors
+from frostline.plan.inventory import join, parent_of
+from frostline.plan.seeding import without_draws
+
+PLAIN = bool | int | float | str | None
+"""Arguments of these types are fixed in a trace; all others are its inputs."""
+UNKNOWN = object()
+"""Stands for a tensor that has not been seen yet."""
+
+_CONSTANT = "_tensor_constant"
+_QUERIES = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "new_zeros", "new_ones"}
+
+
+class Capture:
+    """A trace for calls like `block(*args, **kwargs)`. Raises whatever stops it.
+
+    The submodules named in `opened` are read too. Where the arguments are `UNKNOWN`, `guesses`
+    answers the block's `if`s about them, in order.
+    """
+
+    def __init__(
+        self,
+        block: nn.Module,
+        opened: Sequence[str],
+        args: Any,
+        kwargs: Any,
+        guesses: Iterator[bool],
+    ) -> None:
+        twins = {name: _twin_of(block.get_submodule(name)) for name in ("", *opened)}
+        for name in opened:
+            twins[parent_of(name)]._modules[name.rpartition(".")[2]] = twins[name]
+        self._block, self._twin = block, twins[""]
+        before = _settings_of(twins)
+        tracer = _Tracer(self, opened, (args, kwargs), guesses)
+        with _tracing(twins.values()):
+            graph = tracer.trace(self._twin)
+        after = _settings_of(twins)
+        if stored := [key for key in after if before.get(key) != after[key]]:
+            raise RuntimeError(f"it stores something in self.{stored[0]}")
+        self._guards = tracer.guards
+        self.inputs = tracer.inputs
+        """Placeholders' names, by their index among the call's leaves."""
+        _follow_writes(graph, block)
+        guarded = ancestors(self._guards, lambda node: node.all_input_nodes)
+        for node in reversed(graph.nodes):
+            is_pure = is_query(node) or node.target is operator.getitem
+            if is_pure and not node.users and node not in guarded:
+                graph.erase_node(node)
+        self.nodes = {node.name: node for node in graph.nodes if node.op != "placeholder"}
+
+    def suits(self, leaves: list[Any]) -> bool:
+        """Whether the block's `if`s on its arguments go the same way for this call."""
+        values = {name: leaves[index] for index, name in self.inputs.items()}
+        return all(bool(self.ask(node, values)) == way for node, way in self._guards.items())
+
+    def ask(self, node: fx.Node, values: dict[str, Any]) -> Any:
+        """A value that follows from the arguments without calling a submodule."""
+        if node.name not in values:
+            for source in node.all_input_nodes:
+                self.ask(source, values)
+            values[node.name] = self.call(node, values)
+        return values[node.name]
+
+    def call(self, node: fx.Node, values: Mapping[str, Any]) -> Any:
+        args, kwargs = _filled(node.args, values), _filled(node.kwargs, values)
+        target: Any = node.target
+        if node.op == "call_function":
+            return target(*args, **kwargs)
+        if node.op == "call_method":
+            return getattr(args[0], target)(*args[1:], **kwargs)
+        if node.op == "output":
+            return args[0]
+        owner = self._twin if target.startswith(_CONSTANT) else self._block
+        found = operator.attrgetter(target)(owner)
+        return found(*args, **kwargs) if node.op == "call_module" else found
+
+
+def settings(block: nn.Module) -> tuple[Any, ...]:
+    """What a trace has taken from the block for good."""
+    return tuple(
+        (id(value), value._version) if isinstance(value, Tensor) else value
+        for value in vars(block).values()
+        if isinstance(value, Tensor | PLAIN)
+    )
+
+
+def is_query(node: fx.Node) -> bool:
+    name = node.args[1] if node.target is getattr else node.op == "call_method" and node.target
+    return name in _QUERIES
+
+
+def _filled(value: Any, values: Mapping[str, Any]) -> Any:
+    if isinstance(value, fx.Node):
+        return values[value.name]
+    if isinstance(value, tuple | list):
+        items = [_filled(item, values) for item in value]
+        if hasattr(value, "_fields"):
+            return type(value)(*items)
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {key: _filled(item, values) for key, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*_filled((value.start, value.stop, value.step), values))
+    return value
+
+
+def _twin_of(block: nn.Module) -> nn.Module:
+    """Shares the block's submodules and tensors, and takes whatever `forward` stores."""
+    twin = object.__new__(type(block))
+    for key, value in vars(block).items():
+        vars(twin)[key] = copy.copy(value) if isinstance(value, list | dict | set) else value
+    twin.training = True
+    twin._forward_pre_hooks.clear()
+    twin._forward_hooks.clear()
+    return twin
+
+
+def _settings_of(modules: Mapping[str, nn.Module]) -> dict[str, object]:
+    def identify(value: Any) -> object:
+        if isinstance(value, dict | list | set):
+            return [id(item) for item in (value.values() if isinstance(value, dict) else value)]
+        return [value] if isinstance(value, PLAIN) else id(value)
+
+    return {
+        join(name, key): identify(value)
+        for name, module in modules.items()
+        for key, value in vars(module).items()
+        if not key.startswith(_CONSTANT)
+    }
+
+
+def _writes(node: fx.Node, block: nn.Module) -> bool:
+    if node.op == "call_module":
+        return bool(getattr(block.get_submodule(str(node.target)), "inplace", False))
+    name = str(getattr(node.target, "__name__", node.target))
+    in_place = name.endswith("_") and name not in ("and_", "or_", "not_", "is_")
+    return node.op.startswith("call") and (in_place or node.kwargs.get("inplace") is True)
+
+
+def _follow_writes(graph: fx.Graph, block: nn.Module) -> None:
+    """After a statement such as `y.add_(x)`, let later readers of `y` read that statement."""
+    for node in graph.nodes:
+        if node.args and isinstance(target := node.args[0], fx.Node) and _writes(node, block):
+            for reader in [reader for reader in target.users if reader > node]:
+                reader.replace_input_with(target, node)
+
+
+def _context() -> tuple[Any, ...]:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda")), hooks
+
+
+def _is_instance(value: Any, kinds: Any) -> bool:
+    """Of a traced value, it is one more condition. Python's own would take it for no tensor."""
+    if not builtins.isinstance(value, fx.Proxy):
+        return builtins.isinstance(value, kinds)
+
+    def is_instance(real: Any) -> bool:
+        return builtins.isinstance(real, kinds)
+
+    return bool(value.tracer.create_proxy("call_function", is_instance, (value,), {}))
+
+
+@contextmanager
+def _tracing(modules: Iterable[nn.Module]) -> Iterator[None]:
+    homes = {kind.__module__ for module in modules for kind in type(module).__mro__}
+    homes -= {"builtins", nn.Module.__module__}
+    scopes = [vars(sys.modules[h]) for h in (*homes, "torch", F.__name__) if h in sys.modules]
+    with ExitStack() as undo, without_draws():
+        for scope in scopes:
+            if "isinstance" not in scope:
+                scope["isinstance"] = _is_instance
+                undo.callback(scope.pop, "isinstance")
+        mha = torch.backends.mha
+        undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)  # Training never takes it.
+        yield
+
+
+class _Tracer(fx.Tracer):
+    proxy_buffer_attributes = True
+
+    def __init__(
+        self, capture: Capture, opened: Sequence[str], call: Any, guesses: Iterator[bool]
+    ) -> None:
+        super().__init__()
+        self._capture, self._opened, self._guesses = capture, opened, guesses
+        self._outer = _context()
+        self._leaves, self._structure = tree_flatten(call)
+        self.inputs: dict[int, str] = {}
+        self.guards: dict[fx.Node, bool] = {}
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return module_qualified_name not in self._opened
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        if _context() != self._outer:
+            raise RuntimeError("it uses no_grad, autocast or checkpoint")
+        return super().proxy(node)
+
+    def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
+        leaves = list(self._leaves)
+        for index, leaf in enumerate(leaves):
+            if not isinstance(leaf, PLAIN):
+                leaves[index] = self.create_proxy("placeholder", f"argument_{index}", (), {})
+                self.inputs[index] = leaves[index].node.name
+        args, kwargs = tree_unflatten(leaves, self._structure)
+        return lambda: root_fn(self.root, *args, **kwargs), []
+
+    def to_bool(self, obj: fx.Proxy) -> bool:
+        causes = ancestors([obj.node], lambda node: node.all_input_nodes)
+        if any(node.op == "call_module" or _writes(node, self.root) for node in causes):
+            raise RuntimeError("its path depends on what its layers compute")
+        given = {name: self._leaves[index] for index, name in self.inputs.items()}
+        is_unknown = any(value is UNKNOWN for value in given.values())
+        way = next(self._guesses) if is_unknown else bool(self._capture.ask(obj.node, given))
+        self.guards[obj.node] = way
+        return way

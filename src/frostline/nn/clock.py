@@ -1,0 +1,210 @@
+"""One clock for all schedules and masks, and randomness that is keyed by it.
+
+A mask is a function of the seed, the count of completed updates, the module's name, which use of
+it this is, and the sample's position in the update. So it does not matter how an update is cut
+into batches, or what else draws random numbers.
+"""
+
+import hashlib
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from frostline.errors import TrainingError
+from frostline.nn.attachments import Attachments
+from frostline.plan import arguments
+
+
+class Moment(NamedTuple):
+    """One use of one module: all that its randomness depends on."""
+
+    seed: int
+    steps: int
+    name: str
+    use: int
+    positions: Sequence[int]
+
+    def generator(self, position: int | None = None) -> np.random.Generator:
+        """For the sample at `position`, or else for the whole update."""
+        key = repr((self.seed, self.steps, self.name, self.use, position)).encode()
+        entropy = int.from_bytes(hashlib.blake2b(key, digest_size=16).digest())
+        return np.random.Generator(np.random.PCG64(entropy))
+
+    @classmethod
+    def without_clock(cls, batch: int) -> "Moment":
+        """Seeded by PyTorch's generator, which activation checkpointing replays."""
+        return cls(_ticket(), 0, "", 0, range(batch))
+
+
+class Clock:
+    """Counts completed updates for `DropBlock` and `Residual`. An `Engine` brings its own.
+
+    In a loop without one, call `clock = fl.Clock().bind(model)` once, and `clock.step()` after
+    each step of the optimizer.
+    """
+
+    def __init__(self, seed: int = 0, steps: int = 0) -> None:
+        self._seed = arguments.count("Clock", "seed", seed)
+        self._stopped = False
+        self._hooks = Attachments()
+        self._thread = threading.local()
+        self._set(arguments.count("Clock", "steps", steps))
+
+    @property
+    def seed(self) -> int:
+        return self._seed
+
+    @property
+    def steps(self) -> int:
+        """The count of completed updates."""
+        return self._steps
+
+    def bind(self, model: nn.Module) -> Self:
+        """Give this clock to the model's layers, and count the model's forward passes."""
+        for name, module in model.named_modules():
+            if isinstance(module, Clocked):
+                module._bind(self, name)
+        self._hooks.remove()
+        self._hooks.before(model, self._begin_call)
+        return self
+
+    def step(self) -> None:
+        """Count one completed update."""
+        self._set(self._steps + 1)
+
+    def __repr__(self) -> str:
+        return f"Clock(seed={self._seed}, steps={self._steps})"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An unpickled clock would stand still, so an unpickled layer has none."""
+        return type(None), ()
+
+    def _set(self, steps: int) -> None:
+        self._steps, self._call, self._begun = steps, 0, False
+        self._uses: Counter[int] = Counter()
+        self._tickets: dict[tuple[int, int], Moment] = {}
+        self._recent: dict[int, list[Moment]] = {}
+        self._ran: dict[str, bool] = {}
+        """For each branch that was drawn in this update, whether it was ever called."""
+        self._dropped_a_branch = False
+
+    @property
+    def _skipped(self) -> list[str]:
+        return [name for name, ran in self._ran.items() if not ran]
+
+    def _note_draw(self, name: str, kept: bool) -> None:
+        if not is_recomputing():
+            self._ran[name] = self._ran.get(name, False) or kept
+            self._dropped_a_branch |= not kept and torch.is_grad_enabled()
+
+    def _stop(self) -> None:
+        self._stopped = True
+        self._hooks.remove()
+
+    def _begin_call(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        if model.training and not is_recomputing():
+            self._end_call()
+            self._begun = True
+
+    def _end_call(self) -> None:
+        """Also at the end of a backward pass, for those who call submodules directly."""
+        self._call += self._begun or bool(self._uses)
+        self._begun = False
+        self._uses.clear()
+
+    def _end_batch(self) -> None:
+        self._end_call()
+        self._recent.clear()
+        self._dropped_a_branch = False
+
+    def _moment(self, user: object, name: str, batch: int) -> Moment:
+        """The next use by `user` or, while a pass is recomputed, the use that is repeated."""
+        if is_recomputing():
+            return self._recall(user, name)
+        positions = getattr(self._thread, "positions", None)
+        if positions is None or len(positions) != batch:
+            positions = range(self._call * batch, (self._call + 1) * batch)
+        moment = Moment(self._seed, self._steps, name, self._uses[id(user)], positions)
+        self._uses[id(user)] += 1
+        if _may_be_recomputed():
+            # Checkpointing puts PyTorch's generator back, so the same ticket will be drawn again.
+            self._tickets[id(user), _ticket()] = moment
+            self._recent.setdefault(id(user), []).append(moment)
+        return moment
+
+    def _recall(self, user: object, name: str) -> Moment:
+        if moment := self._tickets.get((id(user), _ticket())):
+            return moment
+        recent = self._recent.get(id(user), [])
+        if len(recent) != 1:
+            raise TrainingError(
+                f"{name or 'A layer'} is being recomputed, and cannot tell which of its uses this "
+                "repeats. Checkpoint with preserve_rng_state=True, and finish the backward pass "
+                "before the update."
+            )
+        return recent[0]
+
+    @contextmanager
+    def _among(self, positions: Sequence[int]) -> Iterator[None]:
+        """While only some samples run, each keeps the position that it has in the update."""
+        before = getattr(self._thread, "positions", None)
+        self._thread.positions = positions
+        try:
+            yield
+        finally:
+            self._thread.positions = before
+
+
+class Clocked(nn.Module):
+    """A layer whose schedule or randomness follows a `Clock`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.clock: Clock | None = None
+        self._name = ""
+
+    def _bind(self, clock: Clock, name: str) -> None:
+        self.clock, self._name = clock, name
+
+    def _running_clock(self) -> Clock | None:
+        return None if self.clock is None or self.clock._stopped else self.clock
+
+    def _steps(self) -> int:
+        if clock := self._running_clock():
+            return clock.steps
+        raise TrainingError(
+            f"This {type(self).__name__} has a schedule but no clock, so its rate would stand "
+            "still. Train it with an fl.Engine, or call clock = fl.Clock().bind(model) once and "
+            "clock.step() after each update."
+        )
+
+    def _moment(self, batch: int) -> Moment:
+        clock = self._running_clock()
+        return clock._moment(self, self._name, batch) if clock else Moment.without_clock(batch)
+
+
+def is_recomputing() -> bool:
+    """Whether this forward code runs inside a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def _may_be_recomputed() -> bool:
+    """Reentrant checkpointing is an autograd function; the other kind hooks saved tensors."""
+    in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return in_function or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def _ticket() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))

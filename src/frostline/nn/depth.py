@@ -1,0 +1,166 @@
+"""Where a `StochasticDepth` rule applies in a model, and how it is put there."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from frostline.errors import PlanError, some, warn
+from frostline.nn.attachments import Attachments, has_users_forward
+from frostline.nn.blocks import GatedBlock
+from frostline.nn.clock import Clock
+from frostline.nn.graph import Graph, GraphGates
+from frostline.nn.layers import Shortcut
+from frostline.nn.residual import Gate, Residual
+from frostline.nn.trials import first_program, is_container
+from frostline.plan.additions import StochasticDepth
+from frostline.plan.inventory import Inventory, join, lineage, parent_of
+from frostline.plan.selectors import outermost
+
+_NO_SUM = "it has no sum of a shortcut and a branch with parameters that nothing else reads"
+
+
+@dataclass(frozen=True)
+class Site:
+    """A block, a `Residual`, or one sum in a `Graph`, with the modules of each of its branches."""
+
+    name: str
+    module: nn.Module
+    branches: tuple[tuple[nn.Module, ...], ...]
+    gates: tuple[Gate, ...] = ()
+    opened: Sequence[str] = ()
+    """Submodules that hold a block's sums."""
+
+
+def sites(inventory: Inventory, rule: StochasticDepth, clock: Clock) -> list[Site]:
+    search = _Search(inventory, rule)
+    found = search.sites()
+    search.review(found)
+    return [
+        replace(site, gates=_gates(site, 1 - k / len(found) * (1 - rule.survival), rule, clock))
+        for k, site in enumerate(found, 1)
+    ]
+
+
+def own_site(name: str, residual: Residual) -> Site:
+    branch = (residual.branch,) if isinstance(residual.branch, nn.Module) else ()
+    return Site(name, residual, (branch,), (residual._current_gate(),))
+
+
+def attach(all_sites: Iterable[Site], attachments: Attachments) -> None:
+    graphs: dict[nn.Module, dict[str, Gate]] = defaultdict(dict)
+    for site in all_sites:
+        if isinstance(site.module, Graph):
+            graphs[site.module][site.name.rpartition(".")[2]] = site.gates[0]
+        elif isinstance(site.module, Residual):
+            attachments.set(site.module, "_gate", site.gates[0])
+        else:
+            gated = GatedBlock(site.name, site.module, site.opened, site.gates)
+            attachments.instead(site.module, gated)
+    for graph, gates in graphs.items():
+        attachments.set(graph, "_gates", GraphGates(gates))
+
+
+def _gates(site: Site, survival: float, rule: StochasticDepth, clock: Clock) -> tuple[Gate, ...]:
+    count = len(site.branches)
+    names = [site.name] if count == 1 else [f"{site.name}/{n}" for n in range(1, count + 1)]
+    return tuple(Gate(name, survival, rule.per_sample, clock) for name in names)
+
+
+class _Search:
+    def __init__(self, inventory: Inventory, rule: StochasticDepth) -> None:
+        self._modules, self._rule = inventory.modules, rule
+        self._tops = outermost(rule.selector, inventory.catalog)
+        self._chosen = rule.selector.resolve(inventory.catalog)
+        self._everything = self._chosen.issuperset(inventory.catalog.modules)
+        self._why_not: dict[str, str] = {}
+        self._opened: set[nn.Module] = set()
+
+    def sites(self) -> list[Site]:
+        first_names = {module: name for name, module in reversed(self._modules.items())}
+        chosen = {module for name, module in self._modules.items() if name in self._chosen}
+        found: list[Site] = []
+        for module in dict.fromkeys(self._modules.values()):
+            name = first_names[module]
+            if isinstance(module, Graph):
+                found += self._in_graph(name, module, chosen)
+            elif (
+                module in chosen or (not name and self._everything)
+            ) and module not in self._opened:
+                found += self._in_block(name, module)
+        return found
+
+    def review(self, found: list[Site]) -> None:
+        """A block that was named is refused. One that a wider selection took along is reported."""
+        modules = self._modules
+        owners = {site.module for site in found}
+        served = {name for name, module in modules.items() if module in owners}
+        served = {outer for name in served | {s.name for s in found} for outer in lineage(name)}
+        rows = {parent_of(name) for name in served}
+        passed = []
+        for name, module in modules.items():
+            if name in served or name not in self._chosen:
+                continue
+            parent = modules[parent_of(name)]
+            in_graph = isinstance(parent, Graph)
+            may_be_block = isinstance(module, Shortcut) if in_graph else _has_parameters(module)
+            if may_be_block and name in self._tops and not self._everything:
+                raise self._refusal(name)
+            beside_blocks = parent_of(name) in rows and is_container(parent)
+            if may_be_block and (in_graph or (beside_blocks and name in self._why_not)):
+                passed.append(name)
+        if not found:
+            raise self._refusal(self._tops[0])
+        if passed:
+            warn(
+                f"{self._rule!r} leaves out {some(passed)}, where it finds no residual branch: "
+                f"{self._why_not.get(passed[0], _NO_SUM)}."
+            )
+
+    def _refusal(self, name: str) -> PlanError:
+        inside = (n for n in self._why_not if name in lineage(n))
+        culprit = next(inside, name)
+        return PlanError(
+            f"{self._rule!r} finds no residual branch in {culprit} "
+            f"({type(self._modules[culprit]).__name__}): {self._why_not.get(culprit, _NO_SUM)}. "
+            "Select only blocks whose forward has the sum, or build this one with fl.Residual."
+        )
+
+    def _in_graph(self, name: str, graph: Graph, chosen: set[nn.Module]) -> Iterator[Site]:
+        for branch in graph._branches(graph.output_names):
+            if graph._modules.get(branch.total) in chosen or chosen.issuperset(branch.modules):
+                yield Site(join(name, branch.total), graph, (branch.modules,))
+
+    def _in_block(self, name: str, block: nn.Module) -> Iterator[Site]:
+        if isinstance(block, Residual):
+            if block.scaling == "test":
+                raise PlanError(
+                    f'{self._rule!r} scales in training, but {name} has scaling="test". Give that '
+                    "Residual its own survival, and leave it out of the rule."
+                )
+            yield own_site(name, block)
+        elif any(map(_has_parameters, block.children())) and not is_container(block):
+            try:
+                if has_users_forward(block):
+                    raise RuntimeError("it has been replaced on the instance")
+                program = first_program(block)
+            except Exception as cause:
+                self._why_not[name] = (
+                    f"its forward cannot be traced, as {str(cause).split('. ')[0]}"
+                )
+                return
+            if not program.branches:
+                self._why_not[name] = _NO_SUM
+                return
+            if self._rule.per_sample and program.is_sequence_first:
+                raise PlanError(
+                    f"{self._rule!r} takes the first axis to count samples, but {name} has "
+                    "batch_first=False. Build it with batch_first=True, or drop by batch."
+                )
+            self._opened |= {block.get_submodule(part) for part in program.opened}
+            yield Site(name, block, tuple(b.modules for b in program.branches), (), program.opened)
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None

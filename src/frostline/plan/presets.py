@@ -1,0 +1,39 @@
+"""Ready-made schedules. Each gives plain `Freeze` rules."""
+
+from frostline.errors import PlanError
+from frostline.plan import arguments
+from frostline.plan.rules import Freeze
+from frostline.plan.selectors import Selector, any_of, role
+
+
+def thaw_top_down(*stages: Selector | str, every: int) -> list[Freeze]:
+    """Freeze the `stages`, given from the input up, and thaw one each `every` updates, the last
+    one first."""
+    _check("thaw_top_down", stages, every)
+    return [Freeze(stage, until=(len(stages) - n) * every) for n, stage in enumerate(stages)]
+
+
+def freeze_bottom_up(*stages: Selector | str, every: int) -> list[Freeze]:
+    """Freeze one more of the `stages`, given from the input up, each `every` updates."""
+    _check("freeze_bottom_up", stages, every)
+    return [Freeze(stage, since=n * every) for n, stage in enumerate(stages, 1)]
+
+
+def only_norms(*also: Selector | str) -> list[Freeze]:
+    """Freeze all but the normalisation layers, with their statistics, and `also`."""
+    return _all_but(role("norm_scale"), role("norm_shift"), role("statistic"), *also)
+
+
+def only_biases(*also: Selector | str) -> list[Freeze]:
+    """Freeze all but the biases, the normalisation layers' shifts, and `also`."""
+    return _all_but(role("bias"), role("norm_shift"), *also)
+
+
+def _all_but(*trained: Selector | str) -> list[Freeze]:
+    return [Freeze(~any_of(trained))]
+
+
+def _check(owner: str, stages: tuple[Selector | str, ...], every: int) -> None:
+    arguments.count(owner, "every", every, least=1)
+    if not stages:
+        raise PlanError(f'{owner} needs stages, as in {owner}("layer1", "layer2", every=100).')

@@ -1,0 +1,98 @@
+"""Some rows of a tensor, along its first axis, and the names that the ledger gives them."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from frostline.errors import PlanError
+
+RowChoice = slice | Sequence[int] | Sequence[bool] | Tensor
+
+_KEY = re.compile(r"(.+)\[(\d+:\d+(?:,\d+:\d+)*)\]")
+
+
+@dataclass(frozen=True)
+class Rows:
+    runs: tuple[tuple[int, int], ...]
+    """Starts and stops, in order."""
+
+    @classmethod
+    def at(cls, numbers: Iterable[int]) -> "Rows":
+        rows = np.unique(np.fromiter(numbers, np.int64))
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+        return cls(tuple((int(run[0]), int(run[-1]) + 1) for run in runs))
+
+    @cached_property
+    def index(self) -> Tensor:
+        with torch.inference_mode(False):
+            return torch.from_numpy(np.concatenate([np.arange(*run) for run in self.runs]))
+
+    @cached_property
+    def text(self) -> str:
+        return ",".join(f"{start}:{stop}" for start, stop in self.runs)
+
+    def __or__(self, other: "Rows") -> "Rows":
+        return Rows.at([*self.index.tolist(), *other.index.tolist()])
+
+    def key(self, name: str) -> str:
+        return f"{name}[{self.text}]"
+
+    def read(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().index_select(0, self.index.to(tensor.device))
+
+    def write(self, tensor: Tensor, values: Tensor) -> None:
+        """Through `.data`, so that autograd does not take it for a change to what it saved."""
+        tensor.data.index_copy_(0, self.index.to(tensor.device), values)
+
+    def clear(self, tensor: Tensor) -> None:
+        tensor.data.index_fill_(0, self.index.to(tensor.device), 0)
+
+
+def look_up(key: str, tensors: Mapping[str, Tensor]) -> Tensor | None:
+    """The tensor, or the rows of one, that a key of the ledger names."""
+    parts = None if key in tensors else _KEY.fullmatch(key)
+    if parts is None or parts[1] not in tensors:
+        return tensors.get(key)
+    runs = (map(int, run.split(":")) for run in parts[2].split(","))
+    return torch.cat([torch.atleast_1d(tensors[parts[1]])[start:stop] for start, stop in runs])
+
+
+def as_choice(rows: Any) -> slice | np.ndarray[Any, Any]:
+    """A copy of what `rows=` was given, as a slice, row numbers or a mask."""
+    if isinstance(rows, slice):
+        return rows
+    try:
+        choice = np.array(rows.tolist() if isinstance(rows, Tensor) else list(rows))
+    except (TypeError, ValueError):
+        choice = np.array(None)
+    if choice.ndim != 1 or choice.dtype.kind not in "biu":
+        raise PlanError(
+            "Freeze: rows must be a range, a slice, a list of row numbers or a mask with one "
+            f"boolean a row, as in rows=range(10); got {rows!r}."
+        )
+    return choice
+
+
+def choose(choice: slice | np.ndarray[Any, Any], name: str, tensor: Tensor) -> Rows:
+    length = len(tensor) if tensor.ndim else 0
+    try:
+        if (
+            isinstance(choice, slice)
+            and max(abs(choice.start or 0), abs(choice.stop or 0)) > length
+        ):
+            raise IndexError(choice)
+        numbers = np.arange(length)[choice]
+        if len(numbers):
+            return Rows.at(numbers)
+    except (IndexError, TypeError, ValueError):
+        pass
+    raise PlanError(
+        f"Freeze: rows must choose some of the {length} rows of {name}, and no others. Correct "
+        "them, or select only tensors that have those rows."
+    )
