@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_map_only
 
@@ -14,6 +15,7 @@ from frostline.engine.additions import Additions
 from frostline.engine.guard import Copy, Guard
 from frostline.engine.interceptor import Interceptor
 from frostline.engine.modes import Modes
+from frostline.fast.layout import Layouts
 from frostline.fast.path import FastPath
 from frostline.plan.decision import Plan
 from frostline.plan.inventory import Inventory
@@ -48,6 +50,7 @@ class Executor:
             module._compiled_call_impl or "_orig_mod" in module._modules
             for module in inventory.modules.values()
         )
+        self._has_scripts = any(isinstance(m, ScriptModule) for m in inventory.modules.values())
         self.fast = FastPath() if fast and not self.is_compiled else None
         additions.bind_clock()
         inventory.model.train()
@@ -78,7 +81,9 @@ class Executor:
             self.fast.forget(self.inventory.slots[name].tensor for name in changed)
 
     def forward(self, inputs: Inputs) -> Any:
-        if not (self.plan.frozen or self.plan.evaluating or self.plan.parts):
+        plan = self.plan
+        skips = self.fast is not None and self.additions.has_depth
+        if not (plan.frozen or plan.evaluating or plan.parts or skips):
             return self.inventory.model(*inputs.args, **inputs.kwargs)
         return self._intercepted(inputs, self.guard, fast=True)
 
@@ -115,9 +120,11 @@ class Executor:
 
     def _intercepted(self, inputs: Inputs, guard: Guard, fast: bool) -> Any:
         tape = self.fast.tape() if fast and self.fast else None
+        layouts = Layouts(may_turn=not self._has_scripts) if tape else None
         with self.modes.during_pass(), guard.protecting():
-            with Interceptor(guard, tape):
+            with Interceptor(guard, tape, layouts):
                 output = self.inventory.model(*inputs.args, **inputs.kwargs)
-            if tape:
+            if tape and layouts:
                 tape.finish()
+                layouts.finish()
         return output

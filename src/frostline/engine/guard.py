@@ -67,6 +67,7 @@ class Guard:
         """`names` has the rows to keep of each tensor, or None for all. `resting` has the `id` of
         each module that is sure to run in evaluation mode."""
         self._slots, self._rows = inventory.slots, names
+        self.is_idle = not names
         self._by_memory: dict[int, list[str]] = defaultdict(list)
         self.suspects: set[str] = set()
         for name in names:

@@ -7,20 +7,22 @@ from torch.overrides import TorchFunctionMode
 
 from frostline.engine.guard import Guard
 from frostline.engine.writes import QUERIES, written_by
-from frostline.fast import trainable
+from frostline.fast.layout import Layouts
 from frostline.fast.tape import Deferred, Tape
 from frostline.plan.inventory import address
 
 
 class Interceptor(TorchFunctionMode):
-    def __init__(self, guard: Guard, tape: Tape | None) -> None:
+    def __init__(self, guard: Guard, tape: Tape | None, layouts: Layouts | None) -> None:
         super().__init__()
-        self._guard, self._tape = guard, tape
+        self._guard, self._tape, self._layouts = guard, tape, layouts
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or func in QUERIES:
             return func(*args, **kwargs)
+        if self._layouts and self._guard.is_idle:
+            return self._layouts.call(func, args, kwargs)
         given = args
         if tape := self._tape:
             if (recorded := tape.record(func, args, kwargs)) is not None:
@@ -32,8 +34,6 @@ class Interceptor(TorchFunctionMode):
             if tape:
                 tape.before_write(memory, is_frozen)
         args, kwargs = self._guard.for_autograd(args, kwargs)
-        if tape and func is torch.conv2d:
-            return trainable.convolve(args, kwargs)
-        result = func(*args, **kwargs)
+        result = self._layouts.call(func, args, kwargs) if self._layouts else func(*args, **kwargs)
         # An in-place call returns its own argument, also where that is a stand-in for the value.
         return given[0] if args and result is args[0] and isinstance(given[0], Deferred) else result

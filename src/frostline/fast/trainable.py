@@ -16,10 +16,11 @@ _SMALL_MAP = 16 * 16
 
 def convolve(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """`F.conv2d(*args, **kwargs)`, with its result in the layout that it would have had."""
-    call = understand(F.conv2d, args, kwargs)
+    is_narrow = len(args) > 1 and isinstance(args[1], Tensor) and args[1].numel() < _WIDE * _WIDE
+    call = None if is_narrow else understand(F.conv2d, args, kwargs)
     if call and isinstance(conv := call.operation, Convolution):
         x = call.operands[0]
-        if _is_ordinary(x, conv) and _is_unobserved():
+        if _is_ordinary(x, conv) and is_unobserved():
             channels_last = has_channels_last(x) or has_channels_last(conv.weight)
             if winograd.pays(conv, x, trainable=True):
                 return winograd.Trainable.apply(x, conv.weight, conv.bias, channels_last)
@@ -62,7 +63,7 @@ def _is_ordinary(x: Tensor, conv: Convolution) -> bool:
     )
 
 
-def _is_unobserved() -> bool:
+def is_unobserved() -> bool:
     """Activation checkpointing recomputes the plain form, and expects the same saved tensors."""
     return (
         torch.is_grad_enabled()

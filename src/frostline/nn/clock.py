@@ -30,11 +30,16 @@ class Moment(NamedTuple):
     use: int
     positions: Sequence[int]
 
-    def generator(self, position: int | None = None) -> np.random.Generator:
-        """For the sample at `position`, or else for the whole update."""
-        key = repr((self.seed, self.steps, self.name, self.use, position)).encode()
-        entropy = int.from_bytes(hashlib.blake2b(key, digest_size=16).digest())
-        return np.random.Generator(np.random.PCG64(entropy))
+    def uniform(self, position: int | None = None) -> float:
+        """In [0, 1), for the sample at `position`, or else for the whole update."""
+        return self._hash(position) % 2**53 / 2**53
+
+    def generator(self, position: int) -> np.random.Generator:
+        return np.random.Generator(np.random.PCG64(self._hash(position)))
+
+    def _hash(self, position: int | None) -> int:
+        key = f"{self.seed} {self.steps} {self.use} {position} {self.name}".encode()
+        return int.from_bytes(hashlib.blake2b(key, digest_size=16).digest())
 
     @classmethod
     def without_clock(cls, batch: int) -> "Moment":

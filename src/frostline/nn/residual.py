@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from frostline.errors import PlanError
 from frostline.nn.attachments import Attachments, Setting
 from frostline.nn.clock import Clock, Clocked, Moment
+from frostline.nn.samples import add_to, take
 from frostline.plan import arguments
 
 Gather = Callable[[Tensor], Tensor]
@@ -22,26 +24,20 @@ class Outcome(NamedTuple):
 
     value: Tensor | None
     rows: Tensor | None = None
+    divisor: float = 1.0
 
     def added_to(self, shortcut: Tensor) -> Tensor:
         """Always new memory, since an activation may follow in place."""
         if self.value is None:
             return shortcut.clone()
-        if self.rows is None:
-            return shortcut + self.value
-        dtype = torch.promote_types(shortcut.dtype, self.value.dtype)
-        kept = shortcut.index_select(0, self.rows) + self.value
-        whole = shortcut.to(dtype).expand(len(shortcut), *kept.shape[1:])
-        return whole.clone().index_copy_(0, self.rows, kept)
+        return add_to(shortcut, self.rows, self.value, self.divisor)
 
     def padded(self, shape: Sequence[int], like: Tensor) -> Tensor:
         """A value for every sample, with zeros for the dropped. `shape` is what it would have."""
+        zero = like.new_zeros(())
         if self.value is None:
-            return like.new_zeros(()).expand(shape)
-        if self.rows is None:
-            return self.value
-        whole = self.value.new_zeros(len(like), *self.value.shape[1:])
-        return whole.index_copy_(0, self.rows, self.value)
+            return zero.expand(shape)
+        return self.added_to(zero.expand(len(like), *self.value.shape[1:]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +51,7 @@ class Gate(Setting):
     rescales: bool = True
 
     def is_open(self, moment: Moment, position: int | None = None) -> bool:
-        return moment.generator(position).random() < self.survival
+        return moment.uniform(position) < self.survival
 
     def through(
         self,
@@ -84,8 +80,8 @@ class Gate(Setting):
                 rows = torch.tensor(kept, device=samples.device)
                 positions = [moment.positions[row] for row in kept]
                 with clock._among(positions) if clock else nullcontext():
-                    value = branch(lambda x: x.index_select(0, rows))
-        return Outcome(value / self.survival if self.rescales else value, rows)
+                    value = branch(partial(take, rows=rows))
+        return Outcome(value, rows, self.survival if self.rescales else 1)
 
 
 def _all_rows(x: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
+from operator import attrgetter, methodcaller
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,7 @@ from frostline.errors import PlanError
 from frostline.plan.roles import Role, buffer_role, is_norm, parameter_role
 
 _NOTHING = torch.empty(0, device="cpu")
+_TABLES = attrgetter("_modules", "_parameters", "_buffers")
 
 
 def parent_of(name: str) -> str:
@@ -114,7 +117,7 @@ class Inventory:
             {name: slot.role for name, slot in self.slots.items()},
             model,
         )
-        self._members = self._list_members()
+        self._members, self._last_outline = self._list_members(), self._outline()
 
     def stored(self) -> dict[str, Tensor]:
         """The tensors of the `state_dict`, by key."""
@@ -122,9 +125,9 @@ class Inventory:
 
     def require_unchanged(self) -> None:
         """Rules and optimizers hold on to objects, so a replaced one would be ignored."""
-        members = self._list_members()
-        if members == self._members:
+        if self._outline() == self._last_outline:
             return
+        members = self._list_members()
         before, after = ({entry[:2]: entry[2] for entry in m} for m in (self._members, members))
         changed = [join(*key) for key in before | after if before.get(key) != after.get(key)]
         if changed:
@@ -133,6 +136,14 @@ class Inventory:
                 "was made. Load weights in place (load_state_dict without assign=True), or make "
                 "a new Engine after changing the model."
             )
+        self._last_outline = self._outline()
+
+    def _outline(self) -> tuple[list[str], list[int]]:
+        """Changes whenever the members do, and is quicker to take."""
+        tables = list(chain.from_iterable(map(_TABLES, self.modules.values())))
+        objects = tables[::3] + tables[1::3]  # Buffers may be replaced.
+        values = chain.from_iterable(map(methodcaller("values"), objects))
+        return list(chain.from_iterable(map(methodcaller("keys"), tables))), list(map(id, values))
 
     def _list_members(self) -> list[tuple[str, str, int]]:
         members = []

@@ -1,0 +1,124 @@
+"""Run narrow trainable layers channels-last, unseen by the model's code.
+
+On narrow layers oneDNN spends a third of its time reordering row-major images. So such a
+convolution returns channels-last, and functions that do not mind pass that on. Before any other
+use, and at the end of the pass, the tensor is given the row-major memory that it would have had.
+No view of it exists by then, since making one is such a use.
+"""
+
+import sys
+import weakref
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from frostline.fast import trainable
+from frostline.fast.kernels import CHANNELS_LAST, has_channels_last, has_onednn
+from frostline.fast.tape import tensors_in
+from frostline.nn import samples
+
+_MOST_CHANNELS = 32
+_LEAST_BYTES = 2**19
+
+_INDIFFERENT = frozenset(
+    (
+        *(F.conv2d, F.batch_norm, F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d),
+        *(F.relu, F.relu6, F.leaky_relu, F.hardtanh, F.silu, F.gelu, F.mish, F.hardswish),
+        *(torch.relu, torch.relu_, Tensor.relu, Tensor.relu_, torch.sigmoid, Tensor.sigmoid),
+        *(torch.add, Tensor.add, Tensor.add_, torch.mul, Tensor.mul, Tensor.mul_, Tensor.div),
+        *(Tensor.clone, samples.take, samples.add_to),
+    )
+)
+
+
+class Layouts:
+    """The tensors of one forward pass that are channels-last by our choice."""
+
+    def __init__(self, may_turn: bool) -> None:
+        """TorchScript's uses cannot be seen, so a model that has some may not turn any."""
+        self._may_turn = may_turn
+        self._turned: dict[int, weakref.ref[Tensor]] = {}
+
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_conv = func is F.conv2d
+        if not self._turned and not is_conv:
+            return func(*args, **kwargs)
+        passes_on = func in _INDIFFERENT and "out" not in kwargs and "memory_format" not in kwargs
+        turned = []
+        for tensor in tensors_in((*args, *kwargs.values())):
+            if (known := self._turned.get(id(tensor))) and known() is tensor:
+                turned.append(tensor)
+            elif passes_on:
+                passes_on = _is_row_major(tensor)
+        starts = not turned and is_conv and self._may_turn and _gains(args)
+        passes_on = passes_on and (starts or bool(turned)) and trainable.is_unobserved()
+        if not passes_on:
+            for tensor in turned:
+                self._turn_back(tensor)
+        elif starts:
+            args = args[0].contiguous(memory_format=CHANNELS_LAST), *args[1:]
+        result = trainable.convolve(args, kwargs) if is_conv else func(*args, **kwargs)
+        if passes_on and isinstance(result, Tensor) and not (args and result is args[0]):
+            if result._is_view():
+                return result.contiguous()
+            self._turned[id(result)] = weakref.ref(result)
+        return result
+
+    def finish(self) -> None:
+        """Turn back all that Python code still holds. What autograd alone holds may stay."""
+        for reference in list(self._turned.values()):
+            if _holders(reference) > _no_holders() and (tensor := reference()) is not None:
+                self._turn_back(tensor)
+        self._turned.clear()
+
+    def _turn_back(self, tensor: Tensor) -> None:
+        if self._turned.pop(id(tensor), None):
+            tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+            if tensor.requires_grad:
+                tensor.register_hook(_channels_last)
+
+
+def _gains(args: tuple[Any, ...]) -> bool:
+    if len(args) < 2 or not all(
+        type(t) in (Tensor, nn.Parameter) and t.ndim == 4 for t in args[:2]
+    ):
+        return False
+    x, weight = args[:2]
+    return (
+        has_onednn(x)
+        and (x.requires_grad or weight.requires_grad)
+        and x.shape[1] <= _MOST_CHANNELS
+        and x.numel() * x.element_size() >= _LEAST_BYTES
+    )
+
+
+def _is_row_major(tensor: Tensor) -> bool:
+    """With such operands only, PyTorch's result would be row-major too."""
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return (
+        is_dense and tensor.is_contiguous() and not (tensor.ndim == 4 and has_channels_last(tensor))
+    )
+
+
+def _channels_last(gradient: Tensor | None) -> Tensor | None:
+    """Else a row-major gradient would run down the shortcuts, and slow each layer on its way."""
+    is_image = gradient is not None and gradient.ndim == 4
+    return gradient.contiguous(memory_format=CHANNELS_LAST) if is_image else None  # type: ignore[union-attr]
+
+
+def _holders(reference: weakref.ref[Tensor]) -> int:
+    """Python's references, but for the one that PyTorch keeps while autograd has the tensor."""
+    tensor: Any = reference()
+    return 0 if tensor is None else sys.getrefcount(tensor) - (tensor._use_count() > 1)
+
+
+@cache
+def _no_holders() -> int:
+    """What `_holders` counts itself. Taken from a tensor with one, so that it is never too high."""
+    with torch.inference_mode(False), torch.enable_grad():
+        held = torch.ones(1, requires_grad=True) + 1
+        alone, saving = _holders(weakref.ref(held)), held.square()
+        return min(alone, _holders(weakref.ref(held))) - 1 if saving.grad_fn else 0
