@@ -24,3 +24,4 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.compare
+	$(BIN)/python -m benchmarks.switching

@@ -47,14 +47,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", action="append", choices=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--updates", type=int, default=4, help="timed in each round")
+    parser.add_argument("--updates", type=int, help="timed in each round: 4, or 20 for depth")
     options = parser.parse_args()
     table = [
         "| Workload | Contender | Update, s | Range, s | Times plain | Set-up, s | Peak MB |",
         "|---|---|---|---|---|---|---|",
     ]
     for workload in options.workload or WORKLOADS:
-        table += rows(workload, options.rounds, options.updates)
+        usual = 20 if workload.startswith("depth") else 4  # Its updates differ in what they run.
+        table += rows(workload, options.rounds, options.updates or usual)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
     print("\n".join(table))
 

@@ -5,8 +5,11 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 import frostline as fl
 from benchmarks.workloads import WORKLOADS, Workload
@@ -14,11 +17,22 @@ from benchmarks.workloads import WORKLOADS, Workload
 RATE, MOMENTUM, DECAY = 1e-4, 0.9, 5e-4
 
 
+def _mask(survival: float, per_sample: bool, module: nn.Module, args: Any, y: Tensor) -> Tensor:
+    """As torchvision's `stochastic_depth` does it."""
+    kept = y.new_empty(len(y) if per_sample else 1, 1, 1, 1).bernoulli_(survival)
+    return y * kept.div_(survival)
+
+
 def plain(work: Workload) -> Callable[[], float]:
     """Eager PyTorch, with `requires_grad_(False)` and `eval()` on the frozen part."""
     work.model.train()
     for name in work.frozen:
         work.model.get_submodule(name).requires_grad_(False).eval()
+    if rule := work.depth:
+        blocks = work.model.get_submodule("blocks")
+        for k, block in enumerate(blocks, 1):
+            survival = 1 - k / len(blocks) * (1 - rule.survival)
+            block.bn2.register_forward_hook(partial(_mask, survival, rule.per_sample))
     live = [p for p in work.model.parameters() if p.requires_grad]
     groups = [
         {"params": [p for p in live if p.ndim > 1], "weight_decay": DECAY},
@@ -41,7 +55,8 @@ def plain(work: Workload) -> Callable[[], float]:
 
 def frostline(work: Workload) -> Callable[[], float]:
     optimizer = fl.SGD(lr=RATE, momentum=MOMENTUM, weight_decay=DECAY)
-    engine = fl.Engine(work.model, [fl.Freeze(*work.frozen), fl.Optimize("*", optimizer)])
+    rules = [fl.Freeze(*work.frozen) if work.frozen else [], work.depth or []]
+    engine = fl.Engine(work.model, [rules, fl.Optimize("*", optimizer)])
 
     def update() -> float:
         total = 0.0
@@ -70,7 +85,7 @@ def main(workload: str, contender: str, updates: int) -> None:
     figures = {
         "first": marks[0] - started,
         "seconds": [marks[n + 1] - marks[n] for n in range(updates)],
-        "losses": losses,
+        "losses": [] if work.depth else losses,  # The contenders draw differently.
         "megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
     }
     print(json.dumps(figures))

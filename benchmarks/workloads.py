@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import frostline as fl
+from benchmarks.models import ResNet50, resnet110
 from frostline.tasks import heads
 
 
@@ -22,49 +24,7 @@ class Workload:
     """Those of one update."""
     loss: Callable[[Callable[..., Tensor], Tensor, Any], Tensor]
     """Given what to call for a forward pass, the images and the targets."""
-
-
-class Bottleneck(nn.Module):
-    def __init__(self, inputs: int, width: int, stride: int) -> None:
-        super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(inputs, width, 1, bias=False), nn.BatchNorm2d(width)
-        self.conv2 = nn.Conv2d(width, width, 3, stride, 1, bias=False)
-        self.bn2 = nn.BatchNorm2d(width)
-        self.conv3, self.bn3 = nn.Conv2d(width, 4 * width, 1, bias=False), nn.BatchNorm2d(4 * width)
-        self.relu = nn.ReLU(inplace=True)
-        self.downsample: nn.Module = nn.Identity()
-        if inputs != 4 * width:
-            projection = nn.Conv2d(inputs, 4 * width, 1, stride, bias=False)
-            self.downsample = nn.Sequential(projection, nn.BatchNorm2d(4 * width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.relu(self.bn1(self.conv1(x)))
-        y = self.relu(self.bn2(self.conv2(y)))
-        y = self.bn3(self.conv3(y))
-        y += self.downsample(x)
-        return self.relu(y)
-
-
-class ResNet50(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
-        self.relu, self.maxpool = nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
-        self.layer1 = self._stage(64, 64, 3, stride=1)
-        self.layer2 = self._stage(256, 128, 4, stride=2)
-        self.layer3 = self._stage(512, 256, 6, stride=2)
-        self.layer4 = self._stage(1024, 512, 3, stride=2)
-        self.fc = nn.Linear(2048, 10)
-
-    @staticmethod
-    def _stage(inputs: int, width: int, blocks: int, stride: int) -> nn.Sequential:
-        rest = (Bottleneck(4 * width, width, 1) for _ in range(blocks - 1))
-        return nn.Sequential(Bottleneck(inputs, width, stride), *rest)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.maxpool(self.relu(self.bn1(self.conv1(x))))
-        x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
-        return self.fc(x.mean((2, 3)))
+    depth: fl.StochasticDepth | None = None
 
 
 def _settle(model: nn.Module, images: Tensor) -> nn.Module:
@@ -118,4 +78,20 @@ def yolov2() -> Workload:
     return Workload(_settle(model, batches[0][0][:1]), [str(n) for n in range(23)], batches, loss)
 
 
-WORKLOADS = {"yolov2": yolov2, "resnet50": resnet50}
+def depth(per_sample: bool) -> Workload:
+    """ResNet-110 at 32 x 32, batch 64, with survival falling to 0.5."""
+    return Workload(
+        resnet110(),
+        [],
+        [(torch.randn(64, 3, 32, 32), torch.randint(10, (64,)))],
+        lambda forward, x, y: F.cross_entropy(forward(x), y),
+        fl.StochasticDepth("blocks", 0.5, per_sample),
+    )
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "yolov2": yolov2,
+    "resnet50": resnet50,
+    "depth": partial(depth, per_sample=False),
+    "depth-by-sample": partial(depth, per_sample=True),
+}
