@@ -1,13 +1,14 @@
 """Train neural networks with exact control over what changes.
 
-The names in `__all__` are the public surface; every submodule is private. They are imported on
-first use, so that `frostline --help` does not wait for PyTorch.
+The names in `__all__` are the public surface; apart from `schedules` and `caffe2`, submodules are
+private. They are imported on first use, so that `frostline --help` does not wait for PyTorch.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from frostline import schedules
     from frostline.engine.engine import Engine
     from frostline.errors import FrostlineError, FrostlineWarning, FrozenChangedError
     from frostline.formats.loading import load
@@ -16,20 +17,41 @@ if TYPE_CHECKING:
     from frostline.nn.graph import Graph
     from frostline.nn.residual import Residual
     from frostline.plan.additions import AddDropBlock, StochasticDepth, StopGradient
-    from frostline.plan.optimizers import SGD, Adam, AdamW
+    from frostline.plan.optimizers import (
+        SGD,
+        AdaDelta,
+        AdaGrad,
+        Adam,
+        AdamW,
+        RMSProp,
+        Torch,
+        YellowFin,
+    )
     from frostline.plan.phases import Phase
-    from frostline.plan.presets import freeze_bottom_up, only_biases, only_norms, thaw_top_down
-    from frostline.plan.rules import Freeze, OnThaw, Optimize
+    from frostline.plan.presets import (
+        freeze_bottom_up,
+        layerwise_decay,
+        only_biases,
+        only_norms,
+        thaw_top_down,
+    )
+    from frostline.plan.rules import Freeze, Optimize
     from frostline.plan.selectors import role, select, upto
+    from frostline.plan.updating import EMA, Autocast, Clip, LossScale, Multiply, OnThaw
     from frostline.run.fit import fit
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "EMA",
     "SGD",
+    "AdaDelta",
+    "AdaGrad",
     "Adam",
     "AdamW",
     "AddDropBlock",
+    "Autocast",
+    "Clip",
     "Clock",
     "DropBlock",
     "Engine",
@@ -38,18 +60,25 @@ __all__ = [
     "FrostlineWarning",
     "FrozenChangedError",
     "Graph",
+    "LossScale",
+    "Multiply",
     "OnThaw",
     "Optimize",
     "Phase",
+    "RMSProp",
     "Residual",
     "StochasticDepth",
     "StopGradient",
+    "Torch",
+    "YellowFin",
     "fit",
     "freeze_bottom_up",
+    "layerwise_decay",
     "load",
     "only_biases",
     "only_norms",
     "role",
+    "schedules",
     "select",
     "thaw_top_down",
     "upto",
@@ -64,16 +93,34 @@ _HOMES = {
     "nn.graph": ("Graph",),
     "nn.residual": ("Residual",),
     "plan.additions": ("AddDropBlock", "StochasticDepth", "StopGradient"),
-    "plan.optimizers": ("SGD", "Adam", "AdamW"),
+    "plan.optimizers": (
+        "SGD",
+        "Adam",
+        "AdamW",
+        "AdaDelta",
+        "AdaGrad",
+        "RMSProp",
+        "Torch",
+        "YellowFin",
+    ),
     "plan.phases": ("Phase",),
-    "plan.presets": ("freeze_bottom_up", "only_biases", "only_norms", "thaw_top_down"),
-    "plan.rules": ("Freeze", "OnThaw", "Optimize"),
+    "plan.presets": (
+        "freeze_bottom_up",
+        "layerwise_decay",
+        "only_biases",
+        "only_norms",
+        "thaw_top_down",
+    ),
+    "plan.rules": ("Freeze", "Optimize"),
     "plan.selectors": ("role", "select", "upto"),
+    "plan.updating": ("EMA", "Autocast", "Clip", "LossScale", "Multiply", "OnThaw"),
     "run.fit": ("fit",),
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "schedules":
+        return import_module("frostline.schedules")
     for home, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(import_module(f"frostline.{home}"), name)

@@ -34,10 +34,6 @@ class Additions:
             for rule in rules
             if isinstance(rule, AddDropBlock)
         }
-        modules = inventory.modules.values()
-        self.has_depth = bool(self._sites) or any(
-            isinstance(m, Residual) and m.survival < 1 for m in modules
-        )
         self._attached, self._lifetime = Attachments(), Attachments()
         self._in_force: Sequence[Addition] = ()
         self.cuts: list[str] = []

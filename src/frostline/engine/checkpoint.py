@@ -4,6 +4,7 @@ The model's tensors keep their `state_dict` keys. Optimizer and generator state 
 `frostline/`, and all else is JSON in the header.
 """
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from frostline.proof.digests import digest
 
 FORMAT = 1
 _OPTIMIZER = f"{PRIVATE}optimizer/"
+_COPIES = f"{PRIVATE}copies/"
 _RANDOM = f"{PRIVATE}random/"
 _FACTS = ("steps", "seed", "manual", "frozen", "optimizers")
 
@@ -30,17 +32,24 @@ class Checkpoint:
     optimizers: dict[str, str]
     """The kind of optimizer that each parameter has."""
     thaws: dict[str, int | None]
+    loss_scale: list[float] | None
     model: dict[str, Tensor]
-    state: dict[str, dict[str, Tensor]]
+    state: dict[str, dict[str, Any]]
+    """Tensors, or plain values."""
+    copies: dict[str, Tensor]
+    """Master copies and averages."""
     random: dict[str, Tensor]
 
     def write(self, path: Path) -> None:
         tensors = dict(self.model)
-        for name, state in self.state.items():
-            tensors |= {f"{_OPTIMIZER}{name}/{key}": value for key, value in state.items()}
+        state = {f"{name}/{k}": v for name, kept in self.state.items() for k, v in kept.items()}
+        plain = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
+        _require_plain(plain)
+        tensors |= {_OPTIMIZER + key: value for key, value in state.items() if key not in plain}
+        tensors |= {_COPIES + key: value for key, value in self.copies.items()}
         tensors |= {_RANDOM + device: state for device, state in self.random.items()}
         about: dict[str, Any] = {"format": FORMAT} | {key: getattr(self, key) for key in _FACTS}
-        about["thaws"] = self.thaws
+        about |= {"thaws": self.thaws, "loss_scale": self.loss_scale, "state": plain}
         about["sha256"] = {name: digest(tensor) for name, tensor in tensors.items()}
         write_safetensors(path, tensors, about)
 
@@ -65,12 +74,13 @@ class Checkpoint:
                 f"{path}: damaged: {some(damaged)} does not match its digest. "
                 "Use an earlier checkpoint."
             )
-        state: dict[str, dict[str, Tensor]] = {}
-        for key, tensor in _under(_OPTIMIZER, tensors).items():
+        state: dict[str, dict[str, Any]] = {}
+        for key, value in (_under(_OPTIMIZER, tensors) | about.get("state", {})).items():
             name, _, part = key.rpartition("/")
-            state.setdefault(name, {})[part] = tensor.clone()  # Not a view of the mapped file.
+            state.setdefault(name, {})[part] = value
         model = {name: tensor for name, tensor in tensors.items() if not name.startswith(PRIVATE)}
         facts = {key: about[key] for key in _FACTS} | {"thaws": about.get("thaws", {})}
+        facts |= {"loss_scale": about.get("loss_scale"), "copies": _under(_COPIES, tensors)}
         return cls(**facts, model=model, state=state, random=_under(_RANDOM, tensors))
 
     def require_fit(self, path: Path, model: dict[str, Tensor], optimizers: dict[str, str]) -> None:
@@ -86,6 +96,17 @@ class Checkpoint:
                 f"{path}: {some(odd)} was saved with optimizer {saved.get(odd[0])}, but now has "
                 f"{optimizers.get(odd[0])}. Give the Engine the rules that it was saved with."
             )
+
+
+def _require_plain(values: dict[str, Any]) -> None:
+    for key, value in values.items():
+        try:
+            json.dumps(value)
+        except TypeError:
+            raise FormatError(
+                f"Optimizer state {key} is a {type(value).__name__}, which a checkpoint cannot "
+                "hold. Use an optimizer whose state is tensors and plain values."
+            ) from None
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

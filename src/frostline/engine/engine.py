@@ -1,8 +1,10 @@
 """The training step: forward, backward and update, each as the plan for this step allows."""
 
+import copy
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,11 +24,11 @@ from frostline.engine.devices import choose_device
 from frostline.engine.executor import Executor, Inputs
 from frostline.engine.explain import Explanation, explain
 from frostline.engine.outlook import Outlook
+from frostline.engine.precision import Precision, widened
 from frostline.engine.update import Update
 from frostline.engine.witness import Witness
 from frostline.errors import FormatError, PlanError, TrainingError, some, warn
 from frostline.nn.clock import Clock
-from frostline.optim.thaws import Thaws
 from frostline.optim.updater import Updater
 from frostline.plan import arguments
 from frostline.plan.decision import Planner
@@ -61,8 +63,7 @@ class Engine:
         probe: Any = None,
         steps: int = 0,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise PlanError(f"Engine needs a torch.nn.Module, got a {type(model).__name__}.")
+        model = as_module(model)
         seed, steps = (
             arguments.count("Engine", *pair) for pair in (("seed", seed), ("steps", steps))
         )
@@ -74,12 +75,13 @@ class Engine:
         self._planner = planner = Planner(inventory, rules, steps)
         additions = Additions(inventory, planner.additions, self._clock)
         warn_of_leftover_freezes(planner)
-        self._updater = Updater(inventory.parameters, planner.assignments, Thaws(planner.thaws))
+        self._updater = Updater(planner, fast)
         self._updater.forget_gradients()
         self._executor = Executor(inventory, planner.decide(steps), additions, fast)
         probe = None if probe is None else self._placed(Inputs.of(probe)).map(_kept)
         self._witness = Witness(self._executor, planner.certain(steps), probe, steps)
         self._last_inputs = None if probe is None else outline(probe)
+        self._precision = Precision(inventory, planner.autocast)
         self._update = Update(inventory)
         self._phase: str | None = None
         self._closed = False
@@ -93,6 +95,11 @@ class Engine:
     def steps(self) -> int:
         """The count of completed updates."""
         return self._clock.steps
+
+    @property
+    def loss_scale(self) -> float:
+        """What `.grad` is multiplied by, between `backward` and `step`."""
+        return self._updater.scale.value
 
     @property
     def training(self) -> bool:
@@ -117,7 +124,7 @@ class Engine:
                 stack.enter_context(self._update.forward(plan, torch.is_grad_enabled()))
                 if not self._executor.is_compiled:
                     stack.enter_context(self._update.reach.watching(plan))
-            return self._executor.forward(inputs)
+            return self._precision.forward(partial(self._executor.forward, inputs))
 
     def backward(self, loss: Tensor, weight: float = 1) -> None:
         """Add one batch's gradients. The update uses their mean, weighted by `weight`."""
@@ -140,12 +147,14 @@ class Engine:
         plan = self._executor.plan
         with self._update.backward(plan, float(weight)), self._witness.watching(self.steps):
             if loss.requires_grad:
-                scaled = loss if weight == 1 else loss * weight
+                factor = weight * self._updater.scale.value
+                scaled = loss if factor == 1 else widened(loss) * factor
                 self._executor.backward(scaled, self._update.forward_plan(plan))
         self._clock._end_batch()
 
-    def step(self) -> None:
-        """Update all that trains and got a gradient, and count the update."""
+    def step(self) -> bool:
+        """Update all that trains and got a gradient, and count the update. Returns False if the
+        gradients overflowed in float16, so that nothing changed."""
         if not self._update.weight:
             raise TrainingError(
                 "step() has no gradients to use. Call engine.backward(loss) first, "
@@ -156,7 +165,11 @@ class Engine:
         update.warn_of_lost_gradients(plan)
         self._witness.check_if_due(self.steps)
         assignments = update.assignments(plan)
-        self._updater.step(self.steps, update.weight, assignments, update.frozen_rows(plan))
+        rows, clips = update.frozen_rows(plan), update.clips(plan)
+        if not self._updater.step(self.steps, update.weight, assignments, rows, clips):
+            self._abandon_update()
+            self._updater.scale.back_off(self.steps)
+            return False
         self._updater.thaws.note(plan.lasting)
         update.settle()
         self._executor.forget(assignments)
@@ -164,6 +177,7 @@ class Engine:
         self._update = Update(self._inventory)
         self._clock.step()
         self._adopt(ask=False)
+        return True
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -190,6 +204,16 @@ class Engine:
     def release(self, *selectors: Selector | str) -> None:
         """Take back `freeze` and `unfreeze`, so that the rules and the phase decide again."""
         self._override(selectors, frozen=None)
+
+    def averaged(self) -> nn.Module:
+        """A copy of the model with the weights that `EMA` has averaged, in evaluation mode."""
+        if not self._planner.averages:
+            raise PlanError("There is no average to give. Add fl.EMA() to the rules.")
+        twin = copy.deepcopy(self.model).requires_grad_(False)
+        parameters = dict(twin.named_parameters())
+        for name, average in self._updater.averages.values.items():
+            parameters[name].copy_(average)
+        return twin.eval()
 
     def refresh(self) -> None:
         """Take up changes to frozen tensors that PyTorch does not track, as through `.data`."""
@@ -240,7 +264,7 @@ class Engine:
         with torch.no_grad():
             for name, tensor in tensors.items():
                 tensor.copy_(saved.model[name])
-        self._updater.restore(saved.state)
+        self._updater.restore(saved.state, saved.copies, saved.loss_scale)
         restore_random_state(saved.random, tensors)
         self._updater.thaws.since = dict(saved.thaws)
         self._clock._seed = saved.seed
@@ -282,6 +306,8 @@ class Engine:
             frozen=list(self._planner.certain(self.steps).frozen),
             optimizers=self._updater.kinds(),
             thaws=self._updater.thaws.since,
+            loss_scale=self._updater.scale.state(),
+            copies=self._updater.copies(),
             model=tensors,
             state=self._updater.state(),
             random=random_state(tensors),
@@ -316,6 +342,14 @@ class Engine:
         manual |= {} if frozen is None else dict.fromkeys(sorted(names), frozen)
         self._planner.override(manual, self.steps)
         self._adopt(ask=True)
+
+
+def as_module(model: Any) -> nn.Module:
+    """A model in another framework's style gives its own."""
+    model = model._as_module() if hasattr(type(model), "_as_module") else model
+    if not isinstance(model, nn.Module):
+        raise PlanError(f"Engine needs a torch.nn.Module, got a {type(model).__name__}.")
+    return model
 
 
 def _kept(tensor: Tensor) -> Tensor:

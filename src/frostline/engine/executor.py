@@ -15,8 +15,9 @@ from frostline.engine.additions import Additions
 from frostline.engine.guard import Copy, Guard
 from frostline.engine.interceptor import Interceptor
 from frostline.engine.modes import Modes
-from frostline.fast.layout import Layouts
+from frostline.fast.layout import Layouts, is_large_batch
 from frostline.fast.path import FastPath
+from frostline.fast.tape import tensors_in
 from frostline.plan.decision import Plan
 from frostline.plan.inventory import Inventory
 from frostline.plan.seeding import seeded
@@ -50,6 +51,7 @@ class Executor:
             module._compiled_call_impl or "_orig_mod" in module._modules
             for module in inventory.modules.values()
         )
+        self._has_convolutions = any(isinstance(m, nn.Conv2d) for m in inventory.modules.values())
         self._has_scripts = any(isinstance(m, ScriptModule) for m in inventory.modules.values())
         self.fast = FastPath() if fast and not self.is_compiled else None
         additions.bind_clock()
@@ -82,8 +84,7 @@ class Executor:
 
     def forward(self, inputs: Inputs) -> Any:
         plan = self.plan
-        skips = self.fast is not None and self.additions.has_depth
-        if not (plan.frozen or plan.evaluating or plan.parts or skips):
+        if not (plan.frozen or plan.evaluating or plan.parts or self._may_gain(inputs)):
             return self.inventory.model(*inputs.args, **inputs.kwargs)
         return self._intercepted(inputs, self.guard, fast=True)
 
@@ -117,6 +118,12 @@ class Executor:
         eager = torch.compiler.set_stance("force_eager") if self.is_compiled else nullcontext()
         with self.modes.evaluating(), seeded(0, devices), eager:
             self._intercepted(inputs, guard, fast)
+
+    def _may_gain(self, inputs: Inputs) -> bool:
+        """With nothing frozen, only convolutions on large batches of images have a faster way."""
+        if self.fast is None or not self._has_convolutions or not torch.is_grad_enabled():
+            return False
+        return any(map(is_large_batch, tensors_in((*inputs.args, *inputs.kwargs.values()))))
 
     def _intercepted(self, inputs: Inputs, guard: Guard, fast: bool) -> Any:
         tape = self.fast.tape() if fast and self.fast else None

@@ -136,7 +136,7 @@ def _layer(
         kind=type(executor.inventory.modules[name]).__name__,
         state=state,
         rules=list(dict.fromkeys([*(h.reason for h in held), *(p.reason for p in parts)])),
-        optimizers=list(dict.fromkeys(type(a.optimizer).__name__ for a in given)),
+        optimizers=list(dict.fromkeys(a.optimizer.kind for a in given)),
         rates=list(dict.fromkeys(rates[tensor] for tensor in parameters if tensor in rates)),
         decay=max((a.decay for a in given), default=0.0),
         parameters=sum(slots[tensor].tensor.numel() for tensor in parameters),

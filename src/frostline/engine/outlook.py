@@ -13,6 +13,11 @@ from frostline.nn.clock import Moment
 from frostline.nn.dropblock import DropBlock
 from frostline.nn.residual import Gate
 from frostline.plan.decision import Planner
+from frostline.plan.inventory import parent_of
+from frostline.plan.updating import EMA, Autocast, Clip, LossScale
+
+_NEARLY_ZERO = 0.01
+_UPDATE_RULES = Clip, EMA, Autocast, LossScale
 
 
 class Outlook:
@@ -54,7 +59,20 @@ class Outlook:
                 if name not in self._executor.plan.evaluating
             },
             "stop_gradients": list(additions.cuts),
+            "idle_channels": self._idle_channels(),
+            "update_rules": [repr(r) for r in self._planner.rules if isinstance(r, _UPDATE_RULES)],
         }
+
+    def _idle_channels(self) -> dict[str, list[int]]:
+        """Those whose scale an L1 penalty has driven to nearly zero."""
+        slots = self._executor.inventory.slots
+        scopes = self._planner.assignments
+        found = {
+            parent_of(name): (slot.tensor.flatten().abs() < _NEARLY_ZERO).nonzero()[:, 0].tolist()
+            for name, slot in slots.items()
+            if slot.role == "norm_scale" and any(name in s and s[name].l1 for s in scopes)
+        }
+        return {name: channels for name, channels in found.items() if channels}
 
     def _is_skipped(self, gate: Gate) -> bool:
         if gate.per_sample or gate.clock is None:
@@ -71,9 +89,7 @@ class Outlook:
             "name": name,
             "train": ", ".join(map(repr, self._planner.phases[name].train)),
             "parameters": sum(parameter.numel() for parameter in live.values()),
-            "optimizers": sorted(
-                {type(a.optimizer).__name__ + " (own)" * bool(a.phase) for a in kinds}
-            ),
+            "optimizers": sorted({a.optimizer.kind + " (own)" * bool(a.phase) for a in kinds}),
             "updates": self._witness.phases[name],
         }
 
@@ -108,6 +124,11 @@ def tables(data: dict[str, Any]) -> Iterator[str]:
 
 
 def notes(data: dict[str, Any]) -> Iterator[str]:
+    if data["update_rules"]:
+        yield f"Also in force: {', '.join(data['update_rules'])}."
+    for name, channels in data["idle_channels"].items():
+        listed = some(map(str, channels), most=16)
+        yield f"Channels of {name} with a scale under {_NEARLY_ZERO}: {listed}."
     if data["stop_gradients"]:
         yield f"StopGradient: no gradient passes back through {some(data['stop_gradients'])}."
     if data["drop_blocks"]:

@@ -4,7 +4,7 @@ A freeze drops a tensor's gradient and puts its buffers back. A phase only sets 
 it lasts, so that several phases can add to one update.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -17,6 +17,7 @@ from frostline.plan.assignment import Assignment
 from frostline.plan.decision import Plan
 from frostline.plan.inventory import Inventory, trace_of
 from frostline.plan.rows import Rows
+from frostline.plan.updating import Clip
 
 
 class Update:
@@ -107,6 +108,11 @@ class Update:
             if (part := earlier.parts.get(name)) and part.rows != rows.get(name):
                 rows[name] = part.rows | rows.get(name, part.rows)
         return rows
+
+    def clips(self, plan: Plan) -> dict[Clip, Container[str]]:
+        """Those of every phase that has a gradient in this update."""
+        plans = dict.fromkeys(self._earned.values()) or [plan]
+        return {rule: names for earlier in plans for rule, names in earlier.clips.items()}
 
     def warn_of_lost_gradients(self, plan: Plan) -> None:
         if lost := [name for name in self._gradients_aside if self._earned[name].phase]:

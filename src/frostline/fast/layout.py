@@ -81,18 +81,18 @@ class Layouts:
                 tensor.register_hook(_channels_last)
 
 
+def is_large_batch(x: Tensor) -> bool:
+    return has_onednn(x) and x.ndim == 4 and x.numel() * x.element_size() >= _LEAST_BYTES
+
+
 def _gains(args: tuple[Any, ...]) -> bool:
     if len(args) < 2 or not all(
         type(t) in (Tensor, nn.Parameter) and t.ndim == 4 for t in args[:2]
     ):
         return False
     x, weight = args[:2]
-    return (
-        has_onednn(x)
-        and (x.requires_grad or weight.requires_grad)
-        and x.shape[1] <= _MOST_CHANNELS
-        and x.numel() * x.element_size() >= _LEAST_BYTES
-    )
+    trains = x.requires_grad or weight.requires_grad
+    return trains and x.shape[1] <= _MOST_CHANNELS and is_large_batch(x)
 
 
 def _is_row_major(tensor: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Mapping
 
-from frostline.plan.rules import OnThaw
+from frostline.plan.updating import OnThaw
 
 
 class Thaws:

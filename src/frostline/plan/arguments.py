@@ -1,5 +1,6 @@
 """Checks on the numbers that rules and layers are given."""
 
+import math
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,6 +20,13 @@ def count(owner: str, name: str, value: Any, least: int = 0) -> int:
 def fraction(owner: str, name: str, value: Any) -> float:
     if not (isinstance(value, Real) and 0 <= float(value) <= 1):
         raise PlanError(f"{owner}: {name} must be a number from 0 to 1, got {value!r}.")
+    return float(value)
+
+
+def amount(owner: str, name: str, value: Any, may_be_zero: bool = True) -> float:
+    if not (isinstance(value, Real) and 0 <= float(value) < math.inf and (may_be_zero or value)):
+        least = "of at least 0" if may_be_zero else "above 0"
+        raise PlanError(f"{owner}: {name} must be a number {least}, got {value!r}.")
     return float(value)
 
 

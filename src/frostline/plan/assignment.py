@@ -1,14 +1,15 @@
 """Which optimizer each parameter has. This changes with the phase alone."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from frostline.errors import PlanError
 from frostline.plan.inventory import Inventory
 from frostline.plan.optimizers import Optimizer
-from frostline.plan.rules import Optimize
-from frostline.plan.selectors import as_selector
+from frostline.plan.rules import Optimize, Rule
+from frostline.plan.selectors import Selector, as_selector
+from frostline.plan.updating import Multiply
 
 T = TypeVar("T")
 
@@ -17,38 +18,68 @@ T = TypeVar("T")
 class Assignment:
     optimizer: Optimizer
     decay: float
+    l1: float
     phase: str | None = None
     """The phase whose own optimizer this is. Each keeps its own state."""
+    factor: float = 1.0
+    """Of the optimizer's rate."""
+
+
+def parameters_of(inventory: Inventory, selector: Selector, rule: Rule) -> list[str]:
+    chosen = selector.resolve(inventory.catalog)
+    if found := [n for n, slot in inventory.slots.items() if slot.is_parameter and n in chosen]:
+        return found
+    raise PlanError(f"{rule!r} selects no parameter. Correct it or remove it.")
 
 
 def assign(
     inventory: Inventory, rules: Sequence[Optimize], phase: str | None = None
 ) -> dict[str, Assignment]:
     """Assignments by parameter name, for the names that a rule selects."""
-    parameters = {name: slot for name, slot in inventory.slots.items() if slot.is_parameter}
-    weights = frozenset(name for name, slot in parameters.items() if slot.role == "weight")
+    weights = frozenset(name for name, slot in inventory.slots.items() if slot.role == "weight")
     found: dict[str, Assignment] = {}
     for rule in rules:
-        optimizer, chosen = rule.optimizer, rule.selector.resolve(inventory.catalog)
-        if chosen.isdisjoint(parameters):
-            raise PlanError(f"{rule!r} selects no parameter. Correct it or remove it.")
-        decayed = weights
-        if optimizer.decay_on is not None:
-            decayed = as_selector(optimizer.decay_on).resolve(inventory.catalog)
-        for name in chosen.intersection(parameters):
+        optimizer = rule.optimizer
+        decayed, penalised = (
+            weights if selector is None else as_selector(selector).resolve(inventory.catalog)
+            for selector in (optimizer.decay_on, optimizer.l1_on)
+        )
+        for name in parameters_of(inventory, rule.selector, rule):
             decay = optimizer.weight_decay if name in decayed else 0.0
-            found[name] = Assignment(optimizer, decay, phase)
+            l1 = optimizer.l1 if name in penalised else 0.0
+            found[name] = Assignment(optimizer, decay, l1, phase)
+    _require_agreement(inventory, found)
+    return found
+
+
+def multiply(
+    inventory: Inventory, assignments: Mapping[str, Assignment], rules: Sequence[Multiply]
+) -> dict[str, Assignment]:
+    found = dict(assignments)
+    for rule in rules:
+        for name in found.keys() & set(parameters_of(inventory, rule.selector, rule)):
+            old = found[name]
+            found[name] = replace(
+                old, factor=old.factor * rule.lr, decay=old.decay * rule.weight_decay
+            )
+    _require_agreement(inventory, found)
+    return found
+
+
+def _require_agreement(inventory: Inventory, found: Mapping[str, Assignment]) -> None:
+    def words(given: Assignment) -> str:
+        factor = "" if given.factor == 1 else f" at {given.factor:g} times its rate"
+        return f"{given.optimizer!r}{factor} with decay {given.decay}"
+
     for tie in inventory.ties:
         named = [name for name in tie if name in found]
         for other in named[1:]:
-            first, second = found[named[0]], found[other]
-            if first != second:
+            if found[named[0]] != found[other]:
                 raise PlanError(
                     f"{named[0]} and {other} are one tied tensor, but the first is given "
-                    f"{first.optimizer!r} with decay {first.decay} and the second "
-                    f"{second.optimizer!r} with decay {second.decay}. Select both in one rule."
+                    f"{words(found[named[0]])} and the second {words(found[other])}. "
+                    "Select both in one rule."
                 )
-    return {name: found[name] for name in parameters if name in found}
 
 
 def under_all_names(inventory: Inventory, named: Mapping[str, T]) -> dict[str, T]:

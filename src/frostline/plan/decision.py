@@ -5,20 +5,25 @@ alone. Frozen parameters are left out of the update altogether: a zero gradient 
 momentum and decay would still move them.
 """
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+import torch
+
 from frostline.errors import PlanError, some
 from frostline.plan.additions import Addition
-from frostline.plan.assignment import Assignment, assign, under_all_names
+from frostline.plan.assignment import Assignment, assign, multiply, parameters_of, under_all_names
 from frostline.plan.holds import Hold, spread
 from frostline.plan.inventory import Inventory
 from frostline.plan.phases import Phase
 from frostline.plan.rows import Rows, choose
-from frostline.plan.rules import Freeze, OnThaw, Optimize, Rule, Rules, flatten
+from frostline.plan.rules import Freeze, Optimize, Rule, Rules, flatten
+from frostline.plan.selectors import any_of
+from frostline.plan.updating import EMA, Autocast, Clip, LossScale, Multiply, OnThaw
 
 R = TypeVar("R", bound=Rule)
+S = TypeVar("S", OnThaw, EMA)
 _KEPT_PLANS = 256
 
 
@@ -43,6 +48,7 @@ class Plan:
     unassigned: tuple[str, ...]
     """Parameters that have an optimizer only in a phase, so that this plan cannot train."""
     additions: tuple[Addition, ...]
+    clips: Mapping[Clip, Container[str]]
     phase: str | None
     lasting: Container[str]
     """What is frozen whatever the phase."""
@@ -57,6 +63,7 @@ class _Scope(NamedTuple):
     meant: frozenset[str]
     assignments: dict[str, Assignment]
     additions: tuple[Addition, ...]
+    clips: Mapping[Clip, Container[str]]
 
 
 def _of_kind(kind: type[R], rules: Iterable[Rule]) -> list[R]:
@@ -78,10 +85,10 @@ class Planner:
         self.edges = {edge for r in self._freezes for edge in (r.since, r.until) if edge}
         self._selected = {rule: rule._resolve(inventory.catalog) for rule in self._freezes}
         self._rows = {r: self._rows_of(r) for r in self._selected if r._rows is not None}
-        self.thaws = under_all_names(
-            inventory,
-            {n: r for r in _of_kind(OnThaw, self.rules) for n in self._parameters_of(r)},
-        )
+        self.thaws, self.averages = self._by_parameter(OnThaw), self._by_parameter(EMA)
+        self.autocast = next(reversed(_of_kind(Autocast, self.rules)), None)
+        needed = LossScale() if self.autocast and self.autocast.dtype == torch.float16 else None
+        self.loss_scale = next(reversed(_of_kind(LossScale, self.rules)), needed)
         self.found_frozen = frozenset(
             name
             for name, slot in inventory.slots.items()
@@ -137,28 +144,32 @@ class Planner:
         inventory, own = self.inventory, phase.rules if phase else ()
         common = assign(inventory, _of_kind(Optimize, self.rules))
         private = assign(inventory, _of_kind(Optimize, own), phase.name if phase else None)
+        assignments = under_all_names(inventory, common) | under_all_names(inventory, private)
+        rules = *self.rules, *own
         return _Scope(
             phase,
             len(_of_kind(Freeze, own)),
             _of_kind(Freeze, (*own, *self.rules)),
             phase._trained(inventory) if phase else frozenset(common),
-            under_all_names(inventory, common) | under_all_names(inventory, private),
-            tuple(_of_kind(Addition, (*self.rules, *own))),
+            multiply(inventory, assignments, _of_kind(Multiply, rules)),
+            tuple(_of_kind(Addition, rules)),
+            {
+                rule: under_all_names(
+                    inventory, dict.fromkeys(parameters_of(inventory, rule.selector, rule))
+                )
+                for rule in _of_kind(Clip, rules)
+            },
         )
 
-    def _parameters_of(self, rule: Freeze | OnThaw) -> list[str]:
-        catalog, slots = self.inventory.catalog, self.inventory.slots
-        chosen = (
-            rule.selector.resolve(catalog) if isinstance(rule, OnThaw) else self._selected[rule]
-        )
-        if found := [name for name, slot in slots.items() if slot.is_parameter and name in chosen]:
-            return found
-        raise PlanError(f"{rule!r} selects no parameter. Correct it or remove it.")
+    def _by_parameter(self, kind: type[S]) -> dict[str, S]:
+        rules, inventory = _of_kind(kind, self.rules), self.inventory
+        found = {name: r for r in rules for name in parameters_of(inventory, r.selector, r)}
+        return under_all_names(inventory, found)
 
     def _rows_of(self, rule: Freeze) -> dict[str, Rows]:
         assert rule._rows is not None
-        slots = self.inventory.slots
-        return {n: choose(rule._rows, n, slots[n].tensor) for n in self._parameters_of(rule)}
+        names = parameters_of(self.inventory, any_of(rule.selectors), rule)
+        return {name: choose(rule._rows, name, self.inventory.slots[name].tensor) for name in names}
 
     def _plan_for(self, when: Callable[[Freeze], bool], step: int, phase: str | None) -> Plan:
         scope = self._scopes[phase]
@@ -191,6 +202,7 @@ class Planner:
             assignments=scope.assignments,
             unassigned=unassigned,
             additions=scope.additions,
+            clips=scope.clips,
             phase=scope.phase.name if scope.phase else None,
             lasting=(outside or held).frozen,
         )

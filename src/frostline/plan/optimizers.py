@@ -1,48 +1,56 @@
 """Optimizers as values, with no state: which `torch.optim` rule to use, with which arguments."""
 
+import inspect
 import math
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Real
 from typing import Any, ClassVar
 
 import torch
 
 from frostline.errors import PlanError
+from frostline.plan import arguments, methods
 from frostline.plan.schedules import Schedule
 from frostline.plan.selectors import Selector, as_selector
+
+_OURS = ("lr", "weight_decay", "decay_on", "decoupled_weight_decay", "l1", "l1_on", "master")
 
 
 @dataclass(frozen=True, repr=False)
 class Optimizer:
     """`lr` is a number, or a function of the count of completed updates.
 
-    `weight_decay` reaches tensors of role `weight`, unless `decay_on` selects others.
+    `weight_decay` and the `l1` penalty reach tensors of role `weight`, unless `decay_on` and
+    `l1_on` select others. With `master`, a half-precision parameter is updated in a float32 copy.
     """
-
-    implementation: ClassVar[type[torch.optim.Optimizer]]
 
     lr: float | Schedule = 1e-3
     _: KW_ONLY
     weight_decay: float = 0.0
     decay_on: Selector | str | None = None
-    maximize: bool = False
-    foreach: bool | None = None
-    fused: bool | None = None
+    decoupled_weight_decay: bool = False
+    l1: float = 0.0
+    l1_on: Selector | str | None = None
+    master: bool = True
 
     def __post_init__(self) -> None:
         if not callable(self.lr):
             self._require("lr", self.lr)
-        self._require("weight_decay", self.weight_decay)
-        if self.decay_on is not None:
-            as_selector(self.decay_on)
+        self._require_each("weight_decay", "l1")
+        for selector in (self.decay_on, self.l1_on):
+            if selector is not None:
+                as_selector(selector)
 
     def __repr__(self) -> str:
-        shown = (
-            f"{field.name}={value!r}"
-            for field in fields(self)
-            if (value := getattr(self, field.name)) != field.default or field.name == "lr"
-        )
-        return f"{type(self).__name__}({', '.join(shown)})"
+        return f"{type(self).__name__}({', '.join(self._settings())})"
+
+    @property
+    def implementation(self) -> type[torch.optim.Optimizer]:
+        raise NotImplementedError
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__
 
     def rate(self, step: int) -> float:
         rate = self.lr(step) if callable(self.lr) else self.lr
@@ -51,8 +59,18 @@ class Optimizer:
 
     def arguments(self) -> dict[str, Any]:
         """What `implementation` is given, apart from the rate and the decay."""
-        ours = ("lr", "weight_decay", "decay_on")
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ours}
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _OURS}
+
+    def _settings(self) -> list[str]:
+        return [
+            f"{f.name}={value!r}"
+            for f in fields(self)
+            if f.repr and ((value := getattr(self, f.name)) != f.default or f.name == "lr")
+        ]
+
+    def _require_each(self, *names: str, below: float = math.inf) -> None:
+        for name in names:
+            self._require(name, getattr(self, name), below)
 
     def _require(self, name: str, value: Any, below: float = math.inf) -> None:
         if not (isinstance(value, Real | torch.Tensor) and 0 <= float(value) < below):
@@ -64,26 +82,45 @@ class Optimizer:
 
 
 @dataclass(frozen=True, repr=False)
-class SGD(Optimizer):
-    """Stochastic gradient descent, with the arguments and numbers of `torch.optim.SGD`."""
+class _Stock(Optimizer):
+    _: KW_ONLY
+    maximize: bool = False
+    foreach: bool | None = None
 
-    implementation = torch.optim.SGD
+
+@dataclass(frozen=True, repr=False)
+class SGD(_Stock):
+    """Stochastic gradient descent, with the arguments and numbers of `torch.optim.SGD`.
+
+    With `rate_inside`, as in Caffe and Caffe2, a change of rate does not reach the momentum that
+    has already built up.
+    """
 
     momentum: float = 0.0
     dampening: float = 0.0
     _: KW_ONLY
     nesterov: bool = False
+    rate_inside: bool = False
+    fused: bool | None = None
+
+    @property
+    def implementation(self) -> type[torch.optim.Optimizer]:
+        return methods.InnerSGD if self.rate_inside else torch.optim.SGD
+
+    def arguments(self) -> dict[str, Any]:
+        return {key: value for key, value in super().arguments().items() if key != "rate_inside"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require("momentum", self.momentum)
-        self._require("dampening", self.dampening)
+        self._require_each("momentum", "dampening")
+        if self.rate_inside and self.dampening:
+            raise PlanError("SGD: rate_inside=True has no dampening. Leave one of them out.")
         if self.nesterov and (not self.momentum or self.dampening):
             raise PlanError("SGD: nesterov=True needs a momentum above 0 and no dampening.")
 
 
 @dataclass(frozen=True, repr=False)
-class Adam(Optimizer):
+class Adam(_Stock):
     """Adam, with the arguments and numbers of `torch.optim.Adam`."""
 
     implementation: ClassVar[type[torch.optim.Optimizer]] = torch.optim.Adam
@@ -92,6 +129,7 @@ class Adam(Optimizer):
     eps: float = 1e-8
     _: KW_ONLY
     amsgrad: bool = False
+    fused: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -110,3 +148,121 @@ class AdamW(Adam):
 
     _: KW_ONLY
     weight_decay: float = 0.01
+
+
+@dataclass(frozen=True, repr=False)
+class RMSProp(_Stock):
+    """With the arguments and numbers of `torch.optim.RMSprop`."""
+
+    implementation = torch.optim.RMSprop
+
+    lr: float | Schedule = 1e-2
+    alpha: float = 0.99
+    eps: float = 1e-8
+    _: KW_ONLY
+    momentum: float = 0.0
+    centered: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_each("eps", "momentum")
+        self._require_each("alpha", below=1)
+
+
+@dataclass(frozen=True, repr=False)
+class AdaGrad(_Stock):
+    """With the arguments and numbers of `torch.optim.Adagrad`."""
+
+    implementation = torch.optim.Adagrad
+
+    lr: float | Schedule = 1e-2
+    lr_decay: float = 0.0
+    _: KW_ONLY
+    initial_accumulator_value: float = 0.0
+    eps: float = 1e-10
+    fused: bool | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_each("lr_decay", "initial_accumulator_value", "eps")
+
+
+@dataclass(frozen=True, repr=False)
+class AdaDelta(_Stock):
+    """With the arguments and numbers of `torch.optim.Adadelta`."""
+
+    implementation = torch.optim.Adadelta
+
+    lr: float | Schedule = 1.0
+    rho: float = 0.9
+    eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_each("eps")
+        self._require_each("rho", below=1)
+
+
+@dataclass(frozen=True, repr=False)
+class YellowFin(Optimizer):
+    """SGD in which each tensor tunes its own rate and momentum, from `lr` and `momentum` on."""
+
+    implementation = methods.YellowFinTuner
+
+    lr: float | Schedule = 0.1
+    momentum: float = 0.0
+    _: KW_ONLY
+    beta: float = 0.999
+    window: int = 20
+    zero_debias: bool = True
+    eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if callable(self.lr):
+            raise PlanError("YellowFin tunes its own rate. Give lr as a number, to start from.")
+        self._require_each("momentum", "beta", below=1)
+        self._require_each("eps")
+        arguments.count("YellowFin", "window", self.window, least=1)
+
+
+@dataclass(frozen=True, repr=False, init=False)
+class Torch(Optimizer):
+    """Any subclass of `torch.optim.Optimizer`, with its own arguments as further keywords."""
+
+    method: Any = field(default=None, repr=False)
+    keywords: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def __init__(
+        self, method: type[torch.optim.Optimizer], lr: float | Schedule, **keywords: Any
+    ) -> None:
+        if not (isinstance(method, type) and issubclass(method, torch.optim.Optimizer)):
+            raise PlanError(
+                f"Torch takes a class, as in fl.Torch(torch.optim.NAdam, lr=0.002); got {method!r}."
+            )
+        closure = inspect.signature(method.step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise PlanError(
+                f"{method.__name__} needs to compute the loss again within a step, which an "
+                "Engine cannot do. Choose another optimizer."
+            )
+        usual = inspect.signature(method).parameters.get("weight_decay")
+        if usual is not None and isinstance(usual.default, Real):
+            keywords.setdefault("weight_decay", usual.default)
+        ours = {key: keywords.pop(key) for key in _OURS if key in keywords}
+        vars(self).update(method=method, keywords=keywords)
+        super().__init__(lr, **ours)
+
+    @property
+    def implementation(self) -> type[torch.optim.Optimizer]:
+        return self.method
+
+    @property
+    def kind(self) -> str:
+        return self.method.__name__
+
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.keywords)
+
+    def _settings(self) -> list[str]:
+        return [self.kind, *super()._settings(), *(f"{k}={v!r}" for k, v in self.keywords.items())]

@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterable
 
 from frostline.errors import PlanError, nearest
 from frostline.plan.inventory import Inventory, lineage, parent_of
-from frostline.plan.rules import OnThaw, Rule, Rules, flatten
+from frostline.plan.rules import Rules, flatten
 from frostline.plan.selectors import Selector, any_of, as_selector
+from frostline.plan.updating import WholeRun
 
 
 def require_phase(name: object, known: Collection[str]) -> None:
@@ -15,7 +16,7 @@ def require_phase(name: object, known: Collection[str]) -> None:
         raise PlanError(f"There is no phase {name!r}. {remedy}")
 
 
-class Phase(Rule):
+class Phase(WholeRun):
     """Inside `with engine.phase(name):`, all but `train` is frozen, and `rules` apply too.
 
     An `Optimize` among them gives the phase an optimizer, and state, of its own.
@@ -32,7 +33,7 @@ class Phase(Rule):
         if not self.train:
             raise PlanError(f'Phase "{name}" has nothing to train. Give train= a selector.')
         for rule in self.rules:
-            if isinstance(rule, Phase | OnThaw):
+            if isinstance(rule, WholeRun):
                 raise PlanError(
                     f'Phase "{name}" cannot hold {rule!r}. Put that among the Engine\'s own rules.'
                 )

@@ -1,9 +1,10 @@
-"""Ready-made schedules. Each gives plain `Freeze` rules."""
+"""Ready-made schedules. Each gives plain rules."""
 
 from frostline.errors import PlanError
 from frostline.plan import arguments
 from frostline.plan.rules import Freeze
 from frostline.plan.selectors import Selector, any_of, role
+from frostline.plan.updating import Multiply
 
 
 def thaw_top_down(*stages: Selector | str, every: int) -> list[Freeze]:
@@ -17,6 +18,14 @@ def freeze_bottom_up(*stages: Selector | str, every: int) -> list[Freeze]:
     """Freeze one more of the `stages`, given from the input up, each `every` updates."""
     _check("freeze_bottom_up", stages, every)
     return [Freeze(stage, since=n * every) for n, stage in enumerate(stages, 1)]
+
+
+def layerwise_decay(*stages: Selector | str, factor: float) -> list[Multiply]:
+    """Of the `stages`, given from the input up, the last trains at `factor` times its rate, the
+    one before it at `factor ** 2` times, and so on."""
+    _check("layerwise_decay", stages, 1)
+    arguments.amount("layerwise_decay", "factor", factor, may_be_zero=False)
+    return [Multiply(stage, lr=factor ** (len(stages) - n)) for n, stage in enumerate(stages)]
 
 
 def only_norms(*also: Selector | str) -> list[Freeze]:
@@ -36,4 +45,4 @@ def _all_but(*trained: Selector | str) -> list[Freeze]:
 def _check(owner: str, stages: tuple[Selector | str, ...], every: int) -> None:
     arguments.count(owner, "every", every, least=1)
     if not stages:
-        raise PlanError(f'{owner} needs stages, as in {owner}("layer1", "layer2", every=100).')
+        raise PlanError(f'{owner} needs stages, as in {owner}("layer1", "layer2", ...).')

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from frostline.errors import PlanError
-from frostline.plan import arguments
 from frostline.plan.arguments import is_count
 from frostline.plan.inventory import Catalog
 from frostline.plan.optimizers import Optimizer
@@ -118,28 +117,11 @@ class Optimize(Rule):
     def __init__(self, selector: Selector | str, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise PlanError(
-                "Optimize takes one selector and one of fl.SGD(...), fl.Adam(...) or "
-                f"fl.AdamW(...), got a {type(optimizer).__name__}."
+                "Optimize takes one selector and one of fl.SGD(...), fl.Adam(...) and the like, or "
+                f"fl.Torch(a torch.optim class, lr=...); got a {type(optimizer).__name__}."
             )
         self.selector = as_selector(selector)
         self.optimizer = optimizer
 
     def __repr__(self) -> str:
         return f"Optimize({self.selector!r}, {self.optimizer!r})"
-
-
-class OnThaw(Rule):
-    """What happens at the first update of these parameters after they have been frozen.
-
-    `reset` forgets their optimizer state. Their rate then climbs linearly for `warmup_steps`
-    updates. Being left out by a phase, or skipped, does not count as having been frozen.
-    """
-
-    def __init__(
-        self, selector: Selector | str, *, reset: bool = False, warmup_steps: int = 0
-    ) -> None:
-        self.selector, self.reset = as_selector(selector), reset
-        self.warmup_steps = arguments.count("OnThaw", "warmup_steps", warmup_steps)
-
-    def __repr__(self) -> str:
-        return call_text(self, self.selector, reset=False, warmup_steps=0)

@@ -1,6 +1,7 @@
 """Learning rates as pure functions of the step: comparable, printable, with nothing to restore."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -45,14 +46,43 @@ class MultiStep:
 
 @dataclass(frozen=True)
 class Poly:
-    """`base * (1 - step / length) ** power`, held at its end."""
+    """`base * (1 - step / length) ** power`, `held` at its end. If not, it goes on below zero, or
+    is NaN where the power has no real value."""
 
     base: float
     power: float
     length: int
+    held: bool = True
 
     def __call__(self, step: int) -> float:
-        return self.base * max(0.0, 1 - step / self.length) ** self.power
+        left = 1 - step / self.length
+        value = (max(0.0, left) if self.held else left) ** self.power
+        return math.nan if isinstance(value, complex) else self.base * value
+
+
+@dataclass(frozen=True)
+class Inverse:
+    """`base * (1 + gamma * step) ** -power`."""
+
+    base: float
+    gamma: float
+    power: float
+
+    def __call__(self, step: int) -> float:
+        return self.base * (1 + self.gamma * step) ** -self.power
+
+
+@dataclass(frozen=True)
+class Cosine:
+    """Half a cosine from `base` to `end` in `length` steps, held there."""
+
+    base: float
+    end: float
+    length: float
+
+    def __call__(self, step: float) -> float:
+        done = min(1, step / self.length)
+        return self.end + (self.base - self.end) * (1 + math.cos(math.pi * done)) / 2
 
 
 @dataclass(frozen=True)
@@ -69,34 +99,70 @@ class Sigmoid:
 
 @dataclass(frozen=True)
 class Restarts:
-    """Half cosines from `base` down to `floor`, each `growth` times as long as the one before."""
+    """Half cosines from `base` down to `floor`, each `growth` times as long as the one before and
+    `shrink` times as high. The step between two is the last of the earlier, as in Darknet, or
+    else the first of the later."""
 
     base: float
     floor: float
-    cycle: int
-    growth: int
+    cycle: float
+    growth: float
+    reaches_floor: bool = True
+    shrink: float = 1.0
 
     def __call__(self, step: int) -> float:
-        cycle = self.cycle
-        if self.growth == 1 and step:
-            step = (step - 1) % cycle + 1
-        while step > cycle:
-            step, cycle = step - cycle, cycle * self.growth
-        return self.floor + (self.base - self.floor) * (1 + math.cos(math.pi * step / cycle)) / 2
+        within, cycle, number = float(step), self.cycle, 0
+        if self.growth == 1:
+            number = max(0, int((step - self.reaches_floor) // cycle))
+            within -= number * cycle
+        while within > cycle or (within == cycle and not self.reaches_floor):
+            within, cycle, number = within - cycle, cycle * self.growth, number + 1
+        return self.shrink**number * Cosine(self.base, self.floor, cycle)(within)
+
+
+@dataclass(frozen=True)
+class OneCycle:
+    """A cosine from `start` up to `peak` at step `rise`, then one down to `end` at step `last`."""
+
+    start: float
+    peak: float
+    end: float
+    rise: float
+    last: int
+
+    def __call__(self, step: int) -> float:
+        if step < self.rise:
+            return Cosine(self.start, self.peak, self.rise)(step)
+        return Cosine(self.peak, self.end, self.last - self.rise)(step - self.rise)
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The first of the `parts`, and each further one from its step in `starts`. With `restart`,
+    each counts its own steps from 0."""
+
+    parts: tuple[Schedule, ...]
+    starts: tuple[int, ...]
+    restart: bool = True
+
+    def __call__(self, step: int) -> float:
+        index = bisect_right(self.starts, step)
+        return self.parts[index](step - (self.starts[index - 1] if index and self.restart else 0))
 
 
 @dataclass(frozen=True)
 class WarmUp:
-    """`peak * (step / length) ** power` for `length` steps; then `after`, at the same step."""
+    """From `start` to `peak` as `(step / length) ** power`; then `after`, at the same step."""
 
     peak: float
     length: int
     power: float
     after: Schedule
+    start: float = 0.0
 
     def __call__(self, step: int) -> float:
         if step < self.length:
-            return self.peak * (step / self.length) ** self.power
+            return self.start + (self.peak - self.start) * (step / self.length) ** self.power
         return self.after(step)
 
 

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from frostline.codecs.files import PathLike
 from frostline.codecs.tensor_files import write_safetensors
 from frostline.engine.devices import choose_device
+from frostline.engine.engine import as_module
 from frostline.engine.executor import Inputs
 from frostline.errors import PlanError
 from frostline.plan import arguments
@@ -58,7 +59,7 @@ def fit(
         arguments.count("fit", name, value, least=1)
     if steps is None and epochs is None:
         raise PlanError("fit: say how long to train, with steps= or epochs=.")
-    rules = flatten(rules)
+    model, rules = as_module(model), flatten(rules)
     cycle = _cycle(phases, rules)
     _require_losses(loss, cycle)
     if isinstance(data, Iterator) and (epochs or 1) > 1:
@@ -70,7 +71,7 @@ def fit(
     job = Job(
         model=model,
         rules=rules,
-        batches=_batches(data, steps, epochs, accumulate),
+        batches=_batches(data, epochs, accumulate),
         loss=loss,
         phases=cycle,
         final_name="final.safetensors",
@@ -121,7 +122,7 @@ def _last_step(data: Any, steps: int | None, epochs: int | None, accumulate: int
 
 
 def _batches(
-    data: Iterable[Any], steps: int | None, epochs: int | None, accumulate: int
+    data: Iterable[Any], epochs: int | None, accumulate: int
 ) -> Generator[Batch, None, None]:
     """An epoch's last update may have fewer batches; it never mixes with the next epoch's."""
     made = 0
@@ -140,8 +141,6 @@ def _batches(
             following = None if is_full else next(items, None)
             yield _batch(item, ends_update=following is None)
             made += following is None
-            if made == steps:
-                return
             item = next(items, None) if is_full else following
 
 

@@ -10,13 +10,16 @@ import torch
 
 from frostline import __version__
 from frostline.codecs.files import replacing
+from frostline.codecs.tensor_files import write_safetensors
 from frostline.engine.engine import Engine
 from frostline.errors import FormatError
+from frostline.plan.inventory import Inventory
 from frostline.proof.digests import file_digest
 from frostline.run.job import Job
 
 FORMAT = 1
 RECORD, LEDGER, METRICS, CHECKPOINTS = "run.json", "ledger.jsonl", "metrics.jsonl", "checkpoints"
+AVERAGE = "average.safetensors"
 KEPT_CHECKPOINTS = 2
 
 
@@ -67,6 +70,9 @@ class RunFolder:
         name, steps = self._job.final_name, self._engine.steps
         survey = self._engine._witness.survey(steps)
         self._job.write_final(self.path / name, steps)
+        if self._engine._planner.averages:
+            write_safetensors(self.path / AVERAGE, Inventory(self._engine.averaged()).stored())
+            self._ledger.add("files", steps, {}, {}, files=self._digests(AVERAGE))
         self._ledger.add("end", **survey, files=self._digests(name))
         return self.path / name
 

@@ -28,7 +28,7 @@ class Job:
     model: nn.Module
     rules: Sequence[Rule]
     batches: Generator[Batch, None, None]
-    """The run ends when these do."""
+    """The run ends when these do, or at `last_step`."""
     loss: Loss | Mapping[str, Loss]
     """One, or one for each phase."""
     final_name: str

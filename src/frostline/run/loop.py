@@ -75,7 +75,7 @@ class _Loop:
         """Make one update, if there are batches left."""
         job, engine = self._job, self._engine
         started = time.perf_counter()
-        first = next(self._batches, None)
+        first = None if engine.steps == job.last_step else next(self._batches, None)
         if first is None:
             return False
         waiting = time.perf_counter() - started
@@ -84,12 +84,14 @@ class _Loop:
         with engine.phase(phase) if phase else nullcontext():
             images, later = self._gather(first, loss)
             rate, skipped = engine._main_rate(), engine._clock._skipped
-            engine.step()
+            if not engine.step():
+                return True
         step, seconds = engine.steps, time.perf_counter() - started
         self._reporter.update(step, self.loss, rate, images, seconds)
         if self._folder:
             line = {"step": step, "loss": self.loss, "rate": rate, "images": images}
             times = {"seconds": round(seconds, 4), "waiting": round(waiting + later, 4)}
+            line |= {"loss_scale": engine.loss_scale} if engine._planner.loss_scale else {}
             plan = {key: value for key, value in (("phase", phase), ("skipped", skipped)) if value}
             self._folder.log(line | times | plan)
             if step % job.checkpoint_every == 0:

@@ -87,7 +87,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], list[Entry]]:
             )
     if line := ledger.first_broken_link(entries):
         raise _Damaged(f"{LEDGER} was edited, or has lost lines, at line {line}")
-    vouched = [entry["files"].get(RECORD) for entry in entries if entry["event"] == "files"]
+    vouched = [entry["files"][RECORD] for entry in entries if RECORD in entry.get("files", ())]
     if vouched != [file_digest(folder / RECORD)]:
         raise _Damaged(f"{RECORD} is not the plan that the ledger recorded")
     return record, entries

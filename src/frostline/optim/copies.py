@@ -1,0 +1,49 @@
+"""Wider copies of parameters: masters and moving averages. Each is made at its parameter's first
+update, and changes only with it."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from frostline.plan.rows import Rows
+from frostline.plan.updating import EMA
+
+HALVES = (torch.float16, torch.bfloat16)
+
+
+class Masters:
+    def __init__(self) -> None:
+        self.values: dict[str, Tensor] = {}
+
+    def follow(self, name: str, parameter: Tensor) -> Tensor:
+        """Wherever the parameter is no longer its master's rounding, someone wrote to it."""
+        half = parameter.detach()
+        if name not in self.values:
+            self.values[name] = half.float()
+        master = self.values[name]
+        agrees = master.to(half.dtype).view(torch.int16) == half.view(torch.int16)
+        return torch.where(agrees, master, half.float(), out=master)
+
+
+class Averages:
+    def __init__(self, rules: Mapping[str, EMA]) -> None:
+        self._rules = rules
+        self.values: dict[str, Tensor] = {}
+
+    def before_update(self, name: str, tensor: Tensor, step: int) -> None:
+        if name in self._rules and name not in self.values and step >= self._rules[name].since:
+            wide = torch.promote_types(tensor.dtype, torch.float32)
+            self.values[name] = tensor.detach().to(wide, copy=True)
+
+    def after_update(self, name: str, tensor: Tensor, frozen: Rows | None) -> None:
+        if name not in self.values:
+            return
+        average = self.values[name]
+        kept = None if frozen is None else frozen.read(average)
+        average.lerp_(tensor.detach().to(average.dtype), 1 - self._rules[name].decay)
+        if frozen is not None and kept is not None:
+            frozen.write(average, kept)
+
+    def restore(self, values: Mapping[str, Tensor]) -> None:
+        self.values = {name: value for name, value in values.items() if name in self._rules}

@@ -1,0 +1,84 @@
+"""Update rules that `torch.optim` lacks, in its form."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Method(torch.optim.Optimizer):
+    """One tensor at a time. Weight decay is added to the gradient beforehand."""
+
+    def __init__(self, params: Iterable[Tensor], lr: float = 1e-3, **settings: Any) -> None:
+        super().__init__(params, {"lr": lr, **settings})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for tensor in group["params"]:
+                if tensor.grad is not None:
+                    gradient = (-tensor.grad if group.get("maximize") else tensor.grad).to_dense()
+                    self.update(tensor, gradient, self.state[tensor], group)
+
+    def update(self, p: Tensor, g: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+
+class InnerSGD(Method):
+    """Caffe's and Caffe2's momentum: the buffer holds steps, each at the rate of its own time."""
+
+    def update(self, p: Tensor, g: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+        rate, momentum = group["lr"], group["momentum"]
+        if not momentum:
+            p.add_(g, alpha=-rate)
+            return
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(p)
+        velocity = state["momentum_buffer"].mul_(momentum).add_(g, alpha=rate)
+        p.sub_(velocity.mul(momentum).add_(g, alpha=rate) if group["nesterov"] else velocity)
+
+
+class YellowFinTuner(Method):
+    """YellowFin (Zhang and Mitliagkas, 2017) as Caffe2 has it: each tensor tunes its own rate and
+    momentum, after it has moved. `lr` and `momentum` are where they start."""
+
+    _AVERAGES = ("norm", "square", "low", "high", "distance")
+
+    def update(self, p: Tensor, g: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+        if not state:
+            state.update(momentum_buffer=torch.zeros_like(p), mean=torch.zeros_like(p), window=[])
+            state.update(dict.fromkeys(self._AVERAGES, 0.0), step=0)
+            state.update(rate=group["lr"], momentum=group["momentum"])
+        state["step"] += 1
+        p.sub_(state["momentum_buffer"].mul_(state["momentum"]).add_(g, alpha=state["rate"]))
+        self._tune(g, state, group)
+
+    def _tune(self, g: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+        beta, eps = group["beta"], group["eps"]
+        debias = 1 / (1 - beta ** state["step"]) if group["zero_debias"] else 1
+
+        def average(key: str, value: float) -> float:
+            state[key] = beta * state[key] + (1 - beta) * value
+            return state[key]
+
+        square = max(eps, float(g.double().square().sum()))
+        window = state["window"] = [*state["window"], math.log(square)][-group["window"] :]
+        mean_square = float(state["mean"].lerp_(g, 1 - beta).double().square().sum())
+        low = max(eps, math.exp(debias * average("low", min(window))))
+        high = max(eps, math.exp(debias * average("high", max(window))))
+        variance = max(eps, debias * average("square", square) - debias**2 * mean_square)
+        distance = debias * average("distance", average("norm", square**0.5) / state["square"])
+        if state["step"] > 1:
+            ratio = math.sqrt(high / low)
+            root = _cubic_root((distance * low) ** 2 / (2 * variance))
+            momentum = max(root**2, ((ratio - 1) / (ratio + 1)) ** 2)
+            average("momentum", momentum)
+            average("rate", (1 - math.sqrt(momentum)) ** 2 / low)
+
+
+def _cubic_root(p: float) -> float:
+    """The real x with `p * x == (1 - x) ** 3`."""
+    w = -math.cbrt((p * math.sqrt(1 + 4 / 27 * p) + p) / 2)
+    return 1 + w - p / (3 * w) if w else 1.0

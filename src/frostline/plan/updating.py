@@ -1,0 +1,106 @@
+"""Rules about how an update is made, beside the choice of optimizer."""
+
+import torch
+
+from frostline.errors import PlanError
+from frostline.plan import arguments
+from frostline.plan.rules import Rule, call_text
+from frostline.plan.selectors import Selector, as_selector
+
+
+class Multiply(Rule):
+    """Multiply the rate and the weight decay of these parameters. Several rules compound."""
+
+    def __init__(
+        self, selector: Selector | str, lr: float = 1.0, weight_decay: float = 1.0
+    ) -> None:
+        if lr == 0:
+            raise PlanError("Multiply: a rate of 0 would not stop statistics. Use fl.Freeze.")
+        self.selector = as_selector(selector)
+        self.lr = arguments.amount("Multiply", "lr", lr)
+        self.weight_decay = arguments.amount("Multiply", "weight_decay", weight_decay)
+
+    def __repr__(self) -> str:
+        return call_text(self, self.selector, lr=1, weight_decay=1)
+
+
+class Clip(Rule):
+    """Limit each element of the selected gradients to `value`, and then their joint L2 `norm`."""
+
+    def __init__(
+        self,
+        selector: Selector | str = "*",
+        *,
+        norm: float | None = None,
+        value: float | None = None,
+    ) -> None:
+        limits = {k: v for k, v in (("norm", norm), ("value", value)) if v is not None}
+        if not limits:
+            raise PlanError("Clip needs a limit, as in Clip(norm=1.0) or Clip(value=0.5).")
+        for name, limit in limits.items():
+            arguments.amount("Clip", name, limit, may_be_zero=False)
+        self.selector, self.norm, self.value = as_selector(selector), norm, value
+
+    def __repr__(self) -> str:
+        return call_text(self, self.selector, norm=None, value=None)
+
+
+class WholeRun(Rule):
+    """A rule that cannot belong to a phase."""
+
+
+class OnThaw(WholeRun):
+    """What happens at the first update of these parameters after they have been frozen.
+
+    `reset` forgets their optimizer state. Their rate then climbs linearly for `warmup_steps`
+    updates. Being left out by a phase, or skipped, does not count as having been frozen.
+    """
+
+    def __init__(
+        self, selector: Selector | str, *, reset: bool = False, warmup_steps: int = 0
+    ) -> None:
+        self.selector, self.reset = as_selector(selector), reset
+        self.warmup_steps = arguments.count("OnThaw", "warmup_steps", warmup_steps)
+
+    def __repr__(self) -> str:
+        return call_text(self, self.selector, reset=False, warmup_steps=0)
+
+
+class EMA(WholeRun):
+    """Keep a moving average of these parameters, for `engine.averaged()`. It starts from their
+    values after `since` updates."""
+
+    def __init__(
+        self, selector: Selector | str = "*", *, decay: float = 0.999, since: int = 0
+    ) -> None:
+        self.selector = as_selector(selector)
+        self.decay = arguments.fraction("EMA", "decay", decay)
+        self.since = arguments.count("EMA", "since", since)
+
+    def __repr__(self) -> str:
+        return call_text(self, self.selector, decay=None, since=0)
+
+
+class Autocast(WholeRun):
+    """Run forward passes under `torch.autocast`. With float16, the loss is scaled too."""
+
+    def __init__(self, dtype: torch.dtype | str) -> None:
+        known = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+        if dtype not in (*known, *known.values()):
+            raise PlanError(f"Autocast takes torch.bfloat16 or torch.float16, got {dtype!r}.")
+        self.dtype = known[dtype] if isinstance(dtype, str) else dtype
+
+    def __repr__(self) -> str:
+        return call_text(self, self.dtype)
+
+
+class LossScale(WholeRun):
+    """Multiply the loss so that float16 gradients do not vanish. The factor is halved at each
+    overflow, and doubled after `growth_interval` updates without one."""
+
+    def __init__(self, initial: float = 2.0**16, growth_interval: int = 2000) -> None:
+        self.initial = arguments.amount("LossScale", "initial", initial, may_be_zero=False)
+        self.growth_interval = arguments.count("LossScale", "growth_interval", growth_interval, 1)
+
+    def __repr__(self) -> str:
+        return call_text(self, initial=2.0**16, growth_interval=2000)
