@@ -322,3 +322,22 @@ def test_explain_shows_the_phases():
     assert rows["g.0"][1:3] == ["frozen", "[1]"]
     assert '[1] Phase("d")' in text
     assert json.loads(json.dumps(text.data))["phase"] == "d"
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_losses_keep_their_phases_when_backward_comes_afterwards(together):
+    one = fl.Phase("one", ["trunk", "head1"], fl.Freeze("head1.2", rows=[0]))
+    own = [fl.Optimize("head2", fl.Adam(1e-3)), fl.Freeze("head2.0", stats="adapt")]
+    rules, (x, y) = [TRAIN_ALL, one, fl.Phase("two", "head2", own)], batches(1)[0]
+    inside = fl.Engine(TwoHeads(), rules)
+    after, losses = fl.Engine(copy.deepcopy(inside.model), rules), []
+    for phase in ("one", "two"):
+        learn(inside, phase, (x, y))
+        with after.phase(phase):
+            losses.append(F.cross_entropy(after(x)[phase == "two"], y))
+    for loss in [sum(losses) / 2] if together else losses:
+        after.backward(loss)
+    inside.step()
+    after.step()
+    assert state(after.model) == state(inside.model)
+    assert after.model.head2[0].num_batches_tracked == 1

@@ -79,7 +79,7 @@ def test_other_switches_are_refused(when):
         fl.Freeze("body", when=when)
 
 
-def test_when_is_not_asked_about_a_step_that_never_comes():
+def test_when_needs_no_answer_for_a_step_that_never_comes():
     rule = fl.Freeze("stem", when=[True, False].__getitem__)
     engine = fl.Engine(net(), [TRAIN_ALL, rule, fl.Phase("all", "*")])
     for batch in batches(2):
@@ -170,3 +170,26 @@ def test_what_lies_behind_a_stopped_gradient_is_not_touched():
     before = state(model)
     train(fl.Engine(model, [TRAIN_ALL, fl.StopGradient("body")]), batches(2))
     assert {name.partition(".")[0] for name in changed(model, before)} == {"body", "neck", "head"}
+
+
+def test_when_also_governs_a_model_that_is_called_directly():
+    model = net()
+    engine = fl.Engine(model, [TRAIN_ALL, fl.Freeze("stem", when=lambda step: step % 2 == 0)])
+    for step in range(4):
+        before = state(model.stem)
+        engine.backward(F.cross_entropy(model(X), Y))
+        engine.step()
+        assert (state(model.stem) == before) == (step % 2 == 0)
+
+
+def test_rows_thaw_at_the_next_forward_pass_too():
+    model = net()
+    engine, row = (
+        fl.Engine(model, [TRAIN_ALL, fl.Freeze("head", rows=[0])]),
+        model.head.bias[0].item(),
+    )
+    loss = F.cross_entropy(engine(X), Y)
+    engine.unfreeze("head")
+    engine.backward(loss)
+    engine.step()
+    assert model.head.bias[0] == row

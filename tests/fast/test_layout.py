@@ -23,7 +23,7 @@ class Doubling(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return grad * 2
+        return grad.view(-1).view(grad.shape) * 2
 
 
 def through_a_view(model, y):
@@ -96,6 +96,18 @@ def test_values_strides_and_gradients_are_plain_pytorchs(use):
     for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
         if theirs.grad is not None:
             assert_near(ours.grad, theirs.grad, within=1e-3)
+
+
+def test_gradients_that_the_user_asks_for_are_row_major_and_can_be_differentiated():
+    model, x = Model(lambda model, y: kept_for_later(model, y) + y), X.clone().requires_grad_()
+    twin, found = copy.deepcopy(model), []
+    for run, one in ((fl.Engine(model, [TRAIN_ALL]), model), (twin, twin)):
+        loss = run(x).sin().mean()
+        assert torch.autograd.grad(loss, one.kept, retain_graph=True)[0].is_contiguous()
+        gradients = torch.autograd.grad(loss, (x, one.second.weight), create_graph=True)
+        sum(gradient.view(-1).norm() for gradient in gradients).backward()
+        found.append(one.first[0].weight.grad)
+    assert_near(*found, within=1e-3)
 
 
 @pytest.mark.parametrize("per_sample", [False, True])

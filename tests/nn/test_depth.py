@@ -89,6 +89,14 @@ class Parallel(Transformer):
         return x + self.drop(self.attention(y, y, y)[0]) + self.mlp(self.norm2(x))
 
 
+class Reshaping(Transformer):
+    def forward(self, x):
+        count, length, width = x.shape
+        x = x + self.drop(self.norm1(x).view(count * length, width)).view(count, length, width)
+        x = x + self.mlp(self.norm2(x).view(count, -1, width))
+        return x.view(count, length * width)
+
+
 class Join(nn.Module):
     def __init__(self):
         super().__init__()
@@ -214,6 +222,16 @@ def test_by_sample_with_a_second_input_keeps_the_same_samples():
         outputs.append(engine(x, **more))
     torch.testing.assert_close(*outputs)
     assert 0 < (outputs[0] == x).flatten(1).all(1).sum() < 16
+
+
+def test_by_sample_a_block_may_read_its_own_shape():
+    layer = Reshaping()
+    calls = spy(layer.norm1), spy(layer.norm2)
+    output = fl.Engine(layer, [TRAIN_ALL, fl.StochasticDepth("*", 0.5, True)])(
+        torch.randn(16, 5, 8)
+    )
+    assert output.shape == (16, 40)
+    assert all(0 < len(seen) < 16 for (seen,) in calls)
 
 
 def resnet():
@@ -344,6 +362,8 @@ def test_other_mistakes_are_refused():
     for selector in ("0", "3", "2", fl.role("bias")):
         with pytest.raises(ValueError, match=r"no residual branch|only tensors"):
             fl.Engine(resnet(), [TRAIN_ALL, fl.StochasticDepth(selector)])
+    with pytest.raises(ValueError, match="DataParallel"):
+        fl.Engine(nn.DataParallel(resnet()), [TRAIN_ALL, fl.StochasticDepth("module.1")])
     with pytest.raises(ValueError, match="survival must be"):
         fl.StochasticDepth("1", survival=-0.5)
     with pytest.raises(ValueError, match="batch_first=False"):
@@ -396,6 +416,16 @@ def test_darknet_shortcuts_that_add_sample_or_project(per_sample, side, tmp_path
         engine.step()
     assert skipped >= {1, 2}
     assert engine.eval()(x).equal(model.blobs(x)["11"])
+
+
+def test_a_darknet_trunk_that_a_phase_freezes_drops_nothing(tmp_path):
+    (tmp_path / "net.cfg").write_text("\n".join([*SHORTCUTS, conv(2)]).replace(" ", "\n"))
+    model, x = fl.load(tmp_path / "net.cfg"), torch.randn(2, 3, 8, 8)
+    want = model(x)
+    engine = fl.Engine(model, [TRAIN_ALL, fl.StochasticDepth("*", 0.0), fl.Phase("head", "12")])
+    with engine.phase("head"):
+        torch.testing.assert_close(engine(x), want)
+        assert not engine.explain().data["branches"]
 
 
 def test_nested_sums_in_a_graph():

@@ -175,6 +175,14 @@ def test_masks_follow_seed_step_use_and_position_alone():
     assert not torch.equal(masks([8], steps=30)[0], masks([8], steps=31)[0])
 
 
+def test_running_a_copy_does_not_move_the_originals_masks():
+    model, x = Masked(), torch.randn(2, 3, 8, 8)
+    want = fl.Engine(model, [TRAIN_ALL], steps=9)(x)
+    engine = fl.Engine(model, [TRAIN_ALL], steps=9)
+    copy.deepcopy(model)(x)
+    assert torch.equal(engine(x), want)
+
+
 def test_copies_read_the_same_clock():
     model = Masked()
     engine = fl.Engine(model, [TRAIN_ALL])

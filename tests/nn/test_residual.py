@@ -152,3 +152,34 @@ def test_a_resumed_run_draws_the_same(tmp_path):
 def test_bad_arguments_are_refused(options):
     with pytest.raises(fl.FrostlineError):
         fl.Residual(nn.Linear(2, 2), **options)
+
+
+def test_dropping_excuses_only_a_loss_that_it_left_with_nothing_to_train():
+    dropped = fl.Residual(nn.Linear(2, 2), survival=0.0)
+    engine, x = fl.Engine(nn.Sequential(dropped, nn.Linear(2, 2)), [TRAIN_ALL]), torch.ones(1, 2)
+    with pytest.raises(fl.FrostlineError, match="nothing to train"):
+        engine.backward(engine(x).sum().detach())
+    engine = fl.Engine(dropped, [TRAIN_ALL])
+    for loss in [engine(x).sum(), engine(x).sum()]:
+        engine.backward(loss)
+    assert engine.step()
+
+
+class Opening(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.relu, self.rest = nn.ReLU(True), nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+
+    def forward(self, x):
+        return checkpoint(self.rest, self.relu(x), use_reentrant=False)
+
+
+def test_a_custom_branch_may_write_in_place_and_recompute_one_kept_sample():
+    layer, x = fl.Residual(Opening(), survival=0.3, per_sample=True), torch.randn(4, 3)
+    assert torch.equal(layer.eval()(x.clone()), x + layer.branch.rest(x.relu()))
+    engine, calls = fl.Engine(layer, [TRAIN_ALL]), spy(layer.branch)
+    for _ in range(10):
+        engine.backward(engine(x).square().sum())
+        engine.step()
+    assert 1 in map(len, calls)
+    assert not layer.branch.rest[1]._forward_hooks

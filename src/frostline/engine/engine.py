@@ -82,7 +82,7 @@ class Engine:
         self._witness = Witness(self._executor, planner.certain(steps), probe, steps)
         self._last_inputs = None if probe is None else outline(probe)
         self._precision = Precision(inventory, planner.autocast)
-        self._update = Update(inventory)
+        self._update = Update(inventory, self._executor.plan)
         self._phase: str | None = None
         self._closed = False
         warn_of_unstored_statistics(inventory, self._executor.plan)
@@ -121,10 +121,12 @@ class Engine:
         plan = self._executor.plan
         with self._witness.watching(self.steps), ExitStack() as stack:
             if self.training:
-                stack.enter_context(self._update.forward(plan, torch.is_grad_enabled()))
+                stack.enter_context(self._update.forward(plan))
                 if not self._executor.is_compiled:
                     stack.enter_context(self._update.reach.watching(plan))
-            return self._precision.forward(partial(self._executor.forward, inputs))
+            output = self._precision.forward(partial(self._executor.forward, inputs))
+        self._update.note_output(output)
+        return output
 
     def backward(self, loss: Tensor, weight: float = 1) -> None:
         """Add one batch's gradients. The update uses their mean, weighted by `weight`."""
@@ -136,7 +138,8 @@ class Engine:
         if not 0 < weight < math.inf:
             raise TrainingError(f"backward(): weight must be above 0, got {weight!r}.")
         # That all the branches which train were dropped is chance, and no mistake.
-        if not loss.requires_grad and not self._clock._dropped_a_branch:
+        by_chance = self._clock._dropped_a_branch and not self._update.outputs_train
+        if not loss.requires_grad and not by_chance:
             raise TrainingError(
                 f"At step {self.steps} there is nothing to train: the loss depends only on what "
                 "is frozen, or was computed under torch.no_grad(). See engine.explain()."
@@ -144,12 +147,12 @@ class Engine:
         if not self.training:
             warn("backward() was called in evaluation mode. Call engine.train() after evaluating.")
         self._follow_model()
-        plan = self._executor.plan
-        with self._update.backward(plan, float(weight)), self._witness.watching(self.steps):
+        plan, behind = self._executor.plan, self._update.timeline.behind(loss)
+        with self._update.backward(behind, plan, float(weight)), self._witness.watching(self.steps):
             if loss.requires_grad:
                 factor = weight * self._updater.scale.value
                 scaled = loss if factor == 1 else widened(loss) * factor
-                self._executor.backward(scaled, self._update.forward_plan(plan))
+                self._executor.backward(scaled, behind[0] if len(behind) == 1 else plan)
         self._clock._end_batch()
 
     def step(self) -> bool:
@@ -174,9 +177,9 @@ class Engine:
         update.settle()
         self._executor.forget(assignments)
         self._witness.count_update(update.phases, self._clock._skipped)
-        self._update = Update(self._inventory)
+        self._update = Update(self._inventory, self._executor.plan)
         self._clock.step()
-        self._adopt(ask=False)
+        self._adopt(sure=False)
         return True
 
     @contextmanager
@@ -191,7 +194,7 @@ class Engine:
             self._phase = outer
             if not self._closed:
                 self._follow_model()
-                self._adopt(ask=False)
+                self._adopt(sure=False)
 
     def freeze(self, *selectors: Selector | str) -> None:
         """Freeze from now on, whatever the rules say. This update already leaves them out."""
@@ -270,6 +273,7 @@ class Engine:
         self._clock._seed = saved.seed
         self._clock._set(saved.steps)
         self._executor.apply(self._planner.certain(self.steps, self._phase))
+        self._update.timeline.change_to(self._executor.plan)
         self._executor.follow(tensors)
         self._witness.restart("load", self._planner.certain(self.steps), self.steps)
 
@@ -287,7 +291,7 @@ class Engine:
         """Undo all since the last `step()`: gradients, and statistics that moved."""
         self._update.undo()
         self._updater.forget_gradients()
-        self._update = Update(self._inventory)
+        self._update = Update(self._inventory, self._executor.plan)
         self._clock._set(self.steps)
 
     def _write_checkpoint(self, path: Path) -> dict[str, Any]:
@@ -326,11 +330,11 @@ class Engine:
 
     def _catch_up(self) -> None:
         self._follow_model()
-        self._adopt(ask=True)
+        self._adopt(sure=True)
 
-    def _adopt(self, ask: bool) -> None:
+    def _adopt(self, sure: bool) -> None:
         planner, step = self._planner, self.steps
-        plan = planner.decide(step, self._phase, ask=ask)
+        plan = planner.decide(step, self._phase, sure=sure)
         if plan is not self._executor.plan:
             with self._update.changing_to(plan):
                 self._witness.change(plan, planner.certain(step), step, step in planner.edges)
@@ -341,7 +345,7 @@ class Engine:
         manual = {name: on for name, on in self._planner.manual.items() if name not in names}
         manual |= {} if frozen is None else dict.fromkeys(sorted(names), frozen)
         self._planner.override(manual, self.steps)
-        self._adopt(ask=True)
+        self._adopt(sure=True)
 
 
 def as_module(model: Any) -> nn.Module:

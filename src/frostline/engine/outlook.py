@@ -11,6 +11,7 @@ from frostline.engine.witness import Witness
 from frostline.errors import some
 from frostline.nn.clock import Moment
 from frostline.nn.dropblock import DropBlock
+from frostline.nn.graph import Graph
 from frostline.nn.residual import Gate
 from frostline.plan.decision import Planner
 from frostline.plan.inventory import parent_of
@@ -28,8 +29,10 @@ class Outlook:
         """Of the samples and updates in which a module in a branch runs."""
         self.skipped: set[nn.Module] = set()
         """In this update."""
+        resting = {executor.inventory.modules[name] for name in executor.plan.evaluating}
         for site in executor.additions.sites:
-            if site.name in executor.plan.evaluating:
+            is_resting = isinstance(site.module, Graph) and resting.issuperset(site.branches[0])
+            if is_resting or site.name in executor.plan.evaluating:
                 continue
             for gate, members in zip(site.gates, site.branches, strict=True):
                 self._gates.append(gate)
@@ -80,7 +83,7 @@ class Outlook:
         return not gate.is_open(Moment(gate.clock.seed, self._step, gate.name, 0, ()))
 
     def _phase(self, name: str) -> dict[str, Any]:
-        plan = self._planner.decide(self._step, name, ask=False)
+        plan = self._planner.decide(self._step, name, sure=False)
         live = {
             n: p for n, p in self._executor.inventory.parameters.items() if n not in plan.frozen
         }

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from frostline.nn.attachments import Attachments
 from frostline.plan.decision import Plan
-from frostline.plan.inventory import Inventory, lineage, parent_of
+from frostline.plan.inventory import Inventory, join, lineage, parent_of
 
 
 class Reach:
@@ -33,7 +33,7 @@ class Reach:
     @contextmanager
     def watching(self, plan: Plan) -> Iterator[None]:
         """Around a forward pass."""
-        blind = (name for name, module in self._owners(plan).items() if not _trains(module))
+        blind = (name for name, m in self._owners(plan).items() if not _training(name, m, plan))
         hooks = Attachments()
         for module in {self._inventory.modules[n] for name in blind for n in lineage(name)}:
             if not isinstance(module, torch.jit.ScriptModule):
@@ -43,25 +43,23 @@ class Reach:
         finally:
             hooks.remove()
 
-    def note(self, plan: Plan) -> None:
-        """After a backward pass."""
+    def note(self, plan: Plan, current: Plan) -> None:
+        """After a backward pass through what was computed under `plan`."""
         modules = self._inventory.modules
-        for name, module in self._owners(plan).items():
-            if name and _trains(module):
-                reached = any(
-                    p is not None and p.grad is not None for p in module._parameters.values()
-                )
+        for name, module in self._owners(plan, current).items():
+            if name and (parameters := _training(name, module, plan, current)):
+                reached = any(parameter.grad is not None for parameter in parameters)
             else:
                 verdicts = (self._watched.get(modules[outer]) for outer in lineage(name))
                 reached = next((verdict for verdict in verdicts if verdict is not None), True)
             if reached:
                 self._reached.add(module)
 
-    def _owners(self, plan: Plan) -> dict[str, nn.Module]:
+    def _owners(self, *plans: Plan) -> dict[str, nn.Module]:
         return {
             parent_of(name): slot.module
             for name, slot in self._inventory.slots.items()
-            if not slot.is_parameter and name not in plan.frozen
+            if not slot.is_parameter and all(name not in plan.frozen for plan in plans)
         }
 
     def _watch(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -78,5 +76,9 @@ def _arrive(watched: dict[nn.Module, bool], module: nn.Module, gradient: Tensor)
     watched[module] = True
 
 
-def _trains(module: nn.Module) -> bool:
-    return any(p is not None and p.requires_grad for p in module._parameters.values())
+def _training(name: str, module: nn.Module, *plans: Plan) -> list[nn.Parameter]:
+    return [
+        parameter
+        for key, parameter in module._parameters.items()
+        if parameter is not None and all(join(name, key) not in plan.frozen for plan in plans)
+    ]

@@ -4,13 +4,16 @@ A freeze drops a tensor's gradient and puts its buffers back. A phase only sets 
 it lasts, so that several phases can add to one update.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from frostline.engine.guard import Copy
 from frostline.engine.reach import Reach
+from frostline.engine.timeline import Timeline
 from frostline.errors import TrainingError, some, warn
 from frostline.optim.partial import clear_gradient
 from frostline.plan.assignment import Assignment
@@ -21,55 +24,65 @@ from frostline.plan.updating import Clip
 
 
 class Update:
-    def __init__(self, inventory: Inventory) -> None:
+    def __init__(self, inventory: Inventory, plan: Plan) -> None:
         self._inventory = inventory
+        self.timeline = Timeline(plan)
+        self.outputs_train: bool | None = None
+        """Whether every output so far has needed a gradient."""
         self.weight = 0.0
         self.phases: set[str] = set()
         self.reach = Reach(inventory)
         self._earned: dict[str, Plan] = {}
         """For each parameter with a gradient, the plan that it came under."""
-        self._forwards: set[Plan] = set()
+        self._rows: dict[str, Rows] = {}
+        """Those that were frozen when a gradient was computed."""
         self._before: dict[str, Copy] = {}
         self._traces: dict[str, object] = {}
         self._gradients_aside: dict[str, Tensor] = {}
         self._buffers_aside: dict[str, Copy] = {}
 
     @contextmanager
-    def forward(self, plan: Plan, with_gradients: bool) -> Iterator[None]:
+    def forward(self, plan: Plan) -> Iterator[None]:
         """Around a forward pass in training mode."""
         self._follow_writes()
         for name, slot in self._inventory.slots.items():
             if not slot.is_parameter and name not in plan.frozen and name not in self._before:
                 self._before[name] = Copy.of(slot)
-        if with_gradients:
-            self._forwards.add(plan)
         try:
             yield
         finally:
             self._note_traces()
 
-    def forward_plan(self, current: Plan) -> Plan:
-        """The plan that the coming loss was computed under, as far as that is known."""
-        return next(iter(self._forwards)) if len(self._forwards) == 1 else current
+    def note_output(self, output: object) -> None:
+        if torch.is_grad_enabled() and self.outputs_train is not False:
+            tensors = (leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+            self.outputs_train = all(t.requires_grad for t in tensors if t.is_floating_point())
 
     @contextmanager
-    def backward(self, current: Plan, weight: float) -> Iterator[None]:
-        """Around a backward pass. One outside all phases belongs to that of its forward pass."""
-        made_under = self.forward_plan(current)
-        plan = made_under if current.phase is None and made_under.phase else current
-        self._require_fit(plan)
+    def backward(self, behind: Sequence[Plan], current: Plan, weight: float) -> Iterator[None]:
+        """Around a backward pass through what was computed under the plans `behind` it. One
+        outside all phases belongs to the phases of its forward passes."""
+        owners = {old: old if current.phase is None and old.phase else current for old in behind}
+        claims = {
+            name: found
+            for name in self._inventory.parameters
+            if name not in current.frozen
+            if (found := [owner for old, owner in owners.items() if name not in old.frozen])
+        }
+        self._require_fit(claims)
         self._follow_writes()
         yield
         self._note_traces()
-        self._forwards.clear()
         self.weight += weight
-        self.phases |= {plan.phase} if plan.phase else set()
-        for name, tensor in self._inventory.parameters.items():
-            if tensor.grad is not None and name not in plan.frozen:
-                self._earned.setdefault(name, plan)
-                if name in plan.parts:
-                    clear_gradient(tensor, plan.parts[name].rows)
-        self.reach.note(current)
+        self.phases |= {owner.phase for owner in owners.values() if owner.phase}
+        for name, (owner, *_) in claims.items():
+            if (tensor := self._inventory.parameters[name]).grad is not None:
+                self._earned.setdefault(name, owner)
+                for part in filter(None, (plan.parts.get(name) for plan in (*behind, current))):
+                    self._rows[name] = part.rows | self._rows.get(name, part.rows)
+                    clear_gradient(tensor, part.rows)
+        for plan in behind:
+            self.reach.note(plan, current)
 
     @contextmanager
     def changing_to(self, plan: Plan) -> Iterator[None]:
@@ -82,10 +95,17 @@ class Update:
         self._buffers_aside |= {name: Copy.of(slots[name]) for name in stopped}
         for name in stopped:
             self._before[name].put_back()
-        for table in (self._earned, self._gradients_aside, self._before, self._buffers_aside):
+        for table in (
+            self._earned,
+            self._rows,
+            self._gradients_aside,
+            self._before,
+            self._buffers_aside,
+        ):
             for name in [name for name in table if name in plan.lasting]:
                 del table[name]
         yield
+        self.timeline.change_to(plan)
         for name in self._gradients_aside.keys() - plan.frozen.keys():
             parameters[name].grad = self._gradients_aside.pop(name)
         for name in self._buffers_aside.keys() - plan.frozen.keys():
@@ -104,10 +124,7 @@ class Update:
     def frozen_rows(self, plan: Plan) -> dict[str, Rows]:
         """Those frozen now, or when the gradient was computed."""
         rows = {name: part.rows for name, part in plan.parts.items()}
-        for name, earlier in self._earned.items():
-            if (part := earlier.parts.get(name)) and part.rows != rows.get(name):
-                rows[name] = part.rows | rows.get(name, part.rows)
-        return rows
+        return rows | {name: old | rows.get(name, old) for name, old in self._rows.items()}
 
     def clips(self, plan: Plan) -> dict[Clip, Container[str]]:
         """Those of every phase that has a gradient in this update."""
@@ -132,16 +149,16 @@ class Update:
         self.reach = Reach(self._inventory)
         self.settle()
 
-    def _require_fit(self, plan: Plan) -> None:
-        if plan.unassigned:
-            raise TrainingError(
-                f"Outside a phase, {some(plan.unassigned)} would train with no optimizer. Call "
-                "backward() inside `with engine.phase(name):`, or add an fl.Optimize for this."
-            )
-        for name, earlier in self._earned.items():
-            if earlier.phase != plan.phase and name not in plan.frozen:
-                ways = [(p.assignments.get(name), p.parts.get(name)) for p in (earlier, plan)]
-                if ways[0] != ways[1]:
+    def _require_fit(self, claims: dict[str, list[Plan]]) -> None:
+        for name, owners in claims.items():
+            first = self._earned.get(name, owners[0])
+            for plan in owners:
+                if plan.unassigned:
+                    raise TrainingError(
+                        f"Outside a phase, {some(plan.unassigned)} would train with no optimizer. "
+                        "Compute the loss inside `with engine.phase(name):`, or add an fl.Optimize."
+                    )
+                if plan.phase != first.phase and _way(plan, name) != _way(first, name):
                     raise TrainingError(
                         f"{name} already has a gradient from another phase, which gives it another "
                         "optimizer or other frozen rows. Call step() before changing the phase."
@@ -157,3 +174,8 @@ class Update:
 
     def _note_traces(self) -> None:
         self._traces = {name: trace_of(copy.slot.tensor) for name, copy in self._before.items()}
+
+
+def _way(plan: Plan, name: str) -> object:
+    part = plan.parts.get(name)
+    return plan.assignments.get(name), part and part.rows

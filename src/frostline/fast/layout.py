@@ -52,14 +52,18 @@ class Layouts:
             if (known := self._turned.get(id(tensor))) and known() is tensor:
                 turned.append(tensor)
             elif passes_on:
-                passes_on = _is_row_major(tensor)
+                # One that we did not turn would get a channels-last gradient.
+                is_image = tensor.ndim == 4 and tensor.requires_grad
+                passes_on = _is_row_major(tensor) and (is_conv or not is_image)
         starts = not turned and is_conv and self._may_turn and _gains(args)
-        passes_on = passes_on and (starts or bool(turned)) and trainable.is_unobserved()
+        goes_on = bool(turned) and (not is_conv or (len(args) > 1 and turned[0] is args[0]))
+        passes_on = passes_on and (starts or goes_on) and trainable.is_unobserved()
         if not passes_on:
             for tensor in turned:
                 self._turn_back(tensor)
-        elif starts:
-            args = args[0].contiguous(memory_format=CHANNELS_LAST), *args[1:]
+        elif is_conv:
+            x = _shielded(args[0]).contiguous(memory_format=CHANNELS_LAST) if starts else args[0]
+            args = x, _shielded(args[1]), *args[2:]
         result = trainable.convolve(args, kwargs) if is_conv else func(*args, **kwargs)
         if passes_on and isinstance(result, Tensor) and not (args and result is args[0]):
             if result._is_view():
@@ -77,8 +81,9 @@ class Layouts:
     def _turn_back(self, tensor: Tensor) -> None:
         if self._turned.pop(id(tensor), None):
             tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
-            if tensor.requires_grad:
-                tensor.register_hook(_channels_last)
+            if tensor.grad_fn is not None:
+                tensor.register_hook(_row_major)
+                tensor.grad_fn.register_prehook(_channels_last)
 
 
 def is_large_batch(x: Tensor) -> bool:
@@ -103,10 +108,21 @@ def _is_row_major(tensor: Tensor) -> bool:
     )
 
 
-def _channels_last(gradient: Tensor | None) -> Tensor | None:
+def _shielded(tensor: Tensor) -> Tensor:
+    """The same values, whose gradient comes back row-major."""
+    return tensor.reshape(-1).view(tensor.shape) if tensor.requires_grad else tensor
+
+
+def _row_major(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.contiguous()
+
+
+def _channels_last(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
     """Else a row-major gradient would run down the shortcuts, and slow each layer on its way."""
-    is_image = gradient is not None and gradient.ndim == 4
-    return gradient.contiguous(memory_format=CHANNELS_LAST) if is_image else None  # type: ignore[union-attr]
+    return tuple(
+        g.contiguous(memory_format=CHANNELS_LAST) if g is not None and g.ndim == 4 else g
+        for g in gradients
+    )
 
 
 def _holders(reference: weakref.ref[Tensor]) -> int:

@@ -23,6 +23,11 @@ class Branch:
     inputs: tuple[str, ...]
     """What it reads from outside. The first is the value at which it forks off."""
     modules: tuple[nn.Module, ...]
+    """Those that may hold tensors."""
+    sizes: tuple[str, ...] | None
+    """The nodes that make its other inputs from shapes alone. None if some input has data."""
+    measured: tuple[str, ...]
+    """The values that those shapes are taken from."""
 
 
 @dataclass(frozen=True)
@@ -67,14 +72,26 @@ class Flow:
             for source in self._data_sources(node)
             if sides.get(node) == side and sides.get(source) == _BOTH
         ]
-        modules = tuple(self.modules[node] for node in order if node in self.modules)
+        called = (self.modules[node] for node in order if node in self.modules)
+        modules = tuple(m for m in called if m._buffers or m._modules or m._parameters)
         # A layer between the fork and the sum that is also read elsewhere would run regardless.
         stranded = [name for name in inputs if sides.get(name) == side and name in self.sources]
         feeding = ancestors(stranded, lambda n: self._data_sources(n) if sides[n] == side else ())
         if not forks or not _size(modules)[1] or not feeding.isdisjoint(forks):
             return None
         fork = max(forks, key=self._position.__getitem__)
-        return Branch(total, last, nodes, tuple(dict.fromkeys((fork, *inputs))), modules)
+        sizes, measured = self._from_shapes([name for name in inputs if name != fork])
+        read = tuple(dict.fromkeys((fork, *inputs, *measured)))
+        return Branch(total, last, nodes, read, modules, sizes, measured)
+
+    def _from_shapes(self, values: list[str]) -> tuple[tuple[str, ...] | None, tuple[str, ...]]:
+        if values and not self.queries:
+            return None, ()
+        nodes = ancestors(values, lambda n: self.sources.get(n, ())[n in self.queries :])
+        if any(node in self.modules or node not in self.sources for node in nodes):
+            return None, ()
+        measured = {self.sources[node][0] for node in nodes if node in self.queries} - nodes
+        return tuple(sorted(nodes, key=self._position.__getitem__)), tuple(sorted(measured))
 
     def _data_sources(self, node: str) -> Sequence[str]:
         return () if node in self.queries else self.sources.get(node, ())

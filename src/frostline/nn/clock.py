@@ -57,7 +57,7 @@ class Clock:
     def __init__(self, seed: int = 0, steps: int = 0) -> None:
         self._seed = arguments.count("Clock", "seed", seed)
         self._stopped = False
-        self._hooks = Attachments()
+        self._hooks, self._until_step = Attachments(), Attachments()
         self._thread = threading.local()
         self._set(arguments.count("Clock", "steps", steps))
 
@@ -97,6 +97,7 @@ class Clock:
         return type(None), ()
 
     def _set(self, steps: int) -> None:
+        self._until_step.remove()
         self._steps, self._call, self._begun = steps, 0, False
         self._uses: Counter[int] = Counter()
         self._tickets: dict[tuple[int, int], Moment] = {}
@@ -116,23 +117,19 @@ class Clock:
 
     def _stop(self) -> None:
         self._stopped = True
+        self._until_step.remove()
         self._hooks.remove()
 
     def _begin_call(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         if model.training and not is_recomputing():
-            self._end_call()
-            self._begun = True
-
-    def _end_call(self) -> None:
-        """Also at the end of a backward pass, for those who call submodules directly."""
-        self._call += self._begun or bool(self._uses)
-        self._begun = False
-        self._uses.clear()
+            self._call, self._begun = self._call + self._begun, True
+            self._uses.clear()
 
     def _end_batch(self) -> None:
-        self._end_call()
+        """A backward pass ends a call too, for those who call submodules directly."""
+        self._call, self._begun = self._call + (self._begun or bool(self._uses)), False
+        self._uses.clear()
         self._recent.clear()
-        self._dropped_a_branch = False
 
     def _moment(self, user: object, name: str, batch: int) -> Moment:
         """The next use by `user` or, while a pass is recomputed, the use that is repeated."""

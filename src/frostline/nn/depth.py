@@ -37,6 +37,12 @@ def sites(inventory: Inventory, rule: StochasticDepth, clock: Clock) -> list[Sit
     search = _Search(inventory, rule)
     found = search.sites()
     search.review(found)
+    is_traced = any(not isinstance(site.module, Graph | Residual) for site in found)
+    if is_traced and any(isinstance(m, nn.DataParallel) for m in inventory.modules.values()):
+        raise PlanError(
+            f"{rule!r} cannot reach the replicas that nn.DataParallel makes. Give the Engine the "
+            "model inside it, or build the blocks with fl.Residual."
+        )
     return [
         replace(site, gates=_gates(site, 1 - k / len(found) * (1 - rule.survival), rule, clock))
         for k, site in enumerate(found, 1)

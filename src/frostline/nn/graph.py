@@ -173,7 +173,7 @@ class Graph(nn.Module):
     def _gate_of(self, branch: Branch) -> Gate | None:
         """None where the block is frozen."""
         total = self._modules.get(branch.total)
-        training = any(m.training for m in (branch.modules if total is None else [total]))
+        training = any(m.training for m in branch.modules) and (total is None or total.training)
         return self._gates.gates[branch.total] if self._gates and training else None
 
     def _run(

@@ -16,7 +16,8 @@ from frostline.nn.clock import Clock, Clocked, Moment
 from frostline.nn.samples import add_to, take
 from frostline.plan import arguments
 
-Gather = Callable[[Tensor], Tensor]
+Gather = Callable[[Tensor], Tensor] | None
+"""Takes the kept rows of a batch. None if all are kept."""
 
 
 class Outcome(NamedTuple):
@@ -60,10 +61,10 @@ class Gate(Setting):
         branch: Callable[[Gather], Tensor],
         modules: Iterable[nn.Module],
     ) -> Outcome:
-        """Draw, and call `branch` if any sample is kept. It is given a function that takes the
-        kept rows of a batch. `samples` is its input, and `modules` are those that it calls."""
+        """Draw, and call `branch` if any sample is kept. `samples` is its input, and `modules`
+        are those that it calls."""
         if self.survival == 1:
-            return Outcome(branch(_all_rows))
+            return Outcome(branch(None))
         clock, batch = self.clock, len(samples) if self.per_sample and samples is not None else 1
         moment = clock._moment(user, self.name, batch) if clock else Moment.without_clock(batch)
         places = moment.positions if self.per_sample else [None]
@@ -73,9 +74,9 @@ class Gate(Setting):
         if not kept:
             return Outcome(None)
         rows, alone = None, self.per_sample and len(kept) == 1
-        with _tolerating_one_sample(modules) if alone else nullcontext():
+        with _tolerating_one_sample(modules, clock) if alone else nullcontext():
             if samples is None or len(kept) == batch:
-                value = branch(_all_rows)
+                value = branch(None)
             else:
                 rows = torch.tensor(kept, device=samples.device)
                 positions = [moment.positions[row] for row in kept]
@@ -84,14 +85,11 @@ class Gate(Setting):
         return Outcome(value, rows, self.survival if self.rescales else 1)
 
 
-def _all_rows(x: Tensor) -> Tensor:
-    return x
-
-
 @contextmanager
-def _tolerating_one_sample(modules: Iterable[nn.Module]) -> Iterator[None]:
+def _tolerating_one_sample(modules: Iterable[nn.Module], clock: Clock | None) -> Iterator[None]:
     """One value a channel has no variance, so such a batch norm uses its stored statistics. One
-    that stores none is given the sample twice."""
+    that stores none is given the sample twice. With a clock this lasts until the update, for the
+    sake of recomputation."""
     modes: dict[nn.Module, bool] = {}
 
     def enter(norm: _BatchNorm, args: Any, kwargs: Any) -> Any:
@@ -106,14 +104,15 @@ def _tolerating_one_sample(modules: Iterable[nn.Module]) -> Iterator[None]:
         norm.training = modes.pop(norm)
         return output[:1] if norm.running_mean is None and output is not None else None
 
-    hooks = Attachments()
+    hooks = clock._until_step if clock else Attachments()
     for norm in {m for module in modules for m in module.modules() if isinstance(m, _BatchNorm)}:
         hooks.before(norm, enter)
         hooks.after(norm, leave, always=True)
     try:
         yield
     finally:
-        hooks.remove()
+        if clock is None:
+            hooks.remove()
 
 
 class Residual(Clocked):
@@ -154,10 +153,13 @@ class Residual(Clocked):
     def forward(self, x: Tensor) -> Tensor:
         if self.training:
             outcome = self._current_gate().through(
-                self, x, lambda gather: self.branch(_own(gather(x), x, self.branch)), (self,)
+                self,
+                x,
+                lambda gather: self.branch(gather(x) if gather else _own(x, self.branch)),
+                (self,),
             )
         else:
-            value = self.branch(_own(x, x, self.branch))
+            value = self.branch(_own(x, self.branch))
             outcome = Outcome(value * self.survival if self.scaling == "test" else value)
         return outcome.added_to(x if self.shortcut is None else self.shortcut(x))
 
@@ -168,8 +170,9 @@ class Residual(Clocked):
         return self._gate or Gate(self._name, survival, self.per_sample, clock, rescales)
 
 
-def _own(given: Tensor, x: Tensor, branch: object) -> Tensor:
-    """A branch that opens with an activation in place must not write to the shortcut's input."""
+def _own(x: Tensor, branch: object) -> Tensor:
+    """A branch that may open with an activation in place must not write to the shortcut's input."""
     while isinstance(branch, nn.Sequential) and len(branch):
         branch = branch[0]
-    return given.clone() if given is x and getattr(branch, "inplace", False) else given
+    layers = branch.modules() if isinstance(branch, nn.Module) else ()
+    return x.clone() if any(getattr(layer, "inplace", False) for layer in layers) else x

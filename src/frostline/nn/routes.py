@@ -71,16 +71,25 @@ def follow(
 def _through(
     step: Step, branch: Branch, values: dict[str, Any], call: Call, gates: Gates | None
 ) -> Outcome:
-    fork, *others = branch.inputs
+    fork = branch.inputs[0]
 
-    def run(gather: Gather | None) -> Any:
+    def run(gather: Gather) -> Any:
+        inside = {name: values[name] for name in branch.inputs}
         # Which axis of a second input, such as a mask, counts the samples cannot be known. Then
         # all go through, and the kept ones are picked afterwards.
-        inside = {name: values[name] for name in branch.inputs}
-        if gather and not others:
-            inside[fork] = gather(inside[fork])
+        if gather and branch.sizes is not None:
+            inside[fork] = gather(values[fork])
+            for name in branch.measured:
+                if (
+                    name != fork
+                    and getattr(values[name], "shape", ())[:1] == values[fork].shape[:1]
+                ):
+                    inside[name] = values[name][: len(inside[fork])]
+            for name in branch.sizes:
+                inside[name] = call(name, inside)
         follow(step.inner, inside, call, gates)
-        return gather(inside[branch.last]) if gather and others else inside[branch.last]
+        result = inside[branch.last]
+        return gather(result) if gather and branch.sizes is None else result
 
     gate = gates(branch) if gates else None
     if gate is None:

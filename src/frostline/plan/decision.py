@@ -6,6 +6,7 @@ momentum and decay would still move them.
 """
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -115,10 +116,11 @@ class Planner:
     def additions(self) -> list[Addition]:
         return list(dict.fromkeys(a for scope in self._scopes.values() for a in scope.additions))
 
-    def decide(self, step: int, phase: str | None = None, *, ask: bool = True) -> Plan:
-        """Without `ask`, each `when` is taken at its last answer: the step may never come."""
-        for rule in self._scopes[phase].freezes if ask else ():
-            self._answers[rule] = rule._holds(step)
+    def decide(self, step: int, phase: str | None = None, *, sure: bool = True) -> Plan:
+        """Unless the step is `sure` to come, a `when` that has no answer for it keeps its last."""
+        for rule in self._scopes[phase].freezes:
+            with nullcontext() if sure else suppress(Exception):
+                self._answers[rule] = rule._holds(step)
         return self._plan_for(lambda rule: self._answers.get(rule, False), step, phase)
 
     def certain(self, step: int, phase: str | None = None) -> Plan:

@@ -38,6 +38,8 @@ class Rows:
         return ",".join(f"{start}:{stop}" for start, stop in self.runs)
 
     def __or__(self, other: "Rows") -> "Rows":
+        if other == self:
+            return self
         return Rows.at([*self.index.tolist(), *other.index.tolist()])
 
     def key(self, name: str) -> str:
