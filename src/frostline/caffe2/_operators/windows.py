@@ -1,0 +1,118 @@
+"""Convolution and pooling: the geometry that they share, and their functions."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from frostline.caffe2._arguments import Arguments
+
+Pair = tuple[int, int]
+_VALID, _SAME, _CAFFE = 1, 2, 3
+
+
+@dataclass(frozen=True)
+class Window:
+    kernel: Pair
+    stride: Pair
+    dilation: Pair
+    pads: tuple[int, ...]
+    """Top, left, bottom, right."""
+    legacy: int
+    channels_last: bool
+
+    @classmethod
+    def of(cls, args: Arguments, whole_image: bool = False) -> "Window":
+        kernel = (1, 1) if whole_image else _sides(args, "kernel", "hw", None, least=1)
+        stride, dilation = (_sides(args, name, "hw", 1, least=1) for name in ("stride", "dilation"))
+        pairs = [(sides[0], sides[1]) for sides in (kernel, stride, dilation)]
+        pads, legacy = _sides(args, "pad", "tlbr", 0, least=0), args.whole("legacy_pad", 0)
+        return cls(pairs[0], pairs[1], pairs[2], pads, legacy, args.channels_last())
+
+    def margins(self, image: Tensor) -> tuple[int, int, int, int]:
+        """Left, right, top, bottom."""
+        if image.ndim != 4:
+            raise ValueError(f"it needs images with 4 axes, not {image.ndim}")
+        return (*self._margin(1, image.shape[3]), *self._margin(0, image.shape[2]))
+
+    def enter(self, x: Tensor) -> Tensor:
+        return x.movedim(-1, 1) if self.channels_last else x
+
+    def leave(self, x: Tensor) -> Tensor:
+        return x.movedim(1, -1) if self.channels_last else x
+
+    def _margin(self, axis: int, size: int) -> Pair:
+        head, tail = self.pads[axis], self.pads[axis + 2]
+        stride, span = self.stride[axis], self.dilation[axis] * (self.kernel[axis] - 1) + 1
+        if self.legacy == _VALID:
+            return 0, 0
+        if self.legacy == _SAME:
+            total = max(0, (math.ceil(size / stride) - 1) * stride + span - size)
+            return total // 2, total - total // 2
+        if self.legacy == _CAFFE:
+            last = math.ceil((size + 2 * head - span) / stride)
+            if head and last * stride >= size + head:
+                last -= 1
+            return head, max(head, last * stride + span - size - head)
+        return head, tail
+
+
+@dataclass(frozen=True)
+class Convolution:
+    window: Window
+    groups: int
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        window = self.window
+        x, weight = window.enter(x), window.enter(weight)
+        if tuple(weight.shape[2:]) != window.kernel:
+            raise ValueError(f"weights {list(weight.shape)} do not fit the kernel {window.kernel}")
+        left, right, top, bottom = margins = window.margins(x)
+        if (left, top) != (right, bottom):
+            x, left, top = F.pad(x, margins), 0, 0
+        y = F.conv2d(x, weight, bias, window.stride, (top, left), window.dilation, self.groups)
+        return window.leave(y)
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """Padding never wins a maximum, and is not counted in an average."""
+
+    window: Window
+    average: bool
+    whole_image: bool
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = self.window.enter(x)
+        if self.whole_image:
+            reduce = torch.mean if self.average else torch.amax
+            return self.window.leave(reduce(x, tuple(range(2, x.ndim)), keepdim=True))
+        return self.window.leave(self._slide(x))
+
+    def _slide(self, x: Tensor) -> Tensor:
+        kernel, stride = self.window.kernel, self.window.stride
+        left, right, top, bottom = margins = self.window.margins(x)
+        if (left, top) == (right, bottom) and 2 * top <= kernel[0] and 2 * left <= kernel[1]:
+            if self.average:
+                return F.avg_pool2d(x, kernel, stride, (top, left), count_include_pad=False)
+            return F.max_pool2d(x, kernel, stride, (top, left))
+        if not self.average:
+            return F.max_pool2d(F.pad(x, margins, value=-math.inf), kernel, stride)
+        counted = F.avg_pool2d(F.pad(x.new_ones(1, *x.shape[2:]), margins), kernel, stride)
+        return F.avg_pool2d(F.pad(x, margins), kernel, stride) / counted
+
+
+def _sides(
+    args: Arguments, name: str, sides: str, default: int | None, least: int
+) -> tuple[int, ...]:
+    """From `pad`, or the list `pads`, or `pad_t` and its fellows."""
+    if name not in args and f"{name}s" in args:
+        values = args.wholes(f"{name}s")
+        if len(values) != len(sides) or min(values) < least:
+            args.refuse(f"{name}s is {values}. Give {len(sides)} ints of at least {least}.")
+        return tuple(values)
+    if name not in args and any(f"{name}_{side}" in args for side in sides):
+        return tuple(args.whole(f"{name}_{side}", default, least) for side in sides)
+    return (args.whole(name, default, least),) * len(sides)
