@@ -1,4 +1,5 @@
 import gzip
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -109,6 +110,18 @@ def test_bad_databases_and_options(read, record, options, message):
     with pytest.raises(RuntimeError, match=message) as raised:
         read(record, **options)
     assert isinstance(raised.value, fl.FrostlineError)
+
+
+def test_a_missing_or_cut_database_is_refused(tmp_path):
+    model = ModelHelper()
+    brew.db_input(model, ["data", "label"], 1, str(tmp_path), "lmdb")
+    with pytest.raises(fl.FrostlineError, match="does not exist"):
+        workspace.RunNetOnce(model.param_init_net)
+    with lmdb.open(str(tmp_path)) as database, database.begin(write=True) as writer:
+        writer.put(b"large", bytes(200_000))
+    os.truncate(tmp_path / "data.mdb", 100_000)
+    with pytest.raises(fl.FrostlineError, match="cut short"):
+        workspace.RunNetOnce(model.param_init_net)
 
 
 def test_the_example_learns_from_files_like_fashion_mnists(tmp_path, monkeypatch, capsys):

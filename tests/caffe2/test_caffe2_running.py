@@ -183,6 +183,17 @@ def test_replicas_with_a_hand_written_update_train_as_one_large_batch():
     close(FetchBlob("cpu_1/pred_w"), w)
 
 
+def test_a_hand_written_update_of_a_plain_blob():
+    model = ModelHelper()
+    w, one = (model.param_init_net.ConstantFill([], n, shape=[1], value=1.0) for n in ("w", "one"))
+    gradients = model.AddGradientOperators([model.Sqr(w).SumElements([], "loss")])
+    rate = model.LearningRate(brew.iter(model, "t"), "lr", base_lr=-0.2, policy="exp", gamma=0.5)
+    model.WeightedSum([w, one, gradients[w], rate], w)
+    start(model)
+    workspace.RunNet(model.net, 2)
+    close(FetchBlob("w"), [0.8 * 0.9])
+
+
 def test_two_layers_of_one_name_share_their_weights():
     model = ModelHelper()
     y = brew.fc(model, brew.fc(model, "data", "fc", 3, 3), "fc", 3, 3)

@@ -92,8 +92,9 @@ class Trainer:
         unreached = self._unreached_statistics()
         self._collect_gradients(values)
         self._apply(self._stages.between)
+        moved = [statistic.clone() for statistic in unreached]
         self._step()
-        for statistic, value in unreached:
+        for statistic, value in zip(unreached, moved, strict=True):
             statistic.copy_(value)
         self._apply(self._stages.after)
 
@@ -153,10 +154,10 @@ class Trainer:
                 values[node].register_hook(partial(self._store.put, gradient))
         self._engine.backward(total)
 
-    def _unreached_statistics(self) -> list[tuple[Tensor, Tensor]]:
+    def _unreached_statistics(self) -> list[Tensor]:
         """The engine takes back the statistics of a layer that no loss reached. Caffe2 does not."""
         return [
-            (statistic, statistic.clone())
+            statistic
             for module, *_ in self._net.nodes.values()
             if isinstance(module, SpatialBN) and module.weight.grad is None
             for statistic in module.buffers()

@@ -54,6 +54,13 @@ class Records:
                 "shards."
             )
 
+    def _require_whole(self, size: int) -> None:
+        """The file is mapped into memory, so reading past its end would kill the process."""
+        if (found := (self._path / "data.mdb").stat().st_size) < size:
+            raise FormatError(
+                f"{self._path}: data.mdb is cut short, at {found} of {size} bytes. Copy it again."
+            )
+
     @contextmanager
     def _cursor(self) -> Iterator[Any]:
         try:
@@ -61,6 +68,7 @@ class Records:
                 lmdb.open(str(self._path), readonly=True, lock=False) as database,
                 database.begin() as transaction,
             ):
+                self._require_whole((database.info()["last_pgno"] + 1) * database.stat()["psize"])
                 yield transaction.cursor()
         except lmdb.Error as cause:
             raise FormatError(
