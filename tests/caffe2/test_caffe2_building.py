@@ -109,8 +109,8 @@ def test_what_is_not_supported_is_named():
     net = caffe2_pb2.NetDef(op=[core.CreateOperator("RoIAlign", [], ["y"])])
     with pytest.raises(fl.FrostlineError, match="RoIAlign is not supported"):
         workspace.CreateNet(net)
-    with pytest.raises(RuntimeError, match="combine_spatial_bn is not supported"):
-        data_parallel_model.Parallelize_CPU(model, print, print, combine_spatial_bn=True)
+    with pytest.raises(RuntimeError, match="several shards is not supported"):
+        data_parallel_model.Parallelize_CPU(model, print, print, rendezvous={"num_shards": 2})
 
 
 def test_calls_out_of_order():

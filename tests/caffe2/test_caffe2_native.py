@@ -118,3 +118,14 @@ def test_what_has_no_native_rule_is_refused():
     workspace.RunNetOnce(model.param_init_net)
     with pytest.raises(fl.FrostlineError, match=r"Clip\(a_w_grad"):
         native.rules(model)
+
+
+def test_the_fast_path_agrees_with_the_plain_one():
+    model, graphs = RESIDUAL.model(), []
+    x, y = torch.tensor(noise(8, 3, 64, 64)), torch.arange(8) % 5
+    for fast in (True, False):
+        graphs.append(copy.deepcopy(native.graph(model)))
+        engine = fl.Engine(graphs[-1], [native.rules(model), fl.Freeze("r2_*")], fast=fast)
+        engine.backward(engine(x, y))
+        engine.step()
+    torch.testing.assert_close(*(graph.state_dict() for graph in graphs))

@@ -1,5 +1,7 @@
 """Nets in the workspace, against plain PyTorch and NumPy."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -181,6 +183,42 @@ def test_replicas_with_a_hand_written_update_train_as_one_large_batch():
         plain.step()
     data_parallel_model.RunNet(model, 3)
     close(FetchBlob("cpu_1/pred_w"), w)
+
+
+def test_replicas_that_combine_batch_norms_give_the_numbers_of_one_model():
+    case, model = Case("net_residual"), ModelHelper()
+
+    def forward(model, scale):
+        case.make(model, "layers", {"model.SoftmaxWithLoss": {"scale": scale}})
+        return [core.ScopedBlobReference("loss")]
+
+    update = partial(case.make, part="train")
+    data_parallel_model.Parallelize_CPU(
+        model, id, forward, None, update, devices=[0, 1], combine_spatial_bn=True
+    )
+    workspace.RunNetOnce(model.param_init_net)
+    for d in (0, 1):
+        halves = {blob: np.split(values[0], 2)[d] for blob, values in case.under("input").items()}
+        feed(**{f"cpu_{d}/{blob}": v for blob, v in (case.under("init") | halves).items()})
+    workspace.RunNetOnce(model.net)
+    for blob, want in case.under("after1").items():
+        case.check(FetchBlob(f"cpu_1/{blob}"), want, blob)
+
+
+@pytest.mark.parametrize(
+    ("window", "want"),
+    [
+        ({"global_pooling": True}, [[1, 1, 0], [0, 0, 0]]),
+        ({"kernel": 2}, [[1, 2, 0], [0, 0, 0]]),
+        ({"kernel": 2, "stride": 2, "pad_l": 1}, [[1, 1, 0], [0, 0, 0]]),
+    ],
+)
+def test_each_tied_maximum_gets_the_whole_gradient(window, want):
+    model = ModelHelper()
+    model.AddGradientOperators([brew.max_pool(model, "x", "y", **window)])
+    feed(x=np.float32([[[[5, 5, 1], [0, 2, 3]]]]))
+    workspace.RunNetOnce(model.net)
+    assert FetchBlob("x_grad")[0, 0].tolist() == want
 
 
 def test_a_hand_written_update_of_a_plain_blob():

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from frostline.caffe2 import core, workspace
+from frostline.caffe2._combining import combine_batch_norms
 from frostline.caffe2._errors import NetError
 from frostline.caffe2._scoping import revisiting, warn_if_absent
 from frostline.caffe2.core import BlobReference
@@ -38,6 +39,7 @@ def Parallelize(
     rendezvous: Mapping[str, Any] | None = None,
     broadcast_computed_params: bool = True,
     cpu_device: bool = False,
+    combine_spatial_bn: bool = False,
     **options: Any,
 ) -> None:
     """Build a replica for each device, in the name scope `gpu_<id>` or `cpu_<id>`.
@@ -51,11 +53,7 @@ def Parallelize(
         raise NetError("Give param_update_builder_fun or optimizer_builder_fun, but not both.")
     _choose_devices(model, devices, cpu_device)
     model._shared_model = bool(options.get("shared_model"))
-    losses = []
-    for device in model._devices:
-        with _replica(model, device):
-            input_builder_fun(model)
-            losses.append(forward_pass_builder_fun(model, 1 / len(model._devices)))
+    losses = _build_replicas(model, input_builder_fun, forward_pass_builder_fun, combine_spatial_bn)
     if not (param_update_builder_fun or optimizer_builder_fun):
         return
     model.AddGradientOperators(_all_losses(losses))
@@ -117,6 +115,21 @@ def _replica(model: Any, device: int) -> Iterator[None]:
     option = core.DeviceOption(model._device_type, device)
     with revisiting(), core.DeviceScope(option), core.NameScope(f"{model._device_prefix}_{device}"):
         yield
+
+
+def _build_replicas(model: Any, inputs: _Callback, forward: _Callback, combine: bool) -> list[Any]:
+    """Returns what `forward` did, for each device."""
+    ops, returned, replicas = model.net._ops, [], []
+    first = len(ops)
+    for device in model._devices:
+        start = len(ops)
+        with _replica(model, device):
+            inputs(model)
+            returned.append(forward(model, 1 / len(model._devices)))
+        replicas.append(ops[start:])
+    if combine:
+        ops[first:] = combine_batch_norms(replicas)
+    return returned
 
 
 def _on_each(model: Any, callback: _Callback | None) -> None:

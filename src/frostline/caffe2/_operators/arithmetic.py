@@ -113,6 +113,12 @@ def _dot_product(first: Tensor, second: Tensor) -> Tensor:
     return (first * second).reshape(len(first), -1).sum(1)
 
 
+def _replica_rows(joined: Tensor, *batches: Tensor) -> Tensor:
+    """The rows that came from the last of these batches."""
+    return joined.narrow(0, sum(map(len, batches[:-1])), len(batches[-1]))
+
+
+simple("ReplicaRows", _replica_rows, least=2, most=MANY, through=1)
 simple("Max", _largest, most=MANY)
 simple("DotProduct", _dot_product, least=2, most=2)
 simple("StopGradient", torch.detach, through=0)

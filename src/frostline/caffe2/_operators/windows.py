@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from itertools import product
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,8 @@ from torch import Tensor
 from frostline.caffe2._arguments import Arguments
 
 Pair = tuple[int, int]
+Margins = tuple[int, int, int, int]
+"""Left, right, top, bottom."""
 _VALID, _SAME, _CAFFE = 1, 2, 3
 
 
@@ -31,8 +35,7 @@ class Window:
         pads, legacy = _sides(args, "pad", "tlbr", 0, least=0), args.whole("legacy_pad", 0)
         return cls(pairs[0], pairs[1], pairs[2], pads, legacy, args.channels_last())
 
-    def margins(self, image: Tensor) -> tuple[int, int, int, int]:
-        """Left, right, top, bottom."""
+    def margins(self, image: Tensor) -> Margins:
         if image.ndim != 4:
             raise ValueError(f"it needs images with 4 axes, not {image.ndim}")
         return (*self._margin(1, image.shape[3]), *self._margin(0, image.shape[2]))
@@ -85,23 +88,55 @@ class Pooling:
     whole_image: bool
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = self.window.enter(x)
+        window = self.window
+        x = window.enter(x)
+        kernel, stride, margins = window.kernel, window.stride, window.margins(x)
         if self.whole_image:
-            reduce = torch.mean if self.average else torch.amax
-            return self.window.leave(reduce(x, tuple(range(2, x.ndim)), keepdim=True))
-        return self.window.leave(self._slide(x))
+            kernel, margins = (x.shape[2], x.shape[3]), (0, 0, 0, 0)
+        if self.average:
+            return window.leave(_average(x, kernel, stride, margins))
+        maximum: Any = _TiedMaximum.apply if x.requires_grad and x.is_cpu else _maximum
+        return window.leave(maximum(x, kernel, stride, margins))
 
-    def _slide(self, x: Tensor) -> Tensor:
-        kernel, stride = self.window.kernel, self.window.stride
-        left, right, top, bottom = margins = self.window.margins(x)
-        if (left, top) == (right, bottom) and 2 * top <= kernel[0] and 2 * left <= kernel[1]:
-            if self.average:
-                return F.avg_pool2d(x, kernel, stride, (top, left), count_include_pad=False)
-            return F.max_pool2d(x, kernel, stride, (top, left))
-        if not self.average:
-            return F.max_pool2d(F.pad(x, margins, value=-math.inf), kernel, stride)
-        counted = F.avg_pool2d(F.pad(x.new_ones(1, *x.shape[2:]), margins), kernel, stride)
-        return F.avg_pool2d(F.pad(x, margins), kernel, stride) / counted
+
+def _suits_torch(kernel: Pair, margins: Margins) -> bool:
+    left, right, top, bottom = margins
+    return (left, top) == (right, bottom) and 2 * top <= kernel[0] and 2 * left <= kernel[1]
+
+
+def _average(x: Tensor, kernel: Pair, stride: Pair, margins: Margins) -> Tensor:
+    if _suits_torch(kernel, margins):
+        return F.avg_pool2d(x, kernel, stride, (margins[2], margins[0]), count_include_pad=False)
+    counted = F.avg_pool2d(F.pad(x.new_ones(1, *x.shape[2:]), margins), kernel, stride)
+    return F.avg_pool2d(F.pad(x, margins), kernel, stride) / counted
+
+
+def _maximum(x: Tensor, kernel: Pair, stride: Pair, margins: Margins) -> Tensor:
+    if _suits_torch(kernel, margins):
+        return F.max_pool2d(x, kernel, stride, (margins[2], margins[0]))
+    return F.max_pool2d(F.pad(x, margins, value=-math.inf), kernel, stride)
+
+
+class _TiedMaximum(torch.autograd.Function):
+    """On a CPU, Caffe2 gives a window's whole gradient to each of its equal maxima."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernel: Pair, stride: Pair, margins: Margins) -> Tensor:
+        y = _maximum(x, kernel, stride, margins)
+        ctx.save_for_backward(x, y)
+        ctx.geometry = kernel, stride, margins
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        (x, y), (kernel, stride, margins) = ctx.saved_tensors, ctx.geometry
+        padded = F.pad(x, margins, value=-math.inf)
+        total = torch.zeros_like(padded)
+        for offsets in product(*map(range, kernel)):
+            spans = zip(offsets, stride, y.shape[2:], strict=True)
+            rows, columns = (slice(at, at + (n - 1) * step + 1, step) for at, step, n in spans)
+            total[:, :, rows, columns].add_(gradient.where(padded[:, :, rows, columns] == y, 0))
+        return F.pad(total, [-margin for margin in margins]), None, None, None
 
 
 def _sides(
