@@ -21,9 +21,11 @@ def measure(workload: str, contender: str, updates: int) -> dict[str, Any]:
 
 
 def rows(workload: str, rounds: int, updates: int) -> list[str]:
-    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in CONTENDERS}
+    runs: dict[str, list[dict[str, Any]]] = {
+        name: [] for name in CONTENDERS if name != "channels-last" or workload == "full"
+    }
     for _ in range(rounds):
-        for name in CONTENDERS:
+        for name in runs:
             runs[name].append(measure(workload, name, updates))
     seconds = {name: [s for run in runs[name] for s in run["seconds"]] for name in runs}
     lines = []
@@ -47,14 +49,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", action="append", choices=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--updates", type=int, help="timed in each round: 4, or 20 for depth")
+    parser.add_argument("--updates", type=int, help="timed in each round: 4 long ones, or 16 short")
     options = parser.parse_args()
     table = [
         "| Workload | Contender | Update, s | Range, s | Times plain | Set-up, s | Peak MB |",
         "|---|---|---|---|---|---|---|",
     ]
     for workload in options.workload or WORKLOADS:
-        usual = 20 if workload.startswith("depth") else 4  # Its updates differ in what they run.
+        usual = 4 if workload in ("yolov2", "resnet50") else 16
         table += rows(workload, options.rounds, options.updates or usual)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
     print("\n".join(table))

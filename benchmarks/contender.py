@@ -23,7 +23,7 @@ def _mask(survival: float, per_sample: bool, module: nn.Module, args: Any, y: Te
     return y * kept.div_(survival)
 
 
-def plain(work: Workload) -> Callable[[], float]:
+def plain(work: Workload, fused: bool | None = None) -> Callable[[], float]:
     """Eager PyTorch, with `requires_grad_(False)` and `eval()` on the frozen part."""
     work.model.train()
     for name in work.frozen:
@@ -38,7 +38,7 @@ def plain(work: Workload) -> Callable[[], float]:
         {"params": [p for p in live if p.ndim > 1], "weight_decay": DECAY},
         {"params": [p for p in live if p.ndim == 1]},
     ]
-    optimizer = torch.optim.SGD(groups, lr=RATE, momentum=MOMENTUM)
+    optimizer = torch.optim.SGD(groups, lr=RATE, momentum=MOMENTUM, fused=fused)
 
     def update() -> float:
         total = 0.0
@@ -51,6 +51,14 @@ def plain(work: Workload) -> Callable[[], float]:
         return total
 
     return update
+
+
+def by_hand(work: Workload) -> Callable[[], float]:
+    """Plain, with channels-last weights and images, and a fused optimizer."""
+    layout = torch.channels_last
+    work.model.to(memory_format=layout)
+    work.batches = [(x.contiguous(memory_format=layout), y) for x, y in work.batches]
+    return plain(work, fused=True)
 
 
 def frostline(work: Workload) -> Callable[[], float]:
@@ -70,7 +78,7 @@ def frostline(work: Workload) -> Callable[[], float]:
     return update
 
 
-CONTENDERS = {"plain": plain, "frostline": frostline}
+CONTENDERS = {"plain": plain, "channels-last": by_hand, "frostline": frostline}
 
 
 def main(workload: str, contender: str, updates: int) -> None:

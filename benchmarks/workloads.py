@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import frostline as fl
-from benchmarks.models import ResNet50, resnet110
+from benchmarks.models import ResNet50, resnet18, resnet110
 from frostline.tasks import heads
 
 
@@ -89,9 +89,16 @@ def depth(per_sample: bool) -> Workload:
     )
 
 
+def full() -> Workload:
+    """ResNet-18 at 112 x 112, batch 32, with nothing frozen."""
+    batch = torch.randn(32, 3, 112, 112), torch.randint(10, (32,))
+    return Workload(resnet18(), [], [batch], lambda forward, x, y: F.cross_entropy(forward(x), y))
+
+
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "yolov2": yolov2,
     "resnet50": resnet50,
     "depth": partial(depth, per_sample=False),
     "depth-by-sample": partial(depth, per_sample=True),
+    "full": full,
 }

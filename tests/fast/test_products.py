@@ -57,11 +57,19 @@ def test_wide_layers_take_it_and_agree_with_pytorch(use):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize(("stride", "bias"), [(1, False), (2, True), ((1, 3), True)])
-def test_wide_pointwise_layers_are_one_product(stride, bias, layout):
-    model = nn.Sequential(nn.Conv2d(256, 300, 1, stride, bias=bias), nn.SiLU(True), nn.Dropout())
+@pytest.mark.parametrize(
+    ("arguments", "options", "sides"),
+    [
+        ((256, 300, 1), {"bias": False}, (5, 7)),
+        ((256, 300, 1), {"stride": 2}, (5, 7)),
+        ((256, 300, 1), {"stride": (1, 3)}, (5, 7)),
+        ((512, 520, 3), {"padding": 1}, (3, 5)),
+    ],
+)
+def test_wide_layers_on_small_maps_are_one_product(arguments, options, sides, layout):
+    model = nn.Sequential(nn.Conv2d(*arguments, **options), nn.SiLU(True), nn.Dropout())
     twin = copy.deepcopy(model).eval()
-    x = torch.randn(3, 256, 5, 7).contiguous(memory_format=layout).requires_grad_()
+    x = torch.randn(3, arguments[0], *sides).contiguous(memory_format=layout).requires_grad_()
     engine = fl.Engine(model, [TRAIN_ALL, fl.Freeze("2")])
     with Kernels() as ran:
         got = engine(x)

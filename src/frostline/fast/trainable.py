@@ -12,6 +12,7 @@ from frostline.fast.operations import Convolution, understand
 
 _WIDE = 256
 _SMALL_MAP = 16 * 16
+_TINY_MAP = 4 * 4
 
 
 def convolve(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -24,6 +25,8 @@ def convolve(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
             channels_last = has_channels_last(x) or has_channels_last(conv.weight)
             if winograd.pays(conv, x, trainable=True):
                 return winograd.Trainable.apply(x, conv.weight, conv.bias, channels_last)
+            if _is_mostly_weights(conv, x):
+                return _by_patches(conv, x, channels_last)
             if _is_one_product(conv, x):
                 return _as_product(conv, x, channels_last)
     return F.conv2d(*args, **kwargs)
@@ -49,6 +52,24 @@ def _as_product(conv: Convolution, x: Tensor, channels_last: bool) -> Tensor:
     y = matrix @ x.transpose(0, 1).flatten(1)
     y = y if conv.bias is None else y + conv.bias[:, None]
     return y.view(-1, len(x), *x.shape[2:]).transpose(0, 1).contiguous()
+
+
+def _is_mostly_weights(conv: Convolution, x: Tensor) -> bool:
+    """A very wide 3 x 3 layer on a tiny map, where oneDNN's time goes into reordering them."""
+    return (
+        conv.weight.shape[2:] == (3, 3)
+        and conv.geometry == ((1, 1), (1, 1), (1, 1), 1)
+        and min(conv.weight.shape[:2]) >= 2 * _WIDE
+        and x.numel() > 0
+        and x.shape[2] * x.shape[3] <= _TINY_MAP
+    )
+
+
+def _by_patches(conv: Convolution, x: Tensor, channels_last: bool) -> Tensor:
+    patches = F.unfold(x, 3, padding=1).mT.flatten(0, 1)
+    y = F.linear(patches, conv.weight.flatten(1), conv.bias).view(len(x), *x.shape[2:], -1)
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return y.permute(0, 3, 1, 2).clone(memory_format=layout)
 
 
 def _is_ordinary(x: Tensor, conv: Convolution) -> bool:
