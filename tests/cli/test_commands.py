@@ -22,7 +22,8 @@ def test_help_does_not_wait_for_torch():
 
 
 def test_every_public_name_resolves():
-    assert all(callable(getattr(fl, name)) for name in fl.__all__)
+    assert all(callable(getattr(fl, name)) for name in fl.__all__ if name != "schedules")
+    assert all(callable(getattr(fl.schedules, name)) for name in fl.schedules.__all__)
 
 
 def test_train_keeps_the_trunk_and_logs_plain_lines(cli, tiny):
