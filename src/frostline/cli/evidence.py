@@ -99,7 +99,11 @@ def verify(folder: Path) -> Outcome:
         for label, counts in (("  phases", v.phases), ("  skipped", v.skipped)):
             if counts:
                 rows.insert(
-                    -2, (label, some(f"{name} ({n} updates)" for name, n in counts.items()))
+                    -2,
+                    (
+                        label,
+                        some(f"{name} ({n} update{'s' * (n != 1)})" for name, n in counts.items()),
+                    ),
                 )
         lines = [f"Verified {folder}: {claim}.", table(rows, "<<")]
     return Outcome("\n".join(lines), {"ok": v.ok} | asdict(v), v.ok)

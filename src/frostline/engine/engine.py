@@ -45,11 +45,10 @@ class Engine:
             engine.backward(F.cross_entropy(engine(x), y))
             engine.step()
 
-    `seed` keys the draws of stochastic depth and DropBlock.
-    `fast=False` runs frozen layers as they are written, with no folding or slicing. `device`
-    moves the model, and then each call's tensors, there. `probe` is an input (a tensor, a tuple
-    or a dict of keywords) on which the ledger checks that frozen modules keep their function.
-    `steps` starts the count of updates somewhere other than 0.
+    `seed` keys the draws of stochastic depth and DropBlock. `fast=False` runs every layer as it is
+    written. `device` moves the model, and then each call's tensors, there. `probe` is an input (a
+    tensor, a tuple or a dict of keywords) on which the ledger checks that frozen modules keep their
+    function. `steps` starts the count of updates somewhere other than 0.
     """
 
     def __init__(
@@ -64,9 +63,8 @@ class Engine:
         steps: int = 0,
     ) -> None:
         model = as_module(model)
-        seed, steps = (
-            arguments.count("Engine", *pair) for pair in (("seed", seed), ("steps", steps))
-        )
+        seed = arguments.count("Engine", "seed", seed)
+        steps = arguments.count("Engine", "steps", steps)
         self._device = None if device is None else choose_device(device)
         if self._device is not None:
             model.to(self._device)
@@ -213,9 +211,9 @@ class Engine:
         if not self._planner.averages:
             raise PlanError("There is no average to give. Add fl.EMA() to the rules.")
         twin = copy.deepcopy(self.model).requires_grad_(False)
-        parameters = dict(twin.named_parameters())
-        for name, average in self._updater.averages.values.items():
-            parameters[name].copy_(average)
+        averaged = self._averaged_tensors()
+        for name, parameter in twin.named_parameters():
+            parameter.copy_(averaged[name].detach())
         return twin.eval()
 
     def refresh(self) -> None:
@@ -281,6 +279,13 @@ class Engine:
         """Hand the model back: `requires_grad` is as it was found, and `train()` reaches all."""
         self._executor.release()
         self._closed = True
+
+    def _averaged_tensors(self) -> dict[str, Tensor]:
+        """The `state_dict`, with averages in place of the parameters that have one."""
+        parameters, values = self._inventory.parameters, self._updater.averages.values
+        averages = {id(parameters[name]): average for name, average in values.items()}
+        stored = self._inventory.stored()
+        return {name: averages.get(id(t), t).to(t.dtype) for name, t in stored.items()}
 
     def _main_rate(self) -> float:
         """For display: the highest rate among the parameters that have a gradient."""

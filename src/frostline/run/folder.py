@@ -13,7 +13,6 @@ from frostline.codecs.files import replacing
 from frostline.codecs.tensor_files import write_safetensors
 from frostline.engine.engine import Engine
 from frostline.errors import FormatError
-from frostline.plan.inventory import Inventory
 from frostline.proof.digests import file_digest
 from frostline.run.job import Job
 
@@ -71,7 +70,7 @@ class RunFolder:
         survey = self._engine._witness.survey(steps)
         self._job.write_final(self.path / name, steps)
         if self._engine._planner.averages:
-            write_safetensors(self.path / AVERAGE, Inventory(self._engine.averaged()).stored())
+            write_safetensors(self.path / AVERAGE, self._engine._averaged_tensors())
             self._ledger.add("files", steps, {}, {}, files=self._digests(AVERAGE))
         self._ledger.add("end", **survey, files=self._digests(name))
         return self.path / name
