@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from frostline.optim.copies import HALVES
 from frostline.plan.inventory import Inventory
 from frostline.plan.updating import Autocast
 
 
 def widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+    return tensor.float() if tensor.dtype in HALVES else tensor
 
 
 class Precision:

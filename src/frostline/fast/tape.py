@@ -20,6 +20,7 @@ from frostline.fast.folds import Folds
 from frostline.fast.kernels import has_channels_last
 from frostline.fast.operations import Call, Convolution, Normalisation, Rectifier, understand
 from frostline.fast.program import Node, evaluate
+from frostline.nn.autograd_state import inside_autograd_function
 from frostline.plan.dataflow import ancestors
 from frostline.plan.inventory import address
 
@@ -150,7 +151,7 @@ class Tape:
             )
             and not torch.is_autocast_enabled(first.device.type)
             and not torch._C._are_functorch_transforms_active()
-            and not _inside_autograd_function()
+            and not inside_autograd_function()
         )
 
     def _shape_of(self, call: Call) -> torch.Size | None:
@@ -209,11 +210,6 @@ class Tape:
         self._pending = [node for node in self._pending if node in later]
         if not self._pending:
             self._read.clear()
-
-
-def _inside_autograd_function() -> bool:
-    """There, as in a reentrant checkpoint, a result is given its history afterwards."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _is_held(node: Node) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from frostline.fast import winograd
 from frostline.fast.kernels import has_channels_last, has_onednn
 from frostline.fast.operations import Convolution, understand
+from frostline.nn.autograd_state import saved_tensor_hooks
 
 _WIDE = 256
 _SMALL_MAP = 16 * 16
@@ -90,5 +91,5 @@ def is_unobserved() -> bool:
         torch.is_grad_enabled()
         and not torch.is_autocast_enabled("cpu")
         and not torch._C._are_functorch_transforms_active()
-        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+        and saved_tensor_hooks() is None
     )

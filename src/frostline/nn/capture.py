@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from frostline.nn.autograd_state import saved_tensor_hooks
 from frostline.plan.dataflow import ancestors
 from frostline.plan.inventory import join, parent_of
 from frostline.plan.seeding import without_draws
@@ -164,7 +165,7 @@ def _follow_writes(graph: fx.Graph, block: nn.Module) -> None:
 
 
 def _context() -> tuple[Any, ...]:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = saved_tensor_hooks()
     return torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda")), hooks
 
 

@@ -18,6 +18,7 @@ from torch import nn
 
 from frostline.errors import TrainingError
 from frostline.nn.attachments import Attachments
+from frostline.nn.autograd_state import inside_autograd_function, is_recomputing, saved_tensor_hooks
 from frostline.plan import arguments
 
 
@@ -197,15 +198,8 @@ class Clocked(nn.Module):
         return clock._moment(self, self._name, batch) if clock else Moment.without_clock(batch)
 
 
-def is_recomputing() -> bool:
-    """Whether this forward code runs inside a backward pass."""
-    return torch._C._current_graph_task_id() != -1
-
-
 def _may_be_recomputed() -> bool:
-    """Reentrant checkpointing is an autograd function; the other kind hooks saved tensors."""
-    in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    return in_function or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return inside_autograd_function() or saved_tensor_hooks() is not None
 
 
 def _ticket() -> int:
