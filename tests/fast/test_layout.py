@@ -145,3 +145,16 @@ def test_the_one_pass_sum_has_the_bytes_of_the_plain_one():
     got, want = add_to(x, None, y, 0.73), x + y / 0.73
     assert torch.equal(got, want)
     assert all(map(torch.equal, *(torch.autograd.grad(z, (x, y), X) for z in (got, want))))
+
+
+@pytest.mark.parametrize("channels", [3, 7, 12])
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_narrow_strided_projection_gets_the_right_weight_gradient(channels, padding):
+    model = nn.Sequential(
+        nn.Conv2d(4, channels, 3, padding=1), nn.Conv2d(channels, 16, 1, 2, padding)
+    )
+    twin, engine = copy.deepcopy(model).double(), fl.Engine(model, [TRAIN_ALL])
+    engine.backward(engine(X).sin().sum())
+    twin(X.double()).sin().sum().backward()
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        assert_near(ours.grad, theirs.grad, within=1e-4)

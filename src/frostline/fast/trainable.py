@@ -14,6 +14,7 @@ from frostline.nn.autograd_state import saved_tensor_hooks
 _WIDE = 256
 _SMALL_MAP = 16 * 16
 _TINY_MAP = 4 * 4
+_LONGEST_VECTOR = 16
 
 
 def convolve(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -30,6 +31,21 @@ def convolve(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
                 return _by_patches(conv, x, channels_last)
             if _is_one_product(conv, x):
                 return _as_product(conv, x, channels_last)
+    return conv2d(*args, **kwargs)
+
+
+def conv2d(*args: Any, **kwargs: Any) -> Tensor:
+    """`F.conv2d`, around a fault in oneDNN: the weight gradient of a strided 1 x 1 layer is wrong
+    on channels-last images with fewer channels than a vector holds. Sampling first avoids it."""
+    weight = args[1] if len(args) > 1 else None
+    is_suspect = isinstance(weight, Tensor) and weight.shape[2:] == (1, 1) and weight.is_cpu
+    call = understand(F.conv2d, args, kwargs) if is_suspect else None
+    if call and isinstance(conv := call.operation, Convolution) and conv.stride != (1, 1):
+        x, (top, left) = call.operands[0], conv.padding
+        is_last = x.ndim == 4 and (has_channels_last(x) or has_channels_last(conv.weight))
+        if is_last and conv.weight.shape[1] < _LONGEST_VECTOR:
+            x = F.pad(x, (left, left, top, top))[:, :, :: conv.stride[0], :: conv.stride[1]]
+            return F.conv2d(x, conv.weight, conv.bias, groups=conv.groups)
     return F.conv2d(*args, **kwargs)
 
 

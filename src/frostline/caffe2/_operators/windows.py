@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from frostline.caffe2._arguments import Arguments
+from frostline.fast.trainable import conv2d
 
 Pair = tuple[int, int]
 Margins = tuple[int, int, int, int]
@@ -75,7 +76,7 @@ class Convolution:
         left, right, top, bottom = margins = window.margins(x)
         if (left, top) != (right, bottom):
             x, left, top = F.pad(x, margins), 0, 0
-        y = F.conv2d(x, weight, bias, window.stride, (top, left), window.dilation, self.groups)
+        y = conv2d(x, weight, bias, window.stride, (top, left), window.dilation, self.groups)
         return window.leave(y)
 
 
