@@ -7,17 +7,19 @@ import math
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from frostline.codecs.text import read_lines
+from frostline.codecs.text import MOST_BYTES, filled_lines, read_text
 from frostline.errors import FormatError, nearest, warn
 
-MOST_BYTES = 16 * 2**20
 MOST_LAYERS = 20_000
 
 _NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 _LARGEST_INTEGER = 2**31 - 1
+_OPENING = re.compile(r"\n[^\S\n]*\[")
+_COMMENT = re.compile(r"\s(?:;|#(?!\d))")  # A path such as "set #2" keeps its number.
 
 
 class Option(NamedTuple):
@@ -34,11 +36,11 @@ class Section:
 
     def where(self, key: str | None = None) -> str:
         """The file, the line and the words on it, to begin a message with."""
-        section = f" [{self.name}]" if self.name else ""
+        section = f" [{self.name[:60]}]" if self.name else ""
         if key is None or key not in self.options:
             return f"{self.path}:{self.line}:{section}"
         value, line = self.options[key]
-        return f"{self.path}:{line}:{section} {key}={value[:60]}"
+        return f"{self.path}:{line}:{section} {key[:60]}={value[:60]}"
 
     def error(self, key: str | None, problem: str) -> FormatError:
         return FormatError(f"{self.where(key)} {problem}")
@@ -49,7 +51,7 @@ class Section:
     def word(self, key: str, default: str, known: Collection[str]) -> str:
         word = self.text(key).lower().strip("\"';,") or default
         if word not in known:
-            raise self.error(key, f"is not known. Nearest names: {nearest(word, known)}.")
+            raise self.error(key, f"is not known. Nearest names: {nearest(word[:60], known)}.")
         return word
 
     def number(
@@ -92,7 +94,7 @@ class Section:
                 "and put commas only between the items of a list.",
             )
         if rest.strip(";,"):
-            warn(f"{self.where(key)} is read as {found[0]}; the rest is ignored.")
+            warn(f"{self.where(key)} is read as {found[0][:20]}; the rest is ignored.")
         return float(found[0])
 
     def _whole(self, key: str, text: str) -> int:
@@ -100,7 +102,9 @@ class Section:
         if re.match(r"[^eE]*\d[eE][+-]?\d", text) or abs(number) > _LARGEST_INTEGER:
             raise self.error(key, "needs a whole number below 2^31. Write it out in digits.")
         if number != int(number):
-            warn(f"{self.where(key)} takes a whole number, so {text} is read as {int(number)}.")
+            warn(
+                f"{self.where(key)} takes a whole number, so {text[:20]} is read as {int(number)}."
+            )
         return int(number)
 
     def _within(self, key: str, number: float, least: float, most: float) -> float:
@@ -113,7 +117,9 @@ class Section:
         key, _, value = (part.strip() for part in text.partition("="))
         key = "".join(key.split()).lower()
         here = f"{self.path}:{line}:"
-        if not re.fullmatch(r"\w+", key, re.ASCII) or ("=" not in text and re.search(r"\d$", key)):
+        # Without "=", more than one word or a number at the end is a setting that would be lost.
+        is_bare = "=" in text or (key == text.lower() and not key[-1].isdigit())
+        if not (is_bare and re.fullmatch(r"\w{1,100}", key, re.ASCII)):
             raise FormatError(
                 f"{here} cannot read {text[:60]!r}. Write key=value, or start the line with # "
                 "to make it a comment."
@@ -128,20 +134,23 @@ class Section:
 
 
 def read_sections(path: Path) -> list[Section]:
+    text = read_text(path, "network file", MOST_BYTES)
+    for surplus in islice(_OPENING.finditer(f"\n{text}"), MOST_LAYERS + 1, None):
+        number = text.count("\n", 0, surplus.start()) + 1
+        raise FormatError(
+            f"{path}:{number}: more than {MOST_LAYERS:,} layers, which is the limit. "
+            "Use a smaller network."
+        )
     sections: list[Section] = []
-    for number, line in _statements(path, "network file"):
-        line = "".join(line.partition("#")[0].split())
+    for number, line in _statements(text):
+        line = line.partition("#")[0].rstrip()
         if line.startswith("["):
-            if not line.endswith("]"):
+            name, closed, rest = "".join(line.split())[1:].partition("]")
+            if not closed or rest[:1] not in ("", ";"):
                 raise FormatError(f"{path}:{number}: write the section as [name], alone on a line.")
-            if len(sections) > MOST_LAYERS:
-                raise FormatError(
-                    f"{path}:{number}: more than {MOST_LAYERS:,} layers, which is the limit. "
-                    "Use a smaller network."
-                )
-            sections.append(Section(path, number, line[1:-1].lower()))
+            sections.append(Section(path, number, name.lower()))
         elif sections:
-            sections[-1]._add(number, line)
+            sections[-1]._add(number, "".join(line.split()) if "=" in line else line)
         else:
             raise FormatError(
                 f"{path}:{number}: {line[:40]!r} stands before any section. A Darknet .cfg begins "
@@ -153,12 +162,17 @@ def read_sections(path: Path) -> list[Section]:
 def read_options(path: Path) -> Section:
     """A file without sections. Its values are paths, so they keep their inner spaces."""
     section = Section(path, 1, "")
-    for number, line in _statements(path, ".data file"):
+    for number, line in _statements(read_text(path, ".data file", MOST_BYTES)):
+        if line.startswith("["):
+            raise FormatError(
+                f"{path}:{number}: a .data file has no sections, so this may be the .cfg. "
+                "Check the order of the files."
+            )
         section._add(number, line)
     return section
 
 
-def _statements(path: Path, what: str) -> Iterator[tuple[int, str]]:
-    for number, line in read_lines(path, what, MOST_BYTES):
-        if line and line[0] not in "#;":
-            yield number, re.split(r"\s[#;]", line, maxsplit=1)[0]
+def _statements(text: str) -> Iterator[tuple[int, str]]:
+    for number, line in filled_lines(text):
+        if line[0] not in "#;":
+            yield number, _COMMENT.split(line, maxsplit=1)[0].rstrip()

@@ -9,16 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from frostline.codecs.files import replacing, require_file
+from frostline.codecs.impostors import require_genuine
 from frostline.errors import FormatError
 
 Floats = NDArray[np.float32]
 
-_IMPOSTORS = (
-    (b"version https://git-lfs", "a Git LFS pointer. Fetch the real file with `git lfs pull`"),
-    (b"<!doctype", "a web page. Download the file itself"),
-    (b"<html", "a web page. Download the file itself"),
-    (b"pk\x03\x04", "a zip archive or a PyTorch file. Give Darknet weights"),
-)
 _LARGEST_VERSION = 100_000
 
 
@@ -27,24 +22,27 @@ class WeightsFile(NamedTuple):
     transposed: bool
     """Whether dense matrices are stored [inputs, outputs]."""
     values: Floats
+    length: int
+    """The count of values in the file, read or not."""
 
 
-def read_weights(path: Path) -> WeightsFile:
+def read_weights(path: Path, most: int | None = None) -> WeightsFile:
+    """Reads no more than `most` values."""
     size = require_file(path, "weights file").stat().st_size
     with path.open("rb") as file:
-        head = file.read(64)
-    for start, what in _IMPOSTORS:
-        if head.lstrip().lower().startswith(start):
-            raise FormatError(f"{path}: not weights but {what}.")
+        head = file.read(1024)
+    require_genuine(path, head, "weights file")
     version = struct.unpack_from("<3i", head.ljust(12, b"\xff"))
     major, minor, _ = version
     header = struct.Struct("<3iQ" if 10 * major + minor >= 2 else "<3iI")
     if size < header.size or not all(0 <= part < _LARGEST_VERSION for part in version):
         raise FormatError(f"{path}: has no Darknet header. Check that this is the weights file.")
-    if (size - header.size) % 4:
+    length, odd = divmod(size - header.size, 4)
+    if odd:
         raise FormatError(f"{path}: ends in the middle of a number. Copy or download it again.")
-    values = np.fromfile(path, dtype="<f4", offset=header.size).astype(np.float32, copy=False)
-    return WeightsFile(header.unpack_from(head)[3], major > 1000 or minor > 1000, values)
+    count = length if most is None else min(length, most)
+    values = np.fromfile(path, "<f4", count, offset=header.size).astype(np.float32, copy=False)
+    return WeightsFile(header.unpack_from(head)[3], major > 1000 or minor > 1000, values, length)
 
 
 def write_weights(path: Path, seen: int, arrays: Iterable[Floats]) -> None:

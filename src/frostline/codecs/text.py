@@ -2,10 +2,15 @@
 
 import codecs
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from frostline.codecs.files import require_file
+from frostline.codecs.impostors import require_genuine
 from frostline.errors import FormatError
+
+MOST_BYTES = 16 * 2**20
+"""For a network's text, and for other files that people type."""
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -13,33 +18,53 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
+# A byte that is not UTF-8 is Windows-1252, byte by byte: files get edited on several systems.
+_REPAIRS = {
+    **{0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)},
+    **dict.fromkeys(map(ord, "\ufeff\u200b\x1a")),
+}
+_FILLED_LINE = re.compile(r"\S[^\n]*")
 
 
-def read_lines(path: Path, what: str, most_bytes: int | None = None) -> list[tuple[int, str]]:
-    """Each line's number and its text, without the blanks around it."""
+def read_text(path: Path, what: str, most_bytes: int | None = None) -> str:
+    """With `\\n` at each line's end, and no byte-order mark."""
     size = require_file(path, what).stat().st_size
+    with path.open("rb") as file:
+        start = file.read(4096)
+    require_genuine(path, start, what)
     if most_bytes is not None and size > most_bytes:
         raise FormatError(
             f"{path}: {size:,} bytes is more than a {what} may have ({most_bytes:,}). "
             "Check that this is the right file."
         )
-    text = _decode(path.read_bytes())
-    if "\0" in text:
-        raise FormatError(
-            f"{path}: this is not text, so not a {what}. Check the order of the files."
-        )
-    lines = re.split(r"\r*\n|\r", text.translate(_INVISIBLE))
-    return [(number, line.strip()) for number, line in enumerate(lines, 1)]
+    _decode(start, path, what)  # So that a large binary file is refused without reading it.
+    text = _decode(path.read_bytes(), path, what).translate(_REPAIRS)
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _decode(data: bytes) -> str:
+def read_lines(path: Path, what: str, most_bytes: int | None = None) -> list[tuple[int, str]]:
+    """Each line's number and its text, without the blanks around it."""
+    return list(enumerate(map(str.strip, read_text(path, what, most_bytes).split("\n")), 1))
+
+
+def filled_lines(text: str) -> Iterator[tuple[int, str]]:
+    """As `read_lines`, one at a time and without the blank ones."""
+    number, counted = 1, 0
+    for line in _FILLED_LINE.finditer(text):
+        number += text.count("\n", counted, line.start())
+        counted = line.end()
+        yield number, line[0].rstrip()
+
+
+def _decode(data: bytes, path: Path, what: str) -> str:
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
     if encoding == "utf-8" and len(data) >= 4:  # UTF-16 without a mark: every other byte is 0.
         zeros = tuple(byte == 0 for byte in data[:4])
         if zeros[:2] == zeros[2:] and zeros[0] != zeros[1]:
             encoding = "utf-16-be" if zeros[0] else "utf-16-le"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    text = data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "replace")
+    if "\0" in text:
+        raise FormatError(
+            f"{path}: this is not text, so not a {what}. Check the order of the files."
+        )
+    return text

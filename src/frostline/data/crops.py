@@ -1,5 +1,6 @@
 """Square crops of images for classification. Images are `[row, column, channel]`, BGR or grey."""
 
+import io
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,8 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
+
+from frostline.data import decoding
 
 Image = NDArray[Any]
 
@@ -21,12 +24,7 @@ _COLOUR_SPREADS = 255 * np.array([0.2175, 0.0188, 0.0045])
 
 def decode(file: bytes, channels: int) -> Image | None:
     """None unless the bytes are an image file."""
-    flag = cv2.IMREAD_COLOR if channels == 3 else cv2.IMREAD_GRAYSCALE
-    try:
-        image = cv2.imdecode(np.frombuffer(file, np.uint8), flag)
-    except cv2.error:
-        return None
-    return None if image is None else np.atleast_3d(image)
+    return decoding.decode(io.BytesIO(file), channels, "A record's image")
 
 
 def with_channels(image: Image, channels: int) -> Image:

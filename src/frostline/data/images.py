@@ -6,30 +6,28 @@ import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
 from frostline.codecs.files import require_file
+from frostline.codecs.impostors import require_genuine
+from frostline.data.decoding import MOST_PIXELS, Pixels, decode
 from frostline.errors import FormatError
 
-Pixels = NDArray[np.uint8]
-"""`[row, column, channel]`, RGB or grey."""
-
-MOST_PIXELS = 200_000_000
+__all__ = ["MOST_PIXELS", "Pixels"]
 
 
 def read_image(path: Path, channels: int = 3) -> Pixels:
-    data = np.fromfile(require_file(path, "image"), dtype=np.uint8)
-    try:
-        image = cv2.imdecode(data, cv2.IMREAD_COLOR if channels == 3 else cv2.IMREAD_GRAYSCALE)
-    except cv2.error:
-        image = None
-    if image is None:
-        raise FormatError(f"{path}: cannot be read as an image. Replace it, or leave it out.")
-    if image.shape[0] * image.shape[1] > MOST_PIXELS:
-        raise FormatError(f"{path}: larger than {MOST_PIXELS // 10**6} megapixels. Scale it down.")
-    image = cv2.cvtColor(image, cv2.COLOR_BGR2RGB) if channels == 3 else image[..., None]
-    return np.asarray(image, dtype=np.uint8)
+    """Upright, with 8 bits a channel. Transparency is dropped, as Darknet and Caffe drop it."""
+    with require_file(path, "image").open("rb") as file:
+        image = decode(file, channels, path)
+        if image is None:
+            file.seek(0)
+            require_genuine(path, file.read(1024), "image")
+            raise FormatError(
+                f"{path}: cannot be read as an image: it is damaged, cut short or of an unknown "
+                "kind. Replace it, or leave it out."
+            )
+    return np.asarray(cv2.cvtColor(image, cv2.COLOR_BGR2RGB), np.uint8) if channels == 3 else image
 
 
 def to_tensor(pixels: Pixels) -> Tensor:
@@ -39,6 +37,20 @@ def to_tensor(pixels: Pixels) -> Tensor:
 def resize(image: Tensor, width: int, height: int) -> Tensor:
     """Darknet's: bilinear, with corners aligned and no antialiasing."""
     return F.interpolate(image[None], (height, width), mode="bilinear", align_corners=True)[0]
+
+
+def centre_cut(pixels: Pixels, width: int, height: int) -> Tensor:
+    """`resize` until the shorter side is `width`, then cut out the centre, repeating the edge
+    where it falls short. Only that part is computed, so a thin strip cannot fill the memory."""
+    image, shorter = torch.from_numpy(pixels), min(pixels.shape[:2])
+    for axis, wanted in ((1, width), (0, height)):
+        side = pixels.shape[axis]
+        scaled = side * width // shorter
+        cells = (torch.arange(wanted) + int((scaled - wanted) / 2)).clamp(0, scaled - 1)
+        at = cells.double() * (side - 1) / max(1, scaled - 1)
+        low, high = (image.index_select(axis, end.long()).float() for end in (at, at.ceil()))
+        image = low.lerp(high, at.frac().float().view(-1, *[1] * (2 - axis)))
+    return image.permute(2, 0, 1) / 255
 
 
 def fitted_size(image: tuple[int, int], canvas: tuple[int, int]) -> tuple[int, int]:
