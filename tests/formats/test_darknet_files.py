@@ -173,7 +173,7 @@ def test_random_sizes_follow_darknet(tiny):
     assert set(sides[:10]) == set(sides[-90:]) == {608}
     assert set(sides) == set(range(320, 609, 32))
     assert all(len(set(sides[start : start + 10])) == 1 for start in range(0, 2990, 10))
-    batch = batches.batch(2 * 30)
+    batch = batches.batch(30, range(2))
     assert batch.inputs.args[0].shape == (2, 3, sides[25], sides[25])
     assert (batch.targets.size, batch.targets.seen) == ((sides[25], sides[25]), 122)
 

@@ -76,7 +76,9 @@ class Trainer:
             net.node_of(loss, Op("AddGradientOperators", (loss,), ())): seed
             for loss, seed in self._backward.seeds.items()
         }
-        self._engine = Engine(net.graph([*net.inputs, *net.nodes]), self._rules(), fast=False)
+        self._engine = Engine(
+            net.graph([*net.inputs, *net.nodes]), self._rules(), fast=False, parallel=False
+        )
 
     def is_current(self) -> bool:
         return all(self._store.blobs.get(blob) is t for blob, t in self._net.shared.items())

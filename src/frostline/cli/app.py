@@ -1,13 +1,15 @@
 """The commands and their options. Each imports its work only when run, so --help is quick."""
 
 import sys
+from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from frostline import __version__
 from frostline.cli.output import reporting
+from frostline.cli.processes import end_with_launcher, is_launched, launch
 
 app = typer.Typer(
     help="Fine-tune networks so that frozen means frozen, and prove it.",
@@ -18,9 +20,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Net = Annotated[Path, typer.Argument(metavar="NET", help="A Darknet .cfg.")]
-Data = Annotated[Path, typer.Option(metavar="FILE", help="A Darknet .data file.")]
-Weights = Annotated[Path, typer.Option(metavar="FILE", help="A .weights file or a checkpoint.")]
+Net = Annotated[Path, typer.Argument(metavar="NET", help="A Darknet .cfg or a Caffe .prototxt.")]
+Data = Annotated[Path | None, typer.Option(metavar="FILE", help="A Darknet .data file.")]
+Weights = Annotated[
+    Path, typer.Option(metavar="FILE", help="A .weights or .caffemodel file, or a checkpoint.")
+]
 FreezeOption = Annotated[
     list[str] | None,
     typer.Option(metavar="SEL", help='Freeze these layers too, as in "0..22". May be repeated.'),
@@ -31,6 +35,13 @@ Device = Annotated[
 Fast = Annotated[bool, typer.Option(help="Fold, fuse and slice the frozen part.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="S", help="Seeds all randomness.")]
+
+
+def _commands(net: Path, darknet: str) -> Any:
+    """The module that has a command for this kind of network."""
+    from frostline.formats.loading import is_caffe
+
+    return import_module(f"frostline.cli.{'caffe' if is_caffe(net) else darknet}")
 
 
 def _version(asked: bool) -> None:
@@ -64,14 +75,13 @@ def demo(
 
 @app.command()
 def train(
+    context: typer.Context,
     net: Net,
-    data: Data,
+    data: Data = None,
     weights: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Weights to start from, whole or partial.")
     ] = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the run.")] = Path(
-        "run"
-    ),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A folder for the run.")] = Path("run"),
     steps: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Stop after N updates; the schedule stays as it is."),
@@ -81,25 +91,41 @@ def train(
         bool,
         typer.Option("--clear", help="Start the schedule at 0, whatever the weights have seen."),
     ] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the last whole checkpoint in DIR, if any.")
+    ] = False,
+    checkpoint_every: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Updates between checkpoints: 100.")
+    ] = None,
+    validate_every: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Also score every N updates.")
+    ] = None,
+    processes: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Share each update among N processes.")
+    ] = 1,
     seed: Seed = 0,
     device: Device = "auto",
     fast: Fast = True,
     as_json: Json = False,
 ) -> None:
-    """Train a detector, with a ledger of what is frozen."""
-    from frostline.cli.training import train
+    """Train a network, with a ledger of what is frozen."""
+    if processes > 1 and not is_launched():
+        launch(processes, context.obj, device)
 
+    from frostline.cli.training import selectors, train
+    from frostline.formats.request import Request
+
+    chosen = selectors(freeze or [])
     train(
-        net,
-        data,
-        weights,
+        Request(
+            net=net, data=data, weights=weights, freeze=chosen, steps=steps, clear=clear, seed=seed
+        ),
         out,
-        steps=steps,
-        freeze=freeze or [],
-        clear=clear,
-        seed=seed,
         device=device,
         fast=fast,
+        resume=resume,
+        checkpoint_every=checkpoint_every,
+        validate_every=validate_every,
     ).show(as_json)
 
 
@@ -107,15 +133,13 @@ def train(
 def evaluate(
     net: Net,
     weights: Weights,
-    data: Data,
+    data: Data = None,
     device: Device = "auto",
     fast: Fast = True,
     as_json: Json = False,
 ) -> None:
-    """Score a detector on the .data file's valid list."""
-    from frostline.cli.inference import evaluate
-
-    evaluate(net, weights, data, device, fast).show(as_json)
+    """Score a network on its validation images."""
+    _commands(net, "inference").evaluate(net, weights, data, device, fast).show(as_json)
 
 
 @app.command()
@@ -136,10 +160,8 @@ def predict(
     fast: Fast = True,
     as_json: Json = False,
 ) -> None:
-    """Find objects in pictures."""
-    from frostline.cli.inference import predict
-
-    predict(
+    """Find objects in pictures, or classify them."""
+    _commands(net, "inference").predict(
         net, images, weights, names=names, thresh=thresh, save=save, device=device, fast=fast
     ).show(as_json)
 
@@ -147,9 +169,18 @@ def predict(
 @app.command()
 def explain(net: Net, freeze: FreezeOption = None, as_json: Json = False) -> None:
     """Show what each layer will do, why, and at what cost."""
-    from frostline.cli.training import explain
+    _commands(net, "training").explain(net, freeze or []).show(as_json)
 
-    explain(net, freeze or []).show(as_json)
+
+@app.command()
+def check(
+    net: Net,
+    data: Data = None,
+    weights: Annotated[Path | None, typer.Option(metavar="FILE", help="Check these too.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Read a network and its data as training would, and report every problem."""
+    _commands(net, "checking").check(net, data, weights).show(as_json)
 
 
 @app.command()
@@ -183,5 +214,11 @@ def verify(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    words = sys.argv[1:] if arguments is None else arguments
+    if is_launched():
+        end_with_launcher()
     with reporting():
-        app(sys.argv[1:] if arguments is None else arguments, prog_name="frostline")
+        if words and words[0] in ("detector", "classifier", "partial"):
+            import_module("frostline.cli.darknet").main(words)
+            sys.exit(0)
+        app(words, prog_name="frostline", obj=words)

@@ -19,7 +19,8 @@ from frostline.engine.engine import Engine
 from frostline.formats.darknet.rules import rules
 from frostline.formats.darknet.weights import read_tensors
 from frostline.formats.loading import load
-from frostline.run.folder import require_free
+from frostline.formats.request import Request
+from frostline.run.claim import require_usable
 from frostline.tasks import heads
 
 _FIRST_TASK, _SECOND_TASK = ("disc", "square", "triangle", "diamond"), ("cross", "hourglass")
@@ -39,7 +40,7 @@ _BATCH, _PRETRAINING, _FINE_TUNING, _TIMED_ROUNDS = 16, 240, 200, 21
 def demo(out: Path | None, device: str) -> Outcome:
     choose_device(device)
     if out is not None:
-        require_free(out)
+        require_usable(out, resume=False)
         return _demo(out, device)
     with tempfile.TemporaryDirectory(prefix="frostline-demo-") as folder:
         outcome = _demo(Path(folder), device)
@@ -56,14 +57,14 @@ def _demo(folder: Path, device: str) -> Outcome:
     frozen.write_text(_cfg(len(_SECOND_TASK), _FINE_TUNING, freeze=True))
 
     say("\n2/4 Training the whole network on the first task.")
-    before = train(whole, first, None, folder / "pretrain", device=device)
+    before = train(Request(net=whole, data=first), folder / "pretrain", device=device)
     tensors, _ = read_tensors(load(whole), folder / "pretrain" / "final.weights")
     trunk = folder / f"pretrain.conv.{len(_TRUNK)}"
     kept = (t.numpy() for name, t in tensors.items() if int(name.split(".")[0]) < len(_TRUNK))
     write_weights(trunk, 0, kept)
 
     say("\n3/4 Fine-tuning on the second task, with the trunk frozen.")
-    after = train(frozen, second, trunk, folder / "run", device=device)
+    after = train(Request(net=frozen, data=second, weights=trunk), folder / "run", device=device)
     proof = verify(folder / "run")
     bytes_kept = diff(trunk, folder / "run" / "final.weights", frozen, [_LAYERS])
 

@@ -33,7 +33,9 @@ def _open(net: Path, weights: Path, device: str, fast: bool) -> tuple[Detector, 
     return detector, Engine(network, [Freeze("*")], device=where, fast=fast).eval()
 
 
-def evaluate(net: Path, weights: Path, data: Path, device: str, fast: bool) -> Outcome:
+def evaluate(net: Path, weights: Path, data: Path | None, device: str, fast: bool) -> Outcome:
+    if data is None:
+        raise FormatError(f"{net}: a .cfg does not name its images. Add --data FILE.data.")
     detector, engine = _open(net, weights, device, fast)
     files = DataFile(data, detector.classes, detector.network.channels)
     names = files.names() or [str(kind) for kind in range(detector.classes)]

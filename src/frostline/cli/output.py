@@ -1,7 +1,9 @@
 """Results go to standard output; warnings, errors and progress to standard error."""
 
 import json
+import os
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +13,7 @@ from typing import Any
 from frostline.errors import FrostlineError, FrostlineWarning, TrainingError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+_SECONDS_FOR_RANK_0 = 5  # It usually has the same error, and its exit ends the ranks beside it.
 
 
 @dataclass(frozen=True)
@@ -20,13 +23,19 @@ class Outcome:
     ok: bool = True
 
     def show(self, as_json: bool) -> None:
-        print(json.dumps(self.data, indent=1) if as_json else self.text, flush=True)
+        if not _rank():
+            print(json.dumps(self.data, indent=1) if as_json else self.text, flush=True)
         if not self.ok:
             sys.exit(FAILED)
 
 
 def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    if not _rank():
+        print(text, file=sys.stderr, flush=True)
+
+
+def _rank() -> int:
+    return int(os.environ.get("RANK", 0)) if "MASTER_ADDR" in os.environ else 0
 
 
 @contextmanager
@@ -45,5 +54,7 @@ def reporting() -> Iterator[None]:
         try:
             yield
         except FrostlineError as error:
-            say(f"error: {error}")
+            if _rank() != 0 and os.environ.get("GROUP_RANK") == "0":
+                time.sleep(_SECONDS_FOR_RANK_0)
+            print(f"error: {error}", file=sys.stderr, flush=True)
             sys.exit(FAILED if isinstance(error, TrainingError) else BAD_INPUT)

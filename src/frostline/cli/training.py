@@ -1,21 +1,30 @@
 """`train` and `explain`."""
 
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from frostline.cli.output import INTERRUPTED, Outcome, say
 from frostline.data.prefetch import spare_cores
 from frostline.engine.devices import choose_device
 from frostline.engine.engine import Engine
-from frostline.formats.darknet.job import detector_job
+from frostline.engine.parallel.replicas import Replicas
 from frostline.formats.darknet.rules import rules
-from frostline.formats.loading import load
+from frostline.formats.loading import load, training_job
+from frostline.formats.request import Request
 from frostline.plan.rules import Freeze
 from frostline.plan.seeding import seeded
-from frostline.proof.digests import file_digest
-from frostline.run.folder import require_free
-from frostline.run.loop import run
+from frostline.run.claim import claiming, require_usable
+from frostline.run.feeds import Drawn
+from frostline.run.job import Job, Result, Setting
+from frostline.run.resuming import read_history
+from frostline.run.running import run
+from frostline.run.stopping import Terminated
+
+_SCORES = {"map50": "mAP@0.5 on the valid list"}
 
 
 def selectors(options: Sequence[str]) -> list[str]:
@@ -24,66 +33,71 @@ def selectors(options: Sequence[str]) -> list[str]:
 
 
 def train(
-    net: Path,
-    data: Path,
-    weights: Path | None,
+    request: Request,
     out: Path,
     *,
-    steps: int | None = None,
-    freeze: Sequence[str] = (),
-    clear: bool = False,
-    seed: int = 0,
     device: str = "auto",
     fast: bool = True,
+    resume: bool = False,
+    make_job: Callable[[Request], Job] = training_job,
+    **changes: Any,
 ) -> Outcome:
-    where = choose_device(device)
-    require_free(out)
-    with seeded(seed):
-        network = load(net, weights)
-    if clear:
-        network.seen = 0
-    sources = {"net": str(net), "data": str(data)}
-    if weights:
-        sources |= {"weights": str(weights), "weights_sha256": file_digest(weights)}
-    job = detector_job(
-        network,
-        data,
-        freeze=selectors(freeze),
-        steps=steps,
-        seed=seed,
-        workers=spare_cores(where),
-        sources=sources,
-    )
+    """`changes` replace fields of the job, unless they are None."""
+    where, replicas = choose_device(device), Replicas.join()
+    with replicas.together():
+        first_step = replicas.led("starting a run", lambda: _first_step(out, resume))
+        workers = spare_cores(where, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        with seeded(request.seed):
+            job = make_job(replace(request, workers=workers, first_step=first_step))
+    job = replace(job, **{key: value for key, value in changes.items() if value is not None})
+    processes = f" in {replicas.world} processes" if replicas.world > 1 else ""
+    each = f", of {job.feed.samples} images each" if isinstance(job.feed, Drawn) else ""
     say(
-        f"Training {net.name} on {where}: updates {job.first_step + 1} to {job.last_step}, "
-        f"of {network.batch} images each."
+        f"Training {request.net.name} on {where}{processes}: updates {job.first_step + 1} to "
+        f"{job.last_step}{each}."
     )
     for rule in job.rules:
         if isinstance(rule, Freeze):
             say(f"  {rule!r}")
     try:
-        result = run(job, out=out, seed=seed, device=where, fast=fast, progress=True)
-    except KeyboardInterrupt:
-        final = out / job.final_name
-        say(
-            f"Interrupted. The weights so far are in {final}." if final.exists() else "Interrupted."
+        result = run(
+            job, Setting(out=out, seed=request.seed, device=where, fast=fast, resume=resume)
         )
-        sys.exit(INTERRUPTED)
+    except (KeyboardInterrupt, Terminated) as stop:
+        final = out / job.final_name
+        kept = f" The weights so far are in {final}." if final.exists() else ""
+        say(f"Interrupted.{kept} The same command with --resume goes on.")
+        sys.exit(stop.code if isinstance(stop, Terminated) else INTERRUPTED)
+    return _outcome(result, out)
+
+
+def _first_step(out: Path, resume: bool) -> int | None:
+    """Of the run in the folder. Refuses a folder that cannot be used, before any data is read."""
+    if not out.exists():
+        require_usable(out, resume)
+        return None
+    with claiming(out, resume):
+        history = read_history(out) if resume else None
+    has_checkpoint = history and any(entry["event"] == "checkpoint" for entry in history.entries)
+    return history.record["first_step"] if history and has_checkpoint else None
+
+
+def _outcome(result: Result, out: Path) -> Outcome:
     lines = [f"Trained to update {result.steps} in {result.seconds:.0f} s. Weights: {result.final}"]
-    if "map50" in result.scores:
-        lines.append(f"mAP@0.5 on the valid list: {result.scores['map50']:.3f}")
+    lines += [f"{_SCORES.get(name, name)}: {score:.3f}" for name, score in result.scores.items()]
+    if result.best and not result.best.stem.endswith(f"{result.steps:08d}"):
+        lines.append(f"An earlier checkpoint scored best: {result.best}")
     if result.frozen:
         lines.append(
             f"{result.frozen} frozen tensors kept every bit. Check: frostline verify {out}"
         )
-    facts = {"steps": result.steps, "loss": result.loss, "seconds": round(result.seconds, 1)}
-    facts |= result.scores
-    return Outcome(
-        "\n".join(lines), facts | {"frozen": result.frozen, "weights": str(result.final)}
-    )
+    facts: dict[str, Any] = {"steps": result.steps, "loss": result.loss}
+    facts |= {"seconds": round(result.seconds, 1), **result.scores, "frozen": result.frozen}
+    facts |= {"weights": str(result.final), "best": result.best and str(result.best)}
+    return Outcome("\n".join(lines), facts)
 
 
 def explain(net: Path, freeze: Sequence[str]) -> Outcome:
     network = load(net)
-    explanation = Engine(network, rules(network, selectors(freeze))).explain()
+    explanation = Engine(network, rules(network, selectors(freeze)), parallel=False).explain()
     return Outcome(explanation, explanation.data)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from frostline.errors import FormatError
@@ -30,20 +30,38 @@ def locate(entry: str, holder: Path) -> Path | None:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as cause:
+        raise FormatError(
+            f"{path}: cannot write: {cause.strerror or cause}. What was saved before is whole. "
+            "Free some space, or choose a place that you may write to."
+        ) from cause
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to. It becomes `path` only once it is whole and on disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as cause:
-        raise FormatError(
-            f"{path}: cannot write: {cause.strerror or cause}. Free some space, or choose a "
-            "place that you may write to."
-        ) from cause
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        _sync_folder(path.parent)
     finally:
         if os.path.isfile(partial):  # noqa: PTH113
             partial.unlink()
+
+
+def _sync_folder(folder: Path) -> None:
+    """So that a new name outlasts a power cut, where the system allows it."""
+    with suppress(OSError):
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)

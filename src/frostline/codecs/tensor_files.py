@@ -1,6 +1,7 @@
 """Named tensors in safetensors files and PyTorch state dicts. No code in a file is ever run."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,9 @@ from frostline.errors import FormatError
 
 PRIVATE = "frostline/"
 """Starts the keys of a checkpoint that are not the model's."""
+
+ELSEWHERE = "elsewhere"
+"""In a checkpoint's header: other files, by their path from its folder, with its tensors there."""
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
@@ -40,6 +44,21 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor], about: Any = No
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], Any]:
     """The tensors, and what `write_safetensors` was told about them, if anything."""
+    tensors, about = _read_one(path)
+    elsewhere = about.get(ELSEWHERE) if isinstance(about, dict) else None
+    for place, names in elsewhere.items() if isinstance(elsewhere, dict) else ():
+        other = Path(os.path.normpath(path.resolve().parent / place))
+        if not os.path.isfile(other):  # noqa: PTH113
+            raise FormatError(
+                f"{path}: its frozen tensors are in {other}, which is missing. Use the checkpoint "
+                "inside its run's folder, or move the whole folder."
+            )
+        wanted = set(map(str, names)) if isinstance(names, list) else ()
+        tensors |= {name: t for name, t in _read_one(other)[0].items() if name in wanted}
+    return tensors, about
+
+
+def _read_one(path: Path) -> tuple[dict[str, Tensor], Any]:
     try:
         with safe_open(require_file(path), "pt") as file:
             about = json.loads((file.metadata() or {}).get("frostline", "null"))

@@ -14,12 +14,12 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-def spare_cores(device: torch.device) -> int:
+def spare_cores(device: torch.device, processes: int = 1) -> int:
     """Cores that training leaves free. A loader thread on a busy core stalls all of PyTorch's
     threads at their next barrier, which costs more than loading in turn."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     busy = torch.get_num_threads() if device.type == "cpu" else 1
-    return max(0, min(_MOST_WORKERS, (cores or 1) - busy))
+    return max(0, min(_MOST_WORKERS, (cores or 1) // processes - busy))
 
 
 def prefetched(make: Callable[[K], V], keys: Iterable[K], workers: int) -> Generator[V, None, None]:

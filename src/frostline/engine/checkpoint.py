@@ -1,29 +1,35 @@
-"""An engine's state as one safetensors file.
+"""An engine's state as a safetensors file.
 
 The model's tensors keep their `state_dict` keys. Optimizer and generator state have keys under
 `frostline/`, and all else is JSON in the header.
 """
 
+import hashlib
 import json
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from frostline.codecs.tensor_files import PRIVATE, read_safetensors, write_safetensors
+from frostline.codecs.tensor_files import ELSEWHERE, PRIVATE, read_safetensors, write_safetensors
 from frostline.errors import FormatError, some
+from frostline.plan import outline
+from frostline.plan.decision import Planner
+from frostline.plan.seeding import Generators, as_tensor, as_text
 from frostline.proof.digests import digest
 
-FORMAT = 1
+FORMAT = 2
 _OPTIMIZER = f"{PRIVATE}optimizer/"
 _COPIES = f"{PRIVATE}copies/"
 _RANDOM = f"{PRIVATE}random/"
 _FACTS = ("steps", "seed", "manual", "frozen", "optimizers")
+_LATER_FACTS = ("thaws", "loss_scale", "rules", "rates", "ledger", "run")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     steps: int
     seed: int
@@ -31,57 +37,66 @@ class Checkpoint:
     frozen: list[str]
     optimizers: dict[str, str]
     """The kind of optimizer that each parameter has."""
-    thaws: dict[str, int | None]
-    loss_scale: list[float] | None
     model: dict[str, Tensor]
     state: dict[str, dict[str, Any]]
     """Tensors, or plain values."""
     copies: dict[str, Tensor]
     """Master copies and averages."""
-    random: dict[str, Tensor]
+    generators: list[Generators]
+    """Of each rank."""
+    thaws: dict[str, int | None] = field(default_factory=dict)
+    loss_scale: list[float] | None = None
+    rules: list[str] | None = None
+    """Format 1 does not have them, nor what follows."""
+    rates: dict[str, list[float | None]] = field(default_factory=dict)
+    ledger: dict[str, Any] = field(default_factory=dict)
+    """Its last link, and its counts of phases and skips."""
+    run: dict[str, Any] = field(default_factory=dict)
+    """What the loop needs, such as the position in the data."""
 
-    def write(self, path: Path) -> None:
+    def write(
+        self,
+        path: Path,
+        digests: Mapping[str, str],
+        elsewhere: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        """`digests` are those already known. `elsewhere` has, for other files by their path from
+        this one's folder, the tensors to be found there."""
         tensors = dict(self.model)
         state = {f"{name}/{k}": v for name, kept in self.state.items() for k, v in kept.items()}
         plain = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
         _require_plain(plain)
         tensors |= {_OPTIMIZER + key: value for key, value in state.items() if key not in plain}
         tensors |= {_COPIES + key: value for key, value in self.copies.items()}
-        tensors |= {_RANDOM + device: state for device, state in self.random.items()}
-        about: dict[str, Any] = {"format": FORMAT} | {key: getattr(self, key) for key in _FACTS}
-        about |= {"thaws": self.thaws, "loss_scale": self.loss_scale, "state": plain}
-        about["sha256"] = {name: digest(tensor) for name, tensor in tensors.items()}
-        write_safetensors(path, tensors, about)
+        first = dict(self.generators[0])
+        for device in [key for key, value in first.items() if isinstance(value, str)]:
+            tensors[_RANDOM + device] = as_tensor(first.pop(device))
+        about: dict[str, Any] = {"format": FORMAT}
+        about |= {key: getattr(self, key) for key in (*_FACTS, *_LATER_FACTS)}
+        about |= {"state": plain, "generators": [first, *self.generators[1:]]}
+        about["sha256"] = {n: digests.get(n) or digest(tensor) for n, tensor in tensors.items()}
+        about[ELSEWHERE] = elsewhere or {}
+        about["seal"] = _seal(about)
+        away = {name for names in about[ELSEWHERE].values() for name in names}
+        write_safetensors(path, {n: t for n, t in tensors.items() if n not in away}, about)
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         tensors, about = read_safetensors(path)
-        if isinstance(about, dict) and about.get("format", FORMAT) != FORMAT:
-            raise FormatError(
-                f"{path}: checkpoint format {about['format']} is newer than this frostline, which "
-                f"reads format {FORMAT}. Upgrade frostline."
-            )
-        if not isinstance(about, dict) or not about.keys() >= {*_FACTS, "sha256"}:
-            raise FormatError(
-                f"{path}: not a frostline checkpoint. Load plain weights with "
-                "model.load_state_dict(safetensors.torch.load_file(path))."
-            )
-        found = {name: digest(tensor) for name, tensor in tensors.items()}
-        if damaged := [
-            n for n in about["sha256"] | found if found.get(n) != about["sha256"].get(n)
-        ]:
-            raise FormatError(
-                f"{path}: damaged: {some(damaged)} does not match its digest. "
-                "Use an earlier checkpoint."
-            )
+        _require_whole(path, tensors, about)
         state: dict[str, dict[str, Any]] = {}
         for key, value in (_under(_OPTIMIZER, tensors) | about.get("state", {})).items():
             name, _, part = key.rpartition("/")
             state.setdefault(name, {})[part] = value
-        model = {name: tensor for name, tensor in tensors.items() if not name.startswith(PRIVATE)}
-        facts = {key: about[key] for key in _FACTS} | {"thaws": about.get("thaws", {})}
-        facts |= {"loss_scale": about.get("loss_scale"), "copies": _under(_COPIES, tensors)}
-        return cls(**facts, model=model, state=state, random=_under(_RANDOM, tensors))
+        first, *others = about.get("generators", [{}])
+        first |= {device: as_text(t) for device, t in _under(_RANDOM, tensors).items()}
+        return cls(
+            **{key: about[key] for key in (*_FACTS, *_LATER_FACTS) if key in about},
+            model={name: t for name, t in tensors.items() if not name.startswith(PRIVATE)},
+            state=state,
+            copies=_under(_COPIES, tensors),
+            generators=[first, *others],
+        )
 
     def require_fit(self, path: Path, model: dict[str, Tensor], optimizers: dict[str, str]) -> None:
         ours, theirs = ({n: (t.shape, t.dtype) for n, t in m.items()} for m in (model, self.model))
@@ -94,8 +109,61 @@ class Checkpoint:
         if odd := [name for name in optimizers | saved if optimizers.get(name) != saved.get(name)]:
             raise FormatError(
                 f"{path}: {some(odd)} was saved with optimizer {saved.get(odd[0])}, but now has "
-                f"{optimizers.get(odd[0])}. Give the Engine the rules that it was saved with."
+                f"{optimizers.get(odd[0])}. Give the rules that it was saved with."
             )
+
+    def changes(self, planner: Planner) -> list[str]:
+        """How the planner's rules differ from those that it was saved with."""
+        if self.rules is None:
+            return []
+        rules = outline.of_rules(planner)
+        before, now = Counter(self.rules), Counter(rules)
+        found = [f"{rule} is gone" for rule in before - now]
+        found += [f"{rule} is new" for rule in now - before]
+        if not found and _ranked(rules) != _ranked(self.rules):
+            found.append("the rules are in another order")
+        return found or [
+            f"the schedule of the rate of {name} gives other values"
+            for name, values in outline.rates_so_far(planner, self.steps).items()
+            if not all(map(_are_close, values, self.rates.get(name, ())))
+        ]
+
+
+def _ranked(rules: Sequence[str]) -> list[str]:
+    """Order counts only among rules of one kind."""
+    return sorted(rules, key=lambda rule: rule.partition("(")[0])
+
+
+def _are_close(a: float | None, b: float | None) -> bool:
+    """Another machine's cosine may differ in the last bit."""
+    return a is None or b is None or abs(a - b) <= 1e-12 * max(a, b)
+
+
+def _seal(about: Mapping[str, Any]) -> str:
+    content = json.dumps({key: value for key, value in about.items() if key != "seal"})
+    return hashlib.sha256(content.encode()).hexdigest()
+
+
+def _require_whole(path: Path, tensors: Mapping[str, Tensor], about: Any) -> None:
+    if isinstance(about, dict) and about.get("format", FORMAT) not in range(1, FORMAT + 1):
+        raise FormatError(
+            f"{path}: checkpoint format {about['format']} is newer than this frostline, which "
+            f"reads up to format {FORMAT}. Upgrade frostline."
+        )
+    if not isinstance(about, dict) or not about.keys() >= {*_FACTS, "sha256"}:
+        raise FormatError(
+            f"{path}: not a frostline checkpoint. Load plain weights with "
+            "model.load_state_dict(safetensors.torch.load_file(path))."
+        )
+    found, recorded = {name: digest(tensor) for name, tensor in tensors.items()}, about["sha256"]
+    damaged = [name for name in recorded | found if found.get(name) != recorded.get(name)]
+    if (about.get("format") != 1 or "seal" in about) and about.get("seal") != _seal(about):
+        damaged.append("its header")
+    if damaged:
+        raise FormatError(
+            f"{path}: damaged: {some(damaged)} does not match its digest. "
+            "Use an earlier checkpoint."
+        )
 
 
 def _require_plain(values: dict[str, Any]) -> None:
@@ -109,16 +177,5 @@ def _require_plain(values: dict[str, Any]) -> None:
             ) from None
 
 
-def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
-
-
-def random_state(model: dict[str, Tensor]) -> dict[str, Tensor]:
-    devices = {tensor.device for tensor in model.values() if tensor.is_cuda}
-    return {"cpu": torch.get_rng_state()} | {str(d): torch.cuda.get_rng_state(d) for d in devices}
-
-
-def restore_random_state(saved: dict[str, Tensor], model: dict[str, Tensor]) -> None:
-    torch.set_rng_state(saved["cpu"].clone())
-    for device in random_state(model).keys() & saved.keys() - {"cpu"}:
-        torch.cuda.set_rng_state(saved[device].clone(), device)

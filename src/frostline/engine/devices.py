@@ -1,14 +1,18 @@
 """Turn what the user typed into a device that this machine has."""
 
+import os
+
 import torch
 
 from frostline.errors import PlanError
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """None or `"auto"` means CUDA when there is one."""
+    """None or `"auto"` means CUDA when there is one. Under `torchrun`, each rank has its own."""
     if name is None or name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    is_ours = str(name) == "cuda" and "LOCAL_RANK" in os.environ
+    name = f"cuda:{os.environ['LOCAL_RANK']}" if is_ours else name
     try:
         device = torch.device(name)
     except (RuntimeError, TypeError):
@@ -21,4 +25,6 @@ def choose_device(name: str | torch.device | None) -> torch.device:
                 f"Device {device} is not available: PyTorch {torch.__version__} sees {count} of "
                 "that kind here. Give cpu, or leave the device out."
             )
+    if is_ours:
+        torch.cuda.set_device(device)
     return device

@@ -3,31 +3,31 @@
 import copy
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from frostline.codecs.files import PathLike
 from frostline.engine.additions import Additions
-from frostline.engine.cautions import (
-    warn_of_extra_state,
-    warn_of_leftover_freezes,
-    warn_of_unstored_statistics,
-)
-from frostline.engine.checkpoint import Checkpoint, random_state, restore_random_state
+from frostline.engine.cautions import warn_of_leftover_freezes, warn_of_unstored_statistics
+from frostline.engine.checkpoint import Checkpoint
 from frostline.engine.cost import outline, zeros_for
 from frostline.engine.devices import choose_device
 from frostline.engine.executor import Executor, Inputs
 from frostline.engine.explain import Explanation, explain
 from frostline.engine.outlook import Outlook
+from frostline.engine.parallel.agreement import start_alike
+from frostline.engine.parallel.pooling import Pool
+from frostline.engine.parallel.replicas import Replicas, known_to_all
 from frostline.engine.precision import Precision, widened
+from frostline.engine.saving import Saver
 from frostline.engine.update import Update
 from frostline.engine.witness import Witness
-from frostline.errors import FormatError, PlanError, TrainingError, some, warn
+from frostline.errors import PlanError, TrainingError, warn
 from frostline.nn.clock import Clock
 from frostline.optim.updater import Updater
 from frostline.plan import arguments
@@ -36,6 +36,18 @@ from frostline.plan.inventory import Inventory
 from frostline.plan.phases import require_phase
 from frostline.plan.rules import Freeze, Rules
 from frostline.plan.selectors import Selector
+from frostline.proof.ledger import Event
+
+
+class Outcome(NamedTuple):
+    """Of a `step`."""
+
+    was_made: bool
+    rate: float
+    """The highest."""
+    skipped: list[str]
+    notes: list[Any]
+    """From each rank."""
 
 
 class Engine:
@@ -49,6 +61,9 @@ class Engine:
     written. `device` moves the model, and then each call's tensors, there. `probe` is an input (a
     tensor, a tuple or a dict of keywords) on which the ledger checks that frozen modules keep their
     function. `steps` starts the count of updates somewhere other than 0.
+
+    Under `torchrun` it is data-parallel, unless `parallel=False`: all ranks start from rank 0's
+    tensors, and each update uses the batches of all.
     """
 
     def __init__(
@@ -61,6 +76,7 @@ class Engine:
         device: str | torch.device | None = None,
         probe: Any = None,
         steps: int = 0,
+        parallel: bool = True,
     ) -> None:
         model = as_module(model)
         seed = arguments.count("Engine", "seed", seed)
@@ -68,9 +84,12 @@ class Engine:
         self._device = None if device is None else choose_device(device)
         if self._device is not None:
             model.to(self._device)
-        self._clock = Clock(seed, steps)
-        self._inventory = inventory = Inventory(model)
-        self._planner = planner = Planner(inventory, rules, steps)
+        self._replicas = replicas = Replicas.join() if parallel else Replicas()
+        with replicas.together():
+            self._inventory = inventory = Inventory(model)
+            self._planner = planner = Planner(inventory, rules, steps)
+        self._clock = Clock(start_alike(replicas, inventory, seed), steps)
+        self._clock._place = replicas.rank, replicas.world
         additions = Additions(inventory, planner.additions, self._clock)
         warn_of_leftover_freezes(planner)
         self._updater = Updater(planner, fast)
@@ -83,6 +102,10 @@ class Engine:
         self._update = Update(inventory, self._executor.plan)
         self._phase: str | None = None
         self._closed = False
+        self._pool = Pool(replicas, self._executor, planner) if replicas.world > 1 else None
+        parts = self._clock, planner, self._updater, self._executor, self._witness, replicas
+        self._saver = Saver(*parts)
+        self._meet("making an Engine")
         warn_of_unstored_statistics(inventory, self._executor.plan)
 
     @property
@@ -93,6 +116,15 @@ class Engine:
     def steps(self) -> int:
         """The count of completed updates."""
         return self._clock.steps
+
+    @property
+    def rank(self) -> int:
+        return self._replicas.rank
+
+    @property
+    def world_size(self) -> int:
+        """The count of processes that share each update."""
+        return self._replicas.world
 
     @property
     def loss_scale(self) -> float:
@@ -126,8 +158,9 @@ class Engine:
         self._update.note_output(output)
         return output
 
-    def backward(self, loss: Tensor, weight: float = 1) -> None:
-        """Add one batch's gradients. The update uses their mean, weighted by `weight`."""
+    def backward(self, loss: Tensor, weight: float = 1, *, last: bool = False) -> None:
+        """Add one batch's gradients. The update uses their mean, weighted by `weight`. Saying that
+        this is its `last` lets several processes exchange gradients while they compute them."""
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise TrainingError(
                 "backward() needs one loss, as a tensor of one element. Take the mean over the "
@@ -150,35 +183,16 @@ class Engine:
             if loss.requires_grad:
                 factor = weight * self._updater.scale.value
                 scaled = loss if factor == 1 else widened(loss) * factor
-                self._executor.backward(scaled, behind[0] if len(behind) == 1 else plan)
+                pool = self._pool if last else None
+                with pool.overlapping(loss, self.steps) if pool else nullcontext():
+                    self._executor.backward(scaled, behind[0] if len(behind) == 1 else plan)
         self._clock._end_batch()
 
     def step(self) -> bool:
         """Update all that trains and got a gradient, and count the update. Returns False if the
         gradients overflowed in float16, so that nothing changed."""
-        if not self._update.weight:
-            raise TrainingError(
-                "step() has no gradients to use. Call engine.backward(loss) first, "
-                "in place of loss.backward()."
-            )
-        self._catch_up()
-        update, plan = self._update, self._executor.plan
-        update.warn_of_lost_gradients(plan)
-        self._witness.check_if_due(self.steps)
-        assignments = update.assignments(plan)
-        rows, clips = update.frozen_rows(plan), update.clips(plan)
-        if not self._updater.step(self.steps, update.weight, assignments, rows, clips):
-            self._abandon_update()
-            self._updater.scale.back_off(self.steps)
-            return False
-        self._updater.thaws.note(plan.lasting)
-        update.settle()
-        self._executor.forget(assignments)
-        self._witness.count_update(update.phases, self._clock._skipped)
-        self._update = Update(self._inventory, self._executor.plan)
-        self._clock.step()
-        self._adopt(sure=False)
-        return True
+        with self._replicas.together():
+            return self._step().was_made
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -244,36 +258,25 @@ class Engine:
             return explain(self._executor, ahead, rates, self.steps, placed)
 
     def save(self, path: PathLike) -> None:
-        """Check the ledger, then write the model, optimizer state and count to one file."""
-        self._witness.ledger.add("checkpoint", **self._write_checkpoint(Path(path)))
+        """Check the ledger, then write the model, optimizer state and count to one file. Only
+        rank 0 writes, and the others need not call this."""
+        if self._replicas.leads:
+            saved, survey = self._checkpoint()
+            saved.write(Path(path), survey["frozen"] | survey["free"])
+            self._witness.ledger.add("checkpoint", **survey)
 
     def load(self, path: PathLike) -> None:
-        """Go on from `save`. A file that does not fit the model and rules changes nothing."""
+        """Go on from `save`. A file that does not fit the model and rules changes nothing. Every
+        rank calls this, and rank 0 reads."""
         self._follow_model()
-        saved = Checkpoint.read(Path(path))
-        saved.require_fit(Path(path), self._inventory.stored(), self._updater.kinds())
-        manual = self._planner.manual
-        self._planner.override(saved.manual, saved.steps)
-        if odd := sorted(self._planner.certain(saved.steps).frozen.keys() ^ set(saved.frozen)):
-            self._planner.override(manual, self.steps)
-            raise FormatError(
-                f"{path}: the rules it was saved with and these disagree on whether {some(odd)} "
-                f"is frozen at step {saved.steps}. Give the Engine the same rules."
-            )
-        self._abandon_update()
-        tensors = self._inventory.stored()
-        with torch.no_grad():
-            for name, tensor in tensors.items():
-                tensor.copy_(saved.model[name])
-        self._updater.restore(saved.state, saved.copies, saved.loss_scale)
-        restore_random_state(saved.random, tensors)
-        self._updater.thaws.since = dict(saved.thaws)
-        self._clock._seed = saved.seed
-        self._clock._set(saved.steps)
-        self._executor.apply(self._planner.certain(self.steps, self._phase))
-        self._update.timeline.change_to(self._executor.plan)
-        self._executor.follow(tensors)
-        self._witness.restart("load", self._planner.certain(self.steps), self.steps)
+        with self._replicas.together():
+            saved = Checkpoint.read(Path(path)) if self._replicas.leads else None
+            saved = self._saver.share(saved)
+            assert saved is not None
+            self._saver.require_fit(saved, Path(path))
+        if changes := saved.changes(self._planner):
+            warn(f"{path} was saved with other rules, and these now apply: {'; '.join(changes)}.")
+        self._restore(saved, "load", after=saved.ledger.get("link"))
 
     def close(self) -> None:
         """Hand the model back: `requires_grad` is as it was found, and `train()` reaches all."""
@@ -287,10 +290,52 @@ class Engine:
         stored = self._inventory.stored()
         return {name: averages.get(id(t), t).to(t.dtype) for name, t in stored.items()}
 
-    def _main_rate(self) -> float:
-        """For display: the highest rate among the parameters that have a gradient."""
-        assignments = self._update.assignments(self._executor.plan)
-        return max(self._updater.rates(self.steps, assignments).values(), default=0.0)
+    def _step(self, notes: Any = None) -> Outcome:
+        """`notes` is plain data for the other ranks."""
+        self._catch_up()
+        update, plan, pool, steps = self._update, self._executor.plan, self._pool, self.steps
+        self._witness.check_if_due(steps)
+        heard = [{"notes": notes, "skipped": self._clock._skipped, "weight": update.weight}]
+        if pool:
+            self._saver.post_generators()
+            heard = pool.gather(update, steps, notes=notes, skipped=self._clock._skipped)
+            self._follow_model()
+        if not update.weight:
+            raise known_to_all(
+                TrainingError(
+                    "step() has no gradients to use. Call engine.backward(loss) first, "
+                    "in place of loss.backward()."
+                )
+            )
+        update.warn_of_lost_gradients(plan)
+        update.fill_in(self._planner.unreached, plan)
+        assignments = update.assignments(plan)
+        rate = max(self._updater.rates(steps, assignments).values(), default=0.0)
+        first, *others = (said["skipped"] for said in heard if said["weight"])
+        skipped = [name for name in first if all(name in theirs for theirs in others)]
+        rows, clips = update.frozen_rows(plan), update.clips(plan)
+        if was_made := self._updater.step(steps, update.weight, assignments, rows, clips):
+            self._updater.thaws.note(plan.lasting)
+            update.settle()
+            if pool:
+                pool.share_buffers(heard)
+            self._executor.forget(assignments)
+            self._witness.count_update(update.phases, skipped)
+            self._update = Update(self._inventory, self._executor.plan)
+            self._clock.step()
+            self._adopt(sure=False)
+        else:
+            self._abandon_update()
+            self._updater.scale.back_off(steps)
+        if pool:
+            pool.note_values()
+        return Outcome(was_made, rate, skipped, [said["notes"] for said in heard])
+
+    def _meet(self, doing: str) -> None:
+        if self._pool:
+            self._saver.post_generators()
+            self._pool.note_values()
+            self._replicas.exchange(doing)
 
     def _abandon_update(self) -> None:
         """Undo all since the last `step()`: gradients, and statistics that moved."""
@@ -299,29 +344,19 @@ class Engine:
         self._update = Update(self._inventory, self._executor.plan)
         self._clock._set(self.steps)
 
-    def _write_checkpoint(self, path: Path) -> dict[str, Any]:
+    def _checkpoint(self, **run: Any) -> tuple[Checkpoint, dict[str, Any]]:
         if self._update.weight:
             raise TrainingError(
                 "save() would lose the gradients gathered so far. Call step() first."
             )
         self._follow_model()
-        warn_of_extra_state(self._inventory)
-        survey = self._witness.survey(self.steps)
-        tensors = self._inventory.stored()
-        Checkpoint(
-            steps=self.steps,
-            seed=self._clock.seed,
-            manual=self._planner.manual,
-            frozen=list(self._planner.certain(self.steps).frozen),
-            optimizers=self._updater.kinds(),
-            thaws=self._updater.thaws.since,
-            loss_scale=self._updater.scale.state(),
-            copies=self._updater.copies(),
-            model=tensors,
-            state=self._updater.state(),
-            random=random_state(tensors),
-        ).write(path)
-        return survey
+        return self._saver.take(**run)
+
+    def _restore(self, saved: Checkpoint, event: Event, **more: Any) -> None:
+        self._abandon_update()
+        self._saver.put(saved, self._phase, event, **more)
+        self._update.timeline.change_to(self._executor.plan)
+        self._meet("loading a checkpoint")
 
     def _placed(self, inputs: Inputs) -> Inputs:
         return inputs if self._device is None else inputs.map(lambda t: t.to(self._device))

@@ -32,6 +32,12 @@ class Timeline:
         return list(dict.fromkeys(self._plans[span] for span in sorted(spans))) or self._plans[-1:]
 
 
+def leaves_of(loss: Tensor) -> set[int]:
+    """The `id` of each tensor that its backward pass is expected to give a gradient."""
+    nodes = ancestors([loss.grad_fn], _inputs) if loss.grad_fn else ()
+    return {id(node.variable) for node in nodes if hasattr(node, "variable")}
+
+
 def _inputs(node: Any) -> list[Any]:
     return [source for source, _ in node.next_functions if source is not None]
 

@@ -4,7 +4,7 @@ A freeze drops a tensor's gradient and puts its buffers back. A phase only sets 
 it lasts, so that several phases can add to one update.
 """
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -111,6 +111,44 @@ class Update:
         for name in self._buffers_aside.keys() - plan.frozen.keys():
             self._buffers_aside.pop(name).put_back()
         self._note_traces()
+
+    def fill_in(self, names: Container[str], plan: Plan) -> None:
+        """Give a zero gradient to those of these that train and have none."""
+        for name, tensor in self._inventory.parameters.items():
+            if name in names and name not in plan.frozen and tensor.grad is None:
+                tensor.grad = torch.zeros_like(tensor)
+
+    def owners(self) -> dict[str, Plan]:
+        """The plan that each gradient came under."""
+        parameters = self._inventory.parameters
+        return {
+            name: plan for name, plan in self._earned.items() if parameters[name].grad is not None
+        }
+
+    def pool(
+        self,
+        gradients: Mapping[str, tuple[Tensor, Plan]],
+        rows: Iterable[tuple[str, Rows]],
+        weight: float,
+    ) -> None:
+        """Take on what all ranks have gathered."""
+        self.weight = weight
+        for name, (gradient, owner) in gradients.items():
+            self._inventory.parameters[name].grad, self._earned[name] = gradient, owner
+            self.phases |= {owner.phase} if owner.phase else set()
+        self._earned = {name: self._earned[name] for name in (*gradients, *self._earned)}
+        for name, more in rows:
+            self._rows[name] = more | self._rows.get(name, more)
+
+    def moved(self, plan: Plan) -> list[str]:
+        """The buffers that `settle` will leave changed. Live statistics are taken to be."""
+        return [
+            name
+            for name, slot in self._inventory.slots.items()
+            if not slot.is_parameter and name not in plan.frozen and slot.module in self.reach
+            if slot.role == "statistic"
+            or (name in self._before and not self._before[name].is_current())
+        ]
 
     def assignments(self, plan: Plan) -> dict[str, Assignment]:
         """The parameters to update, each with its optimizer."""

@@ -54,7 +54,7 @@ class Witness:
         """How many frozen tensors the ledger vouches for."""
         return len(self._expected)
 
-    def restart(self, event: Event, steady: Plan, step: int) -> None:
+    def restart(self, event: Event, steady: Plan, step: int, **more: Any) -> None:
         """Take the model as it now is."""
         self._steady, self._checked = steady, step
         self._expected: dict[str, str] = {}
@@ -65,7 +65,7 @@ class Witness:
         self.skipped: Counter[str] = Counter()
         """Counts of updates, by phase and by skipped branch."""
         self._watch()
-        self.ledger.add(event, step, self._record(step), self._free(), **self._reprobe())
+        self.ledger.add(event, step, self._record(step), self._free(), **self._reprobe(), **more)
 
     def follow(self, step: int, everything: bool = False) -> None:
         """Accept tracked writes to frozen tensors or, with `everything`, all of them."""

@@ -7,8 +7,11 @@ from torch import Tensor
 
 from frostline.codecs.files import PathLike, require_file
 from frostline.errors import FormatError
+from frostline.formats.darknet.job import job as darknet_job
 from frostline.formats.darknet.network import Network
 from frostline.formats.darknet.weights import load_weights, read_tensors
+from frostline.formats.request import Request
+from frostline.run.job import Job
 
 _OTHER_KINDS = (".prototxt", ".toml", ".weights", ".data", ".safetensors", ".pt", ".pth")
 
@@ -24,9 +27,7 @@ def load(
     drawn from PyTorch's generator. `inputs` is for files that leave their shapes open, which a
     .cfg does not.
     """
-    path = require_file(path, "network file")
-    if path.suffix.lower() in _OTHER_KINDS:
-        raise FormatError(f"{path}: a {path.suffix} file is not read as a network. Give a .cfg.")
+    path = _require_network(path)
     if inputs:
         raise FormatError(f"{path}: a .cfg gives its own input shape in [net]. Leave inputs out.")
     if weights is not None:
@@ -35,6 +36,22 @@ def load(
     if weights is not None:
         load_weights(network, weights)
     return network
+
+
+def is_caffe(path: Path) -> bool:
+    return path.suffix.lower() == ".prototxt"
+
+
+def training_job(request: Request) -> Job:
+    _require_network(request.net)
+    return darknet_job(request)
+
+
+def _require_network(path: PathLike) -> Path:
+    path = require_file(path, "network file")
+    if path.suffix.lower() in _OTHER_KINDS:
+        raise FormatError(f"{path}: a {path.suffix} file is not read as a network. Give a .cfg.")
+    return path
 
 
 def reopen(path: Path, weights: Path) -> tuple[Network, Mapping[str, Tensor], Tensor]:

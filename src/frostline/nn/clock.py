@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from frostline.errors import TrainingError
@@ -58,6 +59,8 @@ class Clock:
     def __init__(self, seed: int = 0, steps: int = 0) -> None:
         self._seed = arguments.count("Clock", "seed", seed)
         self._stopped = False
+        self._place: tuple[int, int] | None = None
+        """The rank and the count of processes, if not those of `torch.distributed`."""
         self._hooks, self._until_step = Attachments(), Attachments()
         self._thread = threading.local()
         self._set(arguments.count("Clock", "steps", steps))
@@ -138,7 +141,9 @@ class Clock:
             return self._recall(user, name)
         positions = getattr(self._thread, "positions", None)
         if positions is None or len(positions) != batch:
-            positions = range(self._call * batch, (self._call + 1) * batch)
+            rank, world = self._place or _place_in_group()
+            start = (self._call * world + rank) * batch
+            positions = range(start, start + batch)
         moment = Moment(self._seed, self._steps, name, self._uses[id(user)], positions)
         self._uses[id(user)] += 1
         if _may_be_recomputed():
@@ -196,6 +201,11 @@ class Clocked(nn.Module):
     def _moment(self, batch: int) -> Moment:
         clock = self._running_clock()
         return clock._moment(self, self._name, batch) if clock else Moment.without_clock(batch)
+
+
+def _place_in_group() -> tuple[int, int]:
+    in_group = dist.is_available() and dist.is_initialized()
+    return (dist.get_rank(), dist.get_world_size()) if in_group else (0, 1)
 
 
 def _may_be_recomputed() -> bool:

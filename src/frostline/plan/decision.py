@@ -21,10 +21,18 @@ from frostline.plan.phases import Phase
 from frostline.plan.rows import Rows, choose
 from frostline.plan.rules import Freeze, Optimize, Rule, Rules, flatten
 from frostline.plan.selectors import any_of
-from frostline.plan.updating import EMA, Autocast, Clip, LossScale, Multiply, OnThaw
+from frostline.plan.updating import (
+    EMA,
+    Autocast,
+    Clip,
+    LossScale,
+    Multiply,
+    OnThaw,
+    UpdateUnreached,
+)
 
 R = TypeVar("R", bound=Rule)
-S = TypeVar("S", OnThaw, EMA)
+S = TypeVar("S", OnThaw, EMA, UpdateUnreached)
 _KEPT_PLANS = 256
 
 
@@ -85,8 +93,9 @@ class Planner:
         self._freezes = [rule for scope in self._scopes.values() for rule in scope.freezes]
         self.edges = {edge for r in self._freezes for edge in (r.since, r.until) if edge}
         self._selected = {rule: rule._resolve(inventory.catalog) for rule in self._freezes}
-        self._rows = {r: self._rows_of(r) for r in self._selected if r._rows is not None}
+        self.rows = {r: self._rows_of(r) for r in self._selected if r._rows is not None}
         self.thaws, self.averages = self._by_parameter(OnThaw), self._by_parameter(EMA)
+        self.unreached = self._by_parameter(UpdateUnreached)
         self.autocast = next(reversed(_of_kind(Autocast, self.rules)), None)
         needed = LossScale() if self.autocast and self.autocast.dtype == torch.float16 else None
         self.loss_scale = next(reversed(_of_kind(LossScale, self.rules)), needed)
@@ -212,7 +221,7 @@ class Planner:
     def _holds(self, scope: _Scope, active: Sequence[bool]) -> dict[str, Hold]:
         """Each name's strongest claim: the phase, its own rules, the flags, the rules, the hand."""
         claims: list[tuple[Iterable[str], str, Freeze | None]] = [
-            (self._selected[rule] if on and rule not in self._rows else (), repr(rule), rule)
+            (self._selected[rule] if on and rule not in self.rows else (), repr(rule), rule)
             for rule, on in zip(scope.freezes, active, strict=True)
         ]
         claims.insert(scope.own_freezes, (self.found_frozen, "requires_grad=False", None))
@@ -230,7 +239,7 @@ class Planner:
     ) -> dict[str, Part]:
         parts: dict[str, Part] = {}
         for rule in rules:
-            for name, rows in self._rows.get(rule, {}).items():
+            for name, rows in self.rows.get(rule, {}).items():
                 if name not in frozen and name not in self.manual:
                     parts[name] = Part(
                         parts[name].rows | rows if name in parts else rows, repr(rule)

@@ -1,30 +1,62 @@
-"""Borrow the global random generators, and give them back as they were."""
+"""The global random generators: borrow them, give them back as they were, or write them down."""
 
+import base64
+import hashlib
 import pickle
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+
+Generators = dict[str, Any]
+"""Their states as plain data, under `python`, `numpy` and the names of PyTorch's devices."""
+
+
+def derived(*key: object) -> int:
+    """A seed that depends on all of the key."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest())
+
+
+def seed_all(seed: int, devices: Iterable[torch.device] = ()) -> None:
+    """Seed Python's, NumPy's and PyTorch's generators, and those of the CUDA `devices`."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    for device in _cuda(devices):
+        torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
 @contextmanager
 def seeded(seed: int, devices: Iterable[torch.device] = ()) -> Iterator[None]:
-    """Seed Python's, NumPy's and PyTorch's generators, and those of the CUDA `devices`."""
-    cuda = {torch.empty(0, device=device).device for device in devices if device.type == "cuda"}
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    cuda, before = _cuda(devices), _take()
     try:
-        with torch.random.fork_rng(devices=list(cuda)):
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed)
-            for device in cuda:
-                torch.cuda.default_generators[device.index].manual_seed(seed)
+        with torch.random.fork_rng(devices=cuda):
+            seed_all(seed, cuda)
             yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        _put(before)
+
+
+class Stream:
+    """Generators for the CPU that go on from where they stopped, apart from all other draws."""
+
+    def __init__(self, seed: int) -> None:
+        with seeded(seed):
+            self._states = _take()
+
+    @contextmanager
+    def drawing(self) -> Iterator[None]:
+        outer = _take()
+        _put(self._states)
+        try:
+            yield
+        finally:
+            self._states = _take()
+            _put(outer)
 
 
 @contextmanager
@@ -37,5 +69,56 @@ def without_draws() -> Iterator[None]:
             raise RuntimeError("its path may depend on the random numbers that it draws")
 
 
+def capture(devices: Iterable[torch.device]) -> Generators:
+    (version, words, gauss), (kind, keys, *rest), cpu = _take()
+    return {
+        "python": [version, _words_as_text(words), gauss],
+        "numpy": [kind, _words_as_text(keys), *rest],
+        "cpu": as_text(cpu),
+    } | {str(device): as_text(torch.cuda.get_rng_state(device)) for device in _cuda(devices)}
+
+
+def restore(saved: Mapping[str, Any], devices: Iterable[torch.device]) -> None:
+    if "python" in saved:
+        (version, words, gauss), (kind, keys, at, has, spare) = saved["python"], saved["numpy"]
+        random.setstate((version, tuple(_words(words).tolist()), gauss))
+        np.random.set_state((kind, _words(keys), at, has, spare))
+    torch.set_rng_state(as_tensor(saved["cpu"]))
+    for device in _cuda(devices):
+        if str(device) in saved:
+            torch.cuda.set_rng_state(as_tensor(saved[str(device)]), device)
+
+
+def as_text(state: Tensor) -> str:
+    return base64.b64encode(state.numpy().tobytes()).decode()
+
+
+def as_tensor(text: str) -> Tensor:
+    return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8)
+
+
+def _words_as_text(words: Any) -> str:
+    return base64.b64encode(np.array(words, dtype="<u4").tobytes()).decode()
+
+
+def _words(text: str) -> np.ndarray[Any, Any]:
+    return np.frombuffer(base64.b64decode(text), dtype="<u4")
+
+
+def _cuda(devices: Iterable[torch.device]) -> list[torch.device]:
+    return list({torch.empty(0, device=d).device for d in set(devices) if d.type == "cuda"})
+
+
+def _take() -> tuple[Any, Any, Tensor]:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def _put(states: tuple[Any, Any, Tensor]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+
+
 def _states() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
+    python, numpy, cpu = _take()
+    return pickle.dumps((python, numpy, cpu.numpy()))

@@ -66,6 +66,17 @@ class OnThaw(WholeRun):
         return call_text(self, self.selector, reset=False, warmup_steps=0)
 
 
+class UpdateUnreached(WholeRun):
+    """Where these parameters train but no loss reaches them, update them as if their gradient were
+    zero, so that decay and momentum go on. Caffe does that."""
+
+    def __init__(self, selector: Selector | str = "*") -> None:
+        self.selector = as_selector(selector)
+
+    def __repr__(self) -> str:
+        return call_text(self, self.selector)
+
+
 class EMA(WholeRun):
     """Keep a moving average of these parameters, for `engine.averaged()`. It starts from their
     values after `since` updates."""

@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 import torch
+import xxhash
 from torch import Tensor
 
 
@@ -20,6 +21,11 @@ def raw_bytes(tensor: Tensor) -> Tensor:
 
 def digest(tensor: Tensor) -> str:
     return hashlib.sha256(raw_bytes(tensor).numpy().data).hexdigest()
+
+
+def checksum(tensor: Tensor) -> str:
+    """Quicker than `digest`, where the point is to notice a difference and not to prove."""
+    return xxhash.xxh3_64_hexdigest(raw_bytes(tensor).numpy().data)
 
 
 def file_digest(path: Path) -> str:

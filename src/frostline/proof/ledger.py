@@ -8,16 +8,18 @@ signature: whoever can rewrite the whole file can forge it.
 import hashlib
 import json
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 from frostline.proof.probe import Fingerprint, departures
 
-FORMAT = 1
+FORMAT = 2
 _KEPT_ENTRIES = 100
 
 Entry = dict[str, Any]
-Event = Literal["start", "files", "change", "rewrite", "load", "checkpoint", "end", "breach"]
+Event = Literal[
+    "start", "files", "change", "rewrite", "load", "resume", "checkpoint", "end", "breach"
+]
 
 
 class Ledger:
@@ -52,6 +54,21 @@ def first_broken_link(entries: Iterable[Entry]) -> int | None:
             return number
         previous = entry["link"]
     return None
+
+
+def courses(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    """Each course that the run took, from its start. A `resume` leaves one behind, and goes on
+    from the entry that it names as `after`."""
+    course: list[Entry] = []
+    for entry in entries:
+        if entry["event"] == "resume":
+            yield course
+            links = [earlier["link"] for earlier in course]
+            course = (
+                course[: links.index(entry["after"]) + 1] if entry["after"] in links else course[:]
+            )
+        course.append(entry)
+    yield course
 
 
 def contradictions(entries: Iterable[Entry]) -> list[str]:

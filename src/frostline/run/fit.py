@@ -1,26 +1,27 @@
 """`fit`: the whole loop for a PyTorch model and any iterable of batches."""
 
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from itertools import count
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader
 
 from frostline.codecs.files import PathLike
 from frostline.codecs.tensor_files import write_safetensors
 from frostline.engine.devices import choose_device
 from frostline.engine.engine import as_module
-from frostline.engine.executor import Inputs
+from frostline.engine.parallel.replicas import Replicas
 from frostline.errors import PlanError
 from frostline.plan import arguments
 from frostline.plan.phases import Phase, require_phase
 from frostline.plan.rules import Rule, Rules, flatten
-from frostline.run.folder import require_free
-from frostline.run.job import Batch, Job, Loss, Result, Validate
-from frostline.run.loop import run
+from frostline.run.claim import require_usable
+from frostline.run.epochs import Epochs
+from frostline.run.job import Job, Loss, Result, Setting, Validate
+from frostline.run.loaders import LoaderEpochs, count_batches, is_indexed
+from frostline.run.running import run
 
 
 def fit(
@@ -37,6 +38,9 @@ def fit(
     validate_every: int | None = None,
     out: PathLike | None = None,
     checkpoint_every: int = 500,
+    keep: int = 2,
+    best: str | None = None,
+    resume: bool = False,
     seed: int = 0,
     device: str | torch.device | None = None,
     fast: bool = True,
@@ -50,11 +54,14 @@ def fit(
     `Phase` has one in turn. `loss` may then be a dict with a function for each.
     `validate(engine)` returns a dict of scores; it runs in evaluation mode, at the end and every
     `validate_every` updates. `out` is a new folder for the weights, checkpoints, metrics and
-    ledger, which `frostline verify` reads. `device` is CUDA when there is one.
+    ledger, which `frostline verify` reads. It has the last `keep` checkpoints, and the one with the
+    `best` score. `resume` goes on from the last. `device` is CUDA when there is one.
+
+    Under `torchrun`, give every rank all of the data. Each takes `accumulate` batches an update.
     """
     counts = {"steps": steps, "epochs": epochs, "validate_every": validate_every}
     counts = {name: value for name, value in counts.items() if value is not None}
-    counts |= {"accumulate": accumulate, "checkpoint_every": checkpoint_every}
+    counts |= {"accumulate": accumulate, "checkpoint_every": checkpoint_every, "keep": keep}
     for name, value in counts.items():
         arguments.count("fit", name, value, least=1)
     if steps is None and epochs is None:
@@ -64,24 +71,46 @@ def fit(
     _require_losses(loss, cycle)
     if isinstance(data, Iterator) and (epochs or 1) > 1:
         raise PlanError("fit: an iterator can be read only once. Give a list or a DataLoader.")
+    if resume and out is None:
+        raise PlanError("fit: resume=True needs the run's folder. Give it as out=.")
+    if best is not None and (validate is None or not isinstance(best, str)):
+        raise PlanError(f'fit: best must name a score of validate, as "top1" does; got {best!r}.')
     folder, where = None if out is None else Path(out), choose_device(device)
-    if folder is not None:
-        require_free(folder)
+    replicas = Replicas.join()
+    with replicas.together():
+        if folder is not None and replicas.leads:
+            require_usable(folder, resume)
+        seed = replicas.led("starting a run", lambda: arguments.count("fit", "seed", seed))
+    feed = Epochs(data, epochs, accumulate, seed)
+    if is_indexed(data):
+        feed = LoaderEpochs(cast(DataLoader[Any], data), epochs, accumulate, seed, replicas.world)
 
     job = Job(
         model=model,
         rules=rules,
-        batches=_batches(data, epochs, accumulate),
+        feed=feed,
         loss=loss,
         phases=cycle,
         final_name="final.safetensors",
         write_final=lambda path, _: write_safetensors(path, _tensors_of(model)),
-        last_step=_last_step(data, steps, epochs, accumulate),
+        last_step=_last_step(data, steps, epochs, accumulate, replicas.world),
+        best=best,
         validate=validate,
         validate_every=validate_every,
         checkpoint_every=checkpoint_every,
     )
-    return run(job, out=folder, seed=seed, device=where, fast=fast, progress=progress)
+    return run(
+        job,
+        Setting(
+            out=folder,
+            seed=seed,
+            device=where,
+            fast=fast,
+            progress=progress,
+            resume=resume,
+            keep=keep,
+        ),
+    )
 
 
 def _cycle(phases: Sequence[str] | Mapping[str, int] | None, rules: Sequence[Rule]) -> list[str]:
@@ -113,44 +142,13 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
 
 
-def _last_step(data: Any, steps: int | None, epochs: int | None, accumulate: int) -> int | None:
+def _last_step(
+    data: Any, steps: int | None, epochs: int | None, accumulate: int, world: int
+) -> int | None:
     try:
-        by_epochs = -(-len(data) // accumulate) * epochs if epochs else None
+        by_epochs = (
+            -(-count_batches(data, world) // (accumulate * world)) * epochs if epochs else None
+        )
     except TypeError:
         by_epochs = None
     return min((limit for limit in (steps, by_epochs) if limit), default=None)
-
-
-def _batches(
-    data: Iterable[Any], epochs: int | None, accumulate: int
-) -> Generator[Batch, None, None]:
-    """An epoch's last update may have fewer batches; it never mixes with the next epoch's."""
-    made = 0
-    for epoch in range(epochs) if epochs else count():
-        items, position = iter(data), 0
-        item = next(items, None)
-        if item is None:
-            raise PlanError(
-                f"fit: data gave no batches in pass {epoch + 1}, after {made} updates. "
-                "Give a list or a DataLoader that is not empty."
-            )
-        while item is not None:
-            position += 1
-            # Look ahead only where that decides whether this batch ends its update.
-            is_full = position % accumulate == 0
-            following = None if is_full else next(items, None)
-            yield _batch(item, ends_update=following is None)
-            made += following is None
-            item = next(items, None) if is_full else following
-
-
-def _batch(item: Any, ends_update: bool) -> Batch:
-    if not isinstance(item, tuple | list) or len(item) != 2:
-        raise PlanError(
-            f"fit: each item of data must be (inputs, targets), got a {type(item).__name__}. "
-            "Put several inputs in a tuple or a dict."
-        )
-    inputs = Inputs.of(item[0])
-    leaves = tree_leaves((inputs.args, inputs.kwargs))
-    size = next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 1)
-    return Batch(inputs, item[1], size, ends_update)

@@ -1,79 +1,88 @@
-"""A run's folder. The ledger has the digest of each file that holds tensors or the plan."""
+"""Write a run's folder. The ledger has the digest of each file that holds tensors or the plan."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from frostline import __version__
-from frostline.codecs.files import replacing
+from frostline.codecs.files import replacing, writing
 from frostline.codecs.tensor_files import write_safetensors
 from frostline.engine.engine import Engine
-from frostline.errors import FormatError
+from frostline.plan.outline import of_rule
 from frostline.proof.digests import file_digest
+from frostline.proof.ledger import Entry
+from frostline.run.history import AVERAGE, FORMAT, LEDGER, METRICS, RECORD
 from frostline.run.job import Job
-
-FORMAT = 1
-RECORD, LEDGER, METRICS, CHECKPOINTS = "run.json", "ledger.jsonl", "metrics.jsonl", "checkpoints"
-AVERAGE = "average.safetensors"
-KEPT_CHECKPOINTS = 2
+from frostline.run.shelf import Shelf, name_for
 
 
-def require_free(path: Path) -> None:
-    """A run gets a folder of its own, so that it can overwrite nothing."""
-    nearest = next(p for p in (path, *path.absolute().parents) if os.path.exists(p))  # noqa: PTH110
-    if not nearest.is_dir():
-        raise FormatError(f"{nearest}: is a file, not a folder. Choose another place for the run.")
-    if not os.access(nearest, os.W_OK):
-        raise FormatError(f"{nearest}: may not be written to. Choose another place for the run.")
-    if nearest == path and any(path.iterdir()):
-        holds = "already holds a run" if (path / RECORD).exists() else "is not empty"
-        raise FormatError(f"{path}: {holds}. Choose another folder, or move this one away.")
+def layers_of(model: nn.Module) -> dict[str, str]:
+    """What each module is, as far as it says."""
+    return {
+        name: of_rule(f"{type(module).__name__}({module.extra_repr()})")[1:-1]
+        for name, module in model.named_modules()
+        if name
+    }
 
 
 class RunFolder:
-    def __init__(self, path: Path, job: Job, engine: Engine) -> None:
-        require_free(path)
-        self.path, self._job, self._engine = path, job, engine
+    """On rank 0."""
+
+    def __init__(self, path: Path, job: Job, engine: Engine, shelf: Shelf) -> None:
+        self.path, self._job, self._engine, self.shelf = path, job, engine, shelf
         self._ledger = engine._witness.ledger
-        self._checkpoints: list[str] = []
-        files = {RECORD: json.dumps(self._record(), indent=1).encode()}
-        files |= dict([job.network] if job.network else [])
+
+    def begin(self) -> None:
+        files = {RECORD: json.dumps(self._record(), indent=1).encode(), METRICS: b""}
+        files |= dict([self._job.network] if self._job.network else [])
         for name, content in files.items():
-            with replacing(path / name) as partial:
-                partial.write_bytes(content)
-        self._ledger.add("files", engine.steps, {}, {}, files=self._digests(*files))
-        for entry in self._ledger.entries:
-            self._append(LEDGER, entry)
-        self._ledger.listener = lambda entry: self._append(LEDGER, entry)
+            self._write(name, content)
+        del files[METRICS]
+        self._ledger.add("files", self._engine.steps, {}, {}, files=self._digests(*files))
+        self._write(LEDGER, b"".join(map(_line, self._ledger.entries)))
+        self._ledger.listener = self.enter
+
+    def enter(self, entry: Entry) -> None:
+        """Append to the ledger, and then delete the files that it removes."""
+        self._append(LEDGER, _line(entry), sync="files" in entry or "removed" in entry)
+        self.shelf.follow(entry)
+        self.shelf.delete(entry.get("removed", ()))
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        self._append(METRICS, metrics)
+        self._append(METRICS, _line(metrics), sync=False)
 
-    def checkpoint(self) -> None:
-        name = f"{CHECKPOINTS}/step-{self._engine.steps:08d}.safetensors"
-        if name in self._checkpoints:
-            return
-        survey = self._engine._write_checkpoint(self.path / name)
-        names = [*self._checkpoints, name]
-        old, self._checkpoints = names[:-KEPT_CHECKPOINTS], names[-KEPT_CHECKPOINTS:]
-        self._ledger.add("checkpoint", **survey, files=self._digests(name), removed=old)
-        for stale in old:
-            (self.path / stale).unlink(missing_ok=True)
+    def checkpoint(self, **facts: Any) -> None:
+        if name_for(self._engine.steps) not in self.shelf.files:
+            logged = self._append(METRICS, b"", sync=True)
+            saved, survey = self._engine._checkpoint(**facts, metrics=logged)
+            self._ledger.add("checkpoint", **survey, **self.shelf.put(saved, survey))
 
-    def finish(self) -> Path:
-        self.checkpoint()
+    def is_best(self, name: str, score: float) -> bool:
+        """`name` has a `-` before it if lower is better."""
+        sign, best = -1 if name.startswith("-") else 1, self.shelf.best
+        before = best[1].get(name) if best else None
+        return not math.isnan(score) and (before is None or sign * score > sign * before)
+
+    def mark_best(self, name: str, score: float) -> None:
+        """This update's checkpoint."""
+        step = self._engine.steps
+        removed = self.shelf.outranked_by(name_for(step))
+        self._ledger.add("files", step, {}, {}, best={name: score}, removed=removed)
+
+    def finish(self) -> None:
         name, steps = self._job.final_name, self._engine.steps
         survey = self._engine._witness.survey(steps)
-        self._job.write_final(self.path / name, steps)
         if self._engine._planner.averages:
             write_safetensors(self.path / AVERAGE, self._engine._averaged_tensors())
             self._ledger.add("files", steps, {}, {}, files=self._digests(AVERAGE))
+        self._job.write_final(self.path / name, steps)
         self._ledger.add("end", **survey, files=self._digests(name))
-        return self.path / name
 
     def _record(self) -> dict[str, Any]:
         job, planner = self._job, self._engine._planner
@@ -85,11 +94,13 @@ class RunFolder:
             "seed": self._engine._clock.seed,
             "first_step": job.first_step,
             "last_step": job.last_step,
+            "processes": self._engine._replicas.world,
             "sources": dict(job.sources),
             "network": job.network and job.network[0],
             "final": job.final_name,
             "rules": [repr(rule) for rule in planner.rules],
             "phases": list(job.phases),
+            "layers": layers_of(job.model),
             "plan": [
                 {"step": step, "frozen": [n for n in planner.certain(step).frozen if n in stored]}
                 for step in planner.turning_points(job.first_step)
@@ -99,12 +110,19 @@ class RunFolder:
     def _digests(self, *names: str) -> dict[str, str]:
         return {name: file_digest(self.path / name) for name in names}
 
-    def _append(self, name: str, line: Mapping[str, Any]) -> None:
-        try:
-            with (self.path / name).open("a") as file:
-                file.write(json.dumps(line) + "\n")
-        except OSError as cause:
-            raise FormatError(
-                f"{self.path / name}: cannot write: {cause.strerror}. Free some space; "
-                "the last checkpoint is whole."
-            ) from cause
+    def _write(self, name: str, content: bytes) -> None:
+        with replacing(self.path / name) as partial:
+            partial.write_bytes(content)
+
+    def _append(self, name: str, content: bytes, sync: bool) -> int:
+        """Returns the file's length."""
+        with writing(self.path / name), (self.path / name).open("ab") as file:
+            file.write(content)
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+            return file.tell()
+
+
+def _line(value: Mapping[str, Any]) -> bytes:
+    return json.dumps(value).encode() + b"\n"

@@ -1,34 +1,30 @@
 """A run as plain data. `fit` and each file format make one; `loop.run` carries it out."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from frostline.engine.engine import Engine
-from frostline.engine.executor import Inputs
 from frostline.plan.rules import Rule
+from frostline.run.feeds import Feed
 
 Loss = Callable[[Any, Any], Tensor]
 """From the model's outputs and a batch's targets, the mean loss of a sample."""
 Validate = Callable[[Engine], Mapping[str, float]]
 
 
-class Batch(NamedTuple):
-    inputs: Inputs
-    targets: Any
-    size: int
-    ends_update: bool
-
-
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """What is trained, and on what."""
+
     model: nn.Module
     rules: Sequence[Rule]
-    batches: Generator[Batch, None, None]
-    """The run ends when these do, or at `last_step`."""
+    feed: Feed
+    """The run ends when this does, or at `last_step`."""
     loss: Loss | Mapping[str, Loss]
     """One, or one for each phase."""
     final_name: str
@@ -42,12 +38,33 @@ class Job:
     last_step: int | None = None
     """If it is known."""
     validate: Validate | None = None
+    """Runs on every rank, and rank 0's scores count."""
     validate_every: int | None = None
+    best: str | None = None
+    """The score that picks the best checkpoint, after a `-` if lower is better."""
     checkpoint_every: int = 100
+    after_update: Callable[[Engine, Mapping[str, float]], None] | None = None
+    """Runs on rank 0, with the scores if this update was validated. It only reads the engine."""
     network: tuple[str, bytes] | None = None
     """The name and content of a file that describes the model, to keep with the run."""
+    may_change: Sequence[str] = ()
+    """The keys of that file which may have been edited when the run resumes."""
     sources: Mapping[str, str] = field(default_factory=dict)
     """Where the run's inputs came from, for its record."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """Where and how a job is carried out."""
+
+    out: Path | None
+    device: torch.device
+    seed: int = 0
+    fast: bool = True
+    progress: bool = True
+    resume: bool = False
+    keep: int = 2
+    """How many of the latest checkpoints."""
 
 
 @dataclass(frozen=True)
@@ -65,3 +82,5 @@ class Result:
     seconds: float
     final: Path | None
     """The trained weights, if the run had a folder."""
+    best: Path | None = None
+    """The checkpoint with the best score, if the run also had a validation."""

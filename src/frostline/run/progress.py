@@ -58,11 +58,14 @@ class Reporter:
             if time.monotonic() >= self._printed_at + _SECONDS_BETWEEN_LINES:
                 self._flush()
 
-    def scores(self, step: int, scores: Mapping[str, float]) -> None:
+    def note(self, text: str) -> None:
         if self._enabled:
             self._flush()
-            figures = "  ".join(f"{name} {value:.4g}" for name, value in scores.items())
-            print(f"step {step}  {figures}", file=sys.stderr, flush=True)
+            print(text, file=sys.stderr, flush=True)
+
+    def scores(self, step: int, scores: Mapping[str, float]) -> None:
+        figures = "  ".join(f"{name} {value:.4g}" for name, value in scores.items())
+        self.note(f"step {step}  {figures}")
 
     def _flush(self) -> None:
         if self._unprinted:

@@ -1,6 +1,5 @@
 """Read a run's saved tensors again, and hold them against its plan and its ledger."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +17,7 @@ from frostline.proof import ledger
 from frostline.proof.digests import digest, file_digest
 from frostline.proof.ledger import Entry
 from frostline.proof.probe import departures
-from frostline.run.folder import FORMAT, LEDGER, RECORD
+from frostline.run.history import LEDGER, RECORD, DamagedError, History
 
 Reopen = Callable[[Path, Path], tuple[nn.Module, Mapping[str, Tensor], Any]]
 """From a network file and weights: the loaded model, the tensors in the file, and the probe."""
@@ -39,6 +38,7 @@ class Verdict:
     phases: dict[str, int] = field(default_factory=dict)
     skipped: dict[str, int] = field(default_factory=dict)
     """Counts of updates, by phase and by skipped branch."""
+    resumed: int = 0
 
     @property
     def ok(self) -> bool:
@@ -50,47 +50,27 @@ def verify(folder: Path, reopen: Reopen) -> Verdict:
         raise FormatError(f"{folder}: holds no run. Give the folder that was passed as --out.")
     verdict = Verdict()
     try:
-        record, entries = _read(folder)
-    except _Damaged as damage:
+        history = History.read(folder)
+    except DamagedError as damage:
         verdict.breaches.append(str(damage))
         return verdict
-    verdict.breaches += ledger.contradictions(entries)
-    verdict.breaches += _departures_from_plan(record["plan"], entries)
-    _summarise(entries, verdict)
-    removed = {name for entry in entries for name in entry.get("removed", ())}
-    for entry in entries:
-        for name in [name for name in entry.get("files", ()) if name not in removed]:
-            verdict.files.append(name)
-            verdict.breaches += _check_file(folder, name, entry, record, reopen, verdict)
-    if not verdict.finished and (folder / record["final"]).exists():
-        verdict.breaches.append(f"{record['final']} is there, but the ledger has no record of it")
+    record, files, course = history.record, history.files(), history.entries
+    for course in ledger.courses(history.entries):
+        verdict.breaches += ledger.contradictions(course)
+        verdict.breaches += _departures_from_plan(record["plan"], course)
+    _summarise(course, verdict)
+    verdict.resumed = sum(entry["event"] == "resume" for entry in history.entries)
+    verdict.files = list(files)
+    for name, entry in files.items():
+        verdict.breaches += _check_file(folder, name, entry, record, reopen, verdict)
+    if record["final"] not in files and (folder / record["final"]).exists():
+        is_cut = history.length < (folder / LEDGER).stat().st_size
+        why = ": its last line cannot be read" if is_cut else ""
+        verdict.breaches.append(
+            f"{record['final']} is there, but the ledger has no record of it{why}"
+        )
+    verdict.breaches = list(dict.fromkeys(verdict.breaches))
     return verdict
-
-
-class _Damaged(Exception):
-    """The run's own account of itself cannot be trusted."""
-
-
-def _read(folder: Path) -> tuple[dict[str, Any], list[Entry]]:
-    name = RECORD
-    try:
-        record = dict(json.loads((folder / name).read_bytes()))
-        name = LEDGER
-        entries = [dict(json.loads(line)) for line in (folder / name).read_bytes().splitlines()]
-    except (OSError, ValueError, TypeError) as cause:
-        raise _Damaged(f"{name} is missing or cannot be read: {cause}") from cause
-    for part, known in ((record, FORMAT), *((entry, ledger.FORMAT) for entry in entries)):
-        if isinstance(part.get("format"), int) and part["format"] > known:
-            raise FormatError(
-                f"{folder}: written in format {part['format']}, which is newer than this "
-                "frostline. Upgrade frostline."
-            )
-    if line := ledger.first_broken_link(entries):
-        raise _Damaged(f"{LEDGER} was edited, or has lost lines, at line {line}")
-    vouched = [entry["files"][RECORD] for entry in entries if RECORD in entry.get("files", ())]
-    if vouched != [file_digest(folder / RECORD)]:
-        raise _Damaged(f"{RECORD} is not the plan that the ledger recorded")
-    return record, entries
 
 
 def _departures_from_plan(plan: Sequence[dict[str, Any]], entries: list[Entry]) -> Iterator[str]:
@@ -149,7 +129,9 @@ def _check_file(
                 yield f"{name}: {kind} {key} differs from the ledger"
     if model is not None and (recorded := entry.get("probe")):
         rules = Freeze(*(module.rstrip("'") for module in recorded)), Optimize("*", SGD())
-        again = Engine(model, rules, probe=probe)._witness.ledger.entries[0]["probe"]
+        again = Engine(model, rules, probe=probe, parallel=False)._witness.ledger.entries[0][
+            "probe"
+        ]
         if moved := departures(recorded, again):
             yield f"{name}: frozen module {some(moved)} answers the probe differently"
         verdict.probe = "differs" if moved else "reproduced within rounding"

@@ -1,16 +1,14 @@
 """A detector's training batches. Each depends on the seed and its position alone."""
 
-from collections.abc import Generator
-
 import numpy as np
 import torch
 
 from frostline.data.augment import Augmentation, random_scale
 from frostline.data.detection import DetectionSet
-from frostline.data.prefetch import prefetched
 from frostline.engine.executor import Inputs
+from frostline.errors import some
 from frostline.formats.darknet.detector import Detector
-from frostline.run.job import Batch
+from frostline.run.feeds import Batch, Drawn
 from frostline.tasks.heads import Truth
 
 _SAMPLES, _SIZES = 1, 2  # Separate random streams.
@@ -38,10 +36,9 @@ class Batches:
         self._grain = net.integer("resize_step", 32, least=1)
         self._max_batches = net.integer("max_batches", 0)
 
-    def until(self, last_step: int, workers: int) -> Generator[Batch, None, None]:
-        per_update = self._network.subdivisions
-        numbers = range(self._first_step * per_update, last_step * per_update)
-        return prefetched(self.batch, numbers, workers)
+    def feed(self, workers: int) -> Drawn:
+        sizes = {"samples": self._network.batch, "batch": self._network.mini_batch}
+        return Drawn(make=self.batch, **sizes, first_step=self._first_step, workers=workers)
 
     def size(self, step: int) -> tuple[int, int]:
         """The input's width and height after `step` updates. `random=` draws it anew every ten."""
@@ -58,24 +55,28 @@ class Batches:
         width, height = (int(scale * side / self._grain + 1.5) * self._grain for side in sides)
         return sides if scale < 1 and (width > sides[0] or height > sides[1]) else (width, height)
 
-    def batch(self, number: int) -> Batch:
+    def batch(self, step: int, positions: range) -> Batch:
         """Images are drawn with replacement, as in Darknet, which has no epochs."""
-        network, count = self._network, self._network.mini_batch
-        step, part = divmod(number, network.subdivisions)
+        network, count = self._network, len(positions)
         width, height = size = self.size(step)
         images = np.empty((count, height, width, network.channels), dtype=np.float32)
-        labels = []
-        for slot in range(count):
-            random = np.random.default_rng([self._seed, _SAMPLES, number * count + slot])
+        labels, names = [], []
+        for slot, position in enumerate(positions):
+            random = np.random.default_rng([self._seed, _SAMPLES, step * network.batch + position])
             index = int(random.integers(len(self._data)))
             sample = self._data.pixels(index), self._data.boxes[index]
             images[slot], boxes = self._augment(*sample, size, random)
+            names.append(str(self._data.paths[index]))
             labels.append(np.insert(boxes, 0, slot, axis=1))
         # Left in the decoder's layout, which is channels-last.
         inputs = torch.from_numpy(images).permute(0, 3, 1, 2)
         return Batch(
             Inputs((inputs,), {"outputs": network.head_inputs}),
-            Truth(torch.from_numpy(np.concatenate(labels)), size, seen=(number + 1) * count),
+            Truth(
+                torch.from_numpy(np.concatenate(labels)),
+                size,
+                seen=step * network.batch + positions.stop,
+            ),
             count,
-            ends_update=part == network.subdivisions - 1,
+            some(dict.fromkeys(names), count),
         )

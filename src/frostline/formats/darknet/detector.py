@@ -1,6 +1,8 @@
 """Find objects with a Darknet detector, and score it on a labelled set."""
 
 from collections.abc import Sequence
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,12 +58,17 @@ class Detector:
         return found
 
     def tally(self, engine: Engine, data: DetectionSet, iou_thresh: float = 0.5) -> Tally:
-        tally = Tally(self.classes, iou_thresh)
-        for start in range(0, len(data), _IMAGES_AT_ONCE):
+        """Processes share out the images."""
+
+        def look(start: int) -> list[Any]:
             indices = range(start, min(len(data), start + _IMAGES_AT_ONCE))
             found = self.detect(engine, [data.pixels(i) for i in indices], _THRESH_FOR_MAP)
-            for index, rows in zip(indices, found, strict=True):
-                tally.add(rows, torch.from_numpy(data.boxes[index]))
+            return [rows.tolist() for rows in found]
+
+        tally = Tally(self.classes, iou_thresh)
+        parts = engine._replicas.shared_out(range(0, len(data), _IMAGES_AT_ONCE), look)
+        for rows, boxes in zip(chain.from_iterable(parts), data.boxes, strict=True):
+            tally.add(torch.tensor(rows).view(-1, 6), torch.from_numpy(boxes))
         return tally
 
 

@@ -1,9 +1,8 @@
 """`detector train` as a Job."""
 
-from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
+from frostline.codecs.files import require_file
 from frostline.engine.engine import Engine
 from frostline.errors import PlanError, some, warn
 from frostline.formats.darknet.batches import Batches
@@ -12,7 +11,8 @@ from frostline.formats.darknet.detector import Detector, as_tuple
 from frostline.formats.darknet.keys import require_trainable
 from frostline.formats.darknet.network import Network
 from frostline.formats.darknet.rules import rules
-from frostline.formats.darknet.weights import save_weights
+from frostline.formats.darknet.weights import load_weights, save_weights
+from frostline.formats.request import Request
 from frostline.plan.decision import Planner
 from frostline.plan.inventory import Inventory
 from frostline.plan.rules import Rule
@@ -20,18 +20,16 @@ from frostline.run.job import Job
 from frostline.tasks import heads
 
 
-def detector_job(
-    network: Network,
-    data: Path,
-    *,
-    freeze: Sequence[str] = (),
-    steps: int | None = None,
-    seed: int = 0,
-    workers: int = 0,
-    sources: dict[str, str] | None = None,
-) -> Job:
+def job(request: Request) -> Job:
     """The run starts where the weights' count of images seen puts it on the schedule."""
-    detector, first = Detector(network), network.seen // network.batch
+    network, data, steps, seed = Network(request.net), request.data, request.steps, request.seed
+    if request.weights is not None:
+        load_weights(network, require_file(request.weights, "weights file"))
+    if data is None:
+        raise PlanError(f"{request.net}: a .cfg does not name its images. Add --data FILE.data.")
+    detector, first = Detector(network), request.first_step
+    if first is None:
+        first = 0 if request.clear else network.seen // network.batch
     require_trainable(network.net)
     last = network.net.integer("max_batches", 0)
     if first >= last:
@@ -42,8 +40,8 @@ def detector_job(
             f"updates. {remedy}.",
         )
     last = last if steps is None else min(last, first + steps)
-    plan = rules(network, freeze, seed)
-    _review(network, plan, first)
+    plan = rules(network, request.freeze, seed)
+    _review(network, plan, first, resumes=request.first_step is not None)
     files = DataFile(data, detector.classes, network.channels)
     batches = Batches(detector, files.images("train"), seed, first)
     valid = files.images("valid") if files.has("valid") else None
@@ -55,7 +53,7 @@ def detector_job(
     return Job(
         model=network,
         rules=plan,
-        batches=batches.until(last, workers),
+        feed=batches.feed(request.workers),
         loss=lambda outputs, truth: heads.loss(network.heads, as_tuple(outputs), truth),
         final_name="final.weights",
         write_final=partial(save_weights, network),
@@ -64,11 +62,12 @@ def detector_job(
         last_step=last,
         validate=None if valid is None else validate,
         network=("net.cfg", network.path.read_bytes()),
-        sources=sources or {},
+        may_change=("max_batches", "subdivisions"),
+        sources=request.sources(),
     )
 
 
-def _review(network: Network, plan: list[Rule], step: int) -> None:
+def _review(network: Network, plan: list[Rule], step: int, resumes: bool) -> None:
     inventory = Inventory(network)
     frozen = Planner(inventory, plan, step).certain(step).frozen
     if frozen.keys() >= inventory.parameters.keys():
@@ -77,7 +76,8 @@ def _review(network: Network, plan: list[Rule], step: int) -> None:
             f"{network.path}: no parameter is left to train, because of {reasons}. Freeze less."
         )
     unloaded = (name for name in inventory.parameters if name not in network.loaded)
-    if fresh := dict.fromkeys(name.partition(".")[0] for name in unloaded if name in frozen):
+    fresh = dict.fromkeys(name.partition(".")[0] for name in unloaded if name in frozen)
+    if fresh and not resumes:
         warn(
             f"Frozen layers {some(fresh)} were loaded from no file, so they keep their random "
             "initial values. Give --weights that cover them, or do not freeze them."

@@ -1,0 +1,60 @@
+"""`--processes N`: the same command again, under `torchrun`."""
+
+import ctypes
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from frostline.cli.output import FAILED, say
+from frostline.errors import PlanError
+
+_LAUNCHER = "FROSTLINE_LAUNCHER"
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+def is_launched() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def launch(count: int, arguments: Sequence[str], device: str) -> NoReturn:
+    """On this machine alone, with its cores shared out."""
+    import torch
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    from frostline.engine.devices import choose_device
+
+    if choose_device(device).type == "cuda" and count > torch.cuda.device_count():
+        raise PlanError(
+            f"--processes {count} needs a GPU for each, and there are "
+            f"{torch.cuda.device_count()}. Ask for fewer, or add --device cpu."
+        )
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // count)))
+    if loopback := [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback[0])
+    os.environ[_LAUNCHER] = str(os.getpid())
+    logging.disable(logging.ERROR)  # The ranks say what went wrong.
+    place = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    try:
+        run.main([f"--nproc-per-node={count}", *place, "-m", "frostline", *arguments])
+    except SignalException as stop:
+        sys.exit(128 + stop.sigval)
+    except ChildFailedError as failure:
+        rank, first = failure.get_first_failure()
+        if first.exitcode < 0:
+            say(f"error: rank {rank} was ended by {first.signal_name()}. Go on with --resume.")
+        sys.exit(first.exitcode if first.exitcode > 0 else FAILED)
+    sys.exit(0)
+
+
+def end_with_launcher() -> None:
+    """`torchrun` cannot pass on a SIGKILL, and its ranks would train on, out of sight."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    if os.environ.get(_LAUNCHER, str(os.getppid())) != str(os.getppid()):
+        sys.exit(FAILED)

@@ -1,0 +1,74 @@
+"""Rules and plans in words that are the same in every process, so that they can be compared."""
+
+import re
+from contextlib import suppress
+
+from frostline.plan.decision import Plan, Planner
+from frostline.plan.phases import Phase
+from frostline.plan.rules import Freeze, Rule
+
+_FUNCTION = re.compile(r"<(?:function|bound method) \S+(?: of <[^>]*>)?(?: at 0x\w+)?>")
+_ADDRESS = re.compile(r" at 0x\w+")
+
+
+def of_rule(rule: object) -> str:
+    """Without the file that it came from, or the names and addresses of functions."""
+    text = repr(rule).removesuffix(rule._origin if isinstance(rule, Freeze) else "")
+    return _ADDRESS.sub("", _FUNCTION.sub("<function>", text))
+
+
+def of_rules(planner: Planner) -> list[str]:
+    def words(rule: Rule) -> str:
+        inner = rule.rules if isinstance(rule, Phase) else ()
+        rows = {
+            name: chosen.text
+            for part in (rule, *inner)
+            if isinstance(part, Freeze)
+            for name, chosen in planner.rows.get(part, {}).items()
+        }
+        return of_rule(rule) + (f" with rows {rows}" if rows else "")
+
+    return [words(rule) for rule in planner.rules]
+
+
+def of_plan(planner: Planner, plan: Plan, step: int | None = None) -> dict[str, str]:
+    """What happens to each tensor; with a `step`, also at which rate."""
+    optimizers = {id(given.optimizer): given.optimizer for given in plan.assignments.values()}
+    kinds = {key: of_rule(optimizer) for key, optimizer in optimizers.items()}
+    found = {}
+    for name, slot in planner.inventory.slots.items():
+        given = plan.assignments.get(name)
+        if name in plan.frozen:
+            found[name] = "is frozen"
+        elif given is None:
+            found[name] = "has no optimizer" if slot.is_parameter else "may move"
+        else:
+            rate = "" if step is None else f" at rate {given.optimizer.rate(step)!r}"
+            factor = "" if given.factor == 1 else f" times {given.factor!r}"
+            decay = f", with decay {given.decay!r}" if given.decay else ""
+            rows = f", but for rows {plan.parts[name].rows.text}" if name in plan.parts else ""
+            found[name] = f"trains by {kinds[id(given.optimizer)]}{rate}{factor}{decay}{rows}"
+    others = [of_rule(rule) for rule in planner.rules if not isinstance(rule, Freeze | Phase)]
+    return found | {"the phase": f"is {plan.phase}", "the list of rules": f"is {others}"}
+
+
+def rates(plan: Plan, step: int) -> list[float]:
+    """Those of the optimizers that have something to train."""
+    live = (given.optimizer for n, given in plan.assignments.items() if n not in plan.frozen)
+    return [optimizer.rate(step) for optimizer in {id(o): o for o in live}.values()]
+
+
+def rates_so_far(planner: Planner, step: int) -> dict[str, list[float | None]]:
+    """A few values of each schedule that is a function, whose text says nothing. A schedule is
+    named by its first parameter."""
+    found: dict[int, tuple[str, list[float | None]]] = {}
+    steps = [0, step // 2, max(0, step - 1), step]
+    for scope in planner.assignments:
+        for name, given in scope.items():
+            if callable(given.optimizer.lr) and id(given.optimizer) not in found:
+                values: list[float | None] = [None] * len(steps)
+                for number, at in enumerate(steps):
+                    with suppress(Exception):  # It need have no answer for a step that never came.
+                        values[number] = given.optimizer.rate(at)
+                found[id(given.optimizer)] = name, values
+    return dict(found.values())
