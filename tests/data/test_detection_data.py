@@ -82,7 +82,7 @@ def test_all_problems_are_reported_at_once(tmp_path):
     write(tmp_path / "b.png", "")
     write(tmp_path / "b.txt", "")
     with pytest.raises(
-        fl.FrostlineError, match=r"(?s)3 problems.*a\.txt:1.*list:3.*b\.png: cannot"
+        fl.FrostlineError, match=r"(?s)3 problems.*list:3.*b\.png: cannot.*a\.txt:1"
     ):
         DetectionSet(write(tmp_path / "list", "a.png\nb.png\nc.png\n"), 2, 3)
 

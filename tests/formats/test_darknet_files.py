@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import frostline as fl
-from frostline.formats.darknet.batches import Batches
+from frostline.formats.darknet.batches import BoxBatches
 from frostline.formats.darknet.dataset import DataFile
 from frostline.formats.darknet.detector import Detector
 from frostline.formats.darknet.rules import rules, schedule
@@ -28,6 +28,12 @@ def edit(tiny, old, new):
         ("filters=4", "filters=four", r"cfg:15: .*needs a number"),
         ("filters=4", "filters=0", r"cfg:15: .*at least 1"),
         ("filters=4", "filters 4", r"cfg:15: cannot read"),
+        ("activation=leaky", "activation leaky", r"cfg:19: cannot read"),
+        ("size=3", "szie=3", r"cfg:16: .*Did you mean size\?"),
+        ("pad=1", "pat=1", r"cfg:18: .*Did you mean pad\?"),
+        ("[dropout]", "[maxpool]\nsize=2000000", r"cfg:21: .*more than this machine's"),
+        ("[dropout]", "[upsample]\nstride=0", r"cfg:22: .*out of range"),
+        ("[yolo]", "[reorg3d]\nstride=2\n[yolo]", r"cfg:39: .*with filters=14 before it"),
         ("filters=4", "filters=4\nxnor=1", r"cfg:16: .*xnor=1 is not supported"),
         ("filters=4", "filters=4\ngroups=2", r"cfg:16: .*must divide"),
         ("filters=4", "filters=2000000000", r"cfg:13: .*more than this machine's"),
@@ -53,11 +59,13 @@ def test_a_bad_cfg_is_refused_with_its_line(tiny, old, new, message):
     [
         ("hue=.1", "policy=stpes", r"cfg:10: .*Nearest names: steps"),
         ("hue=.1", "policy=steps", r"cfg:10: .*needs steps="),
-        ("hue=.1", "mosaic=1", r"cfg:10: .*not supported in training"),
+        ("hue=.1", "cutmix=1", r"cfg:10: .*not supported in training"),
         ("rate=0.01", "rate=0,01", r"cfg:7: .*ambiguous"),
         ("max_batches=6", "max_batches=1e5", r"cfg:9: .*in digits"),
         ("subdivisions=2", "subdivisions=8", r"cfg:3: .*larger than batch"),
-        ("stopbackward=1", "dont_update=5", r"cfg:30: .*not supported in training"),
+        ("stopbackward=1", "dont_update=-5", r"cfg:30: .*at least 0"),
+        ("batch=4", "batch=2000000000", r"cfg:2: .*more than this machine's.*Raise subdivisions"),
+        ("num=2", "num=2\nonlyforward=1", r"has no loss to train by"),
         ("num=2", "num=2\nstopbackward=1", r"no parameter is left to train"),
     ],
 )
@@ -167,13 +175,13 @@ def test_the_random_policy_is_a_function_of_seed_and_step(tiny):
 def test_random_sizes_follow_darknet(tiny):
     text = TINY_CFG.replace("=32", "=416").replace("max_batches=6", "max_batches=3000")
     tiny.cfg.write_text(text + "random=1\n")
-    data = DataFile(tiny.data, 2, 3).images("train")
-    batches = Batches(Detector(fl.load(tiny.cfg)), data, seed=0, first_step=5)
+    data = DataFile(tiny.data, 2, 3).with_boxes("train", keep=True)
+    batches = BoxBatches(Detector(fl.load(tiny.cfg)), seed=0, first_step=5)
     sides = [batches.size(step)[0] for step in range(5, 3000)]
     assert set(sides[:10]) == set(sides[-90:]) == {608}
     assert set(sides) == set(range(320, 609, 32))
     assert all(len(set(sides[start : start + 10])) == 1 for start in range(0, 2990, 10))
-    batch = batches.batch(30, range(2))
+    batch = batches.batch(data, 30, range(2))
     assert batch.inputs.args[0].shape == (2, 3, sides[25], sides[25])
     assert (batch.targets.size, batch.targets.seen) == ((sides[25], sides[25]), 122)
 

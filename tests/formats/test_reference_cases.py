@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import frostline as fl
 from frostline.codecs.cfg import Option, Section
@@ -14,8 +13,9 @@ from frostline.codecs.labels import darknet_label_path
 from frostline.data import images
 from frostline.data.augment import recolour
 from frostline.formats.darknet.dataset import DataFile
-from frostline.formats.darknet.detector import Detector, as_tuple
+from frostline.formats.darknet.detector import Detector
 from frostline.formats.darknet.head_sections import suppression
+from frostline.formats.darknet.objective import Objective, as_tuple
 from frostline.formats.darknet.rules import rules, schedule
 from frostline.formats.darknet.weights import read_tensors, save_weights
 from frostline.tasks import heads
@@ -77,13 +77,6 @@ def test_detections(case):
         case.assert_close("detect", found, tensors[f"detections.{name}"], name)
 
 
-def classifier_loss(network, forward, x, target):
-    """Cross-entropy on what the softmax is given; a [cost] after it doubles the gradient."""
-    names = [layer.name for layer in network.sections]
-    logits = forward(x, outputs=[str(names.index("softmax") - 1)]).flatten(1)
-    return nn.functional.cross_entropy(logits, target) * (1 + names.count("cost"))
-
-
 @pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize("case", Case.having("train"))
 def test_training(case, fast):
@@ -96,7 +89,7 @@ def test_training(case, fast):
             module.momentum = 0.1
     start, _ = read_tensors(network, case.folder / "net.weights")
     engine = fl.Engine(network, plan, fast=fast, steps=network.seen // network.batch)
-    size, seen = network.mini_batch, network.seen
+    size, seen, objective = network.mini_batch, network.seen, Objective(network)
     for iteration, batch in enumerate(tensors["batches"]):
         reported = 0
         for first in range(0, network.batch, size):
@@ -105,17 +98,15 @@ def test_training(case, fast):
                 rows = tensors["batch_labels"]
                 rows = rows[(rows[:, 0] == iteration) & (rows[:, 1] // size == first // size), 1:]
                 rows[:, 0] -= first
-                raws = as_tuple(engine(x, outputs=network.head_inputs))
-                loss = heads.loss(network.heads, raws, heads.Truth(rows, network.size, seen))
+                truth = heads.Truth(rows, network.size, seen)
             else:
-                target = tensors["batch_targets"][iteration, first : first + size]
-                loss = classifier_loss(network, engine, x, target)
+                truth = tensors["batch_targets"][iteration, first : first + size]
+            loss = objective(engine(x, outputs=objective.outputs), truth)
             engine.backward(loss)
             reported += loss.item() / network.subdivisions
         rate = plan[0].optimizer.rate(engine.steps)
         assert rate == pytest.approx(case.facts["learning_rates"][iteration], rel=1e-5)
-        if network.heads:
-            case.assert_close(check, reported, case.facts["reported_losses"][iteration], "loss")
+        case.assert_close(check, reported, case.facts["reported_losses"][iteration], "loss")
         engine.step()
         file = {0: "after_first.weights", len(tensors["batches"]) - 1: "after.weights"}
         if iteration in file:
@@ -165,7 +156,7 @@ def test_image_operations():
 def test_map(how):
     case = Case("map")
     network = case.network()
-    data = DataFile(case.folder / "set.data", 3, 3).images("valid")
+    data = DataFile(case.folder / "set.data", 3, 3).with_boxes("valid", keep=False)
     engine = fl.Engine(network, [fl.Freeze("*")]).eval()
     tally = Detector(network).tally(engine, data, how["iou_thresh"])
     case.assert_close("map", tally.scores(how["points"]).mean, how["map"])

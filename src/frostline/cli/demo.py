@@ -8,16 +8,15 @@ from statistics import median
 
 import torch
 
+from frostline.cli.darknet_training import partial
 from frostline.cli.evidence import diff, verify
 from frostline.cli.output import Outcome, say
 from frostline.cli.training import train
 from frostline.codecs.columns import table
-from frostline.codecs.darknet_weights import write_weights
 from frostline.data.shapes import SIDE, draw_set
 from frostline.engine.devices import choose_device
 from frostline.engine.engine import Engine
 from frostline.formats.darknet.rules import rules
-from frostline.formats.darknet.weights import read_tensors
 from frostline.formats.loading import load
 from frostline.formats.request import Request
 from frostline.run.claim import require_usable
@@ -58,10 +57,8 @@ def _demo(folder: Path, device: str) -> Outcome:
 
     say("\n2/4 Training the whole network on the first task.")
     before = train(Request(net=whole, data=first), folder / "pretrain", device=device)
-    tensors, _ = read_tensors(load(whole), folder / "pretrain" / "final.weights")
     trunk = folder / f"pretrain.conv.{len(_TRUNK)}"
-    kept = (t.numpy() for name, t in tensors.items() if int(name.split(".")[0]) < len(_TRUNK))
-    write_weights(trunk, 0, kept)
+    partial(whole, folder / "pretrain" / "final.weights", trunk, len(_TRUNK))
 
     say("\n3/4 Fine-tuning on the second task, with the trunk frozen.")
     after = train(Request(net=frozen, data=second, weights=trunk), folder / "run", device=device)

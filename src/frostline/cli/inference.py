@@ -1,62 +1,137 @@
-"""`eval` and `predict`."""
+"""`eval` and `predict`, for Darknet's detectors and classifiers."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from frostline.cli.output import Outcome, say
 from frostline.codecs.columns import table
 from frostline.codecs.files import require_file
 from frostline.codecs.labels import read_names
+from frostline.codecs.problems import Problems
 from frostline.data.drawing import save_with_boxes
-from frostline.data.images import read_image
+from frostline.data.images import Pixels, read_image
 from frostline.engine.devices import choose_device
 from frostline.engine.engine import Engine
 from frostline.errors import FormatError, some, warn
+from frostline.formats.darknet.classifier import Classifier
 from frostline.formats.darknet.dataset import DataFile
 from frostline.formats.darknet.detector import Detector
-from frostline.formats.loading import load
+from frostline.formats.darknet.scoring import Scoring
+from frostline.formats.darknet.tasks import Task, open_network, task_of
 from frostline.plan.rules import Freeze
 from frostline.plan.seeding import seeded
 from frostline.tasks.precision import CONFIDENT
 
 
-def _open(net: Path, weights: Path, device: str, fast: bool) -> tuple[Detector, Engine]:
+class Finding(NamedTuple):
+    kind: int
+    label: str
+    score: float
+    box: tuple[float, float, float, float] | None = None
+    """Left, top, width and height in pixels. A classifier has none."""
+
+    def facts(self, image: Path) -> dict[str, Any]:
+        box = self.box and [round(side, 2) for side in self.box]
+        return {"image": str(image), "label": self.label, "score": self.score, "box": box}
+
+
+def open_task(net: Path, weights: Path | None, device: str, fast: bool) -> tuple[Task, Engine]:
     """With all of it frozen, the whole network takes the fast path."""
     where = choose_device(device)
     with seeded(0):
-        network = load(net, weights)
-    detector = Detector(network)
-    unloaded = (name for name, _ in network.named_parameters() if name not in network.loaded)
-    if fresh := dict.fromkeys(name.partition(".")[0] for name in unloaded):
+        task = task_of(network := open_network(net, weights))
+    if fresh := network.fresh_layers:
         warn(f"{weights} has nothing for layers {some(fresh)}, which keep random values.")
-    return detector, Engine(network, [Freeze("*")], device=where, fast=fast).eval()
+    return task, Engine(network, [Freeze("*")], device=where, fast=fast).eval()
 
 
 def evaluate(net: Path, weights: Path, data: Path | None, device: str, fast: bool) -> Outcome:
     if data is None:
         raise FormatError(f"{net}: a .cfg does not name its images. Add --data FILE.data.")
-    detector, engine = _open(net, weights, device, fast)
-    files = DataFile(data, detector.classes, detector.network.channels)
-    names = files.names() or [str(kind) for kind in range(detector.classes)]
-    images = files.images("valid")
-    scores = detector.tally(engine, images).scores()
+    task, engine = open_task(net, weights, device, fast)
+    files = task.files(data)
+    if isinstance(task, Classifier):
+        return accuracy(task, engine, files, files.top)
+    return precision(task, engine, files, Scoring(), CONFIDENT)
+
+
+def precision(
+    detector: Detector, engine: Engine, files: DataFile, scoring: Scoring, thresh: float
+) -> Outcome:
+    names, images = _valid_list(detector, files)
+    scores = detector.tally(engine, images, scoring.iou_thresh).scores(scoring.points, thresh)
     each = list(zip(names, scores.labels, scores.average_precisions, strict=True))
-    rows = [("class", "labels", "AP@0.5"), *((n, str(count), f"{ap:.4f}") for n, count, ap in each)]
+    measure, key = f"AP@{scoring.iou_thresh:g}", scoring.name.removeprefix("m")
+    rows = [("class", "labels", measure), *((n, str(count), f"{ap:.4f}") for n, count, ap in each)]
     text = (
-        f"{table(rows, '<>>')}\n\nmAP@0.5 {scores.mean:.4f} on {len(images)} images\n"
-        f"At scores above {CONFIDENT}: precision {scores.precision:.3f}, "
+        f"{table(rows, '<>>')}\n\nm{measure} {scores.mean:.4f} on {len(images)} images\n"
+        f"At scores above {thresh}: precision {scores.precision:.3f}, "
         f"recall {scores.recall:.3f}, F1 {scores.f1:.3f}"
     )
     facts = {
-        "map50": scores.mean,
+        scoring.name: scores.mean,
         "precision": scores.precision,
         "recall": scores.recall,
         "f1": scores.f1,
         "images": len(images),
-        "classes": [{"name": name, "labels": count, "ap50": ap} for name, count, ap in each],
+        "classes": [{"name": name, "labels": count, key: ap} for name, count, ap in each],
     }
     return Outcome(text, facts)
+
+
+def accuracy(classifier: Classifier, engine: Engine, files: DataFile, top: int) -> Outcome:
+    names, images = _valid_list(classifier, files)
+    found = classifier.accuracy(engine, images)
+    classes = [
+        {"name": name, "images": part.images, "top1": part.top(1)}
+        for name, part in zip(names, found.by_class(len(names)), strict=True)
+    ]
+    rows = [(str(one["name"]), str(one["images"]), f"{one['top1']:.4f}") for one in classes]
+    total = ", ".join(f"top-{count} {found.top(count):.4f}" for count in sorted({1, top}))
+    text = f"{table([('class', 'images', 'top-1'), *rows], '<>>')}\n\n"
+    facts = {**found.scores(top), "images": len(images), "classes": classes}
+    return Outcome(f"{text}Accuracy: {total} on {len(images)} images", facts)
+
+
+def _valid_list(task: Task, files: DataFile) -> tuple[list[str], Any]:
+    problems, names, images = Problems(), None, None
+    with problems.noting():
+        names = task.names(files)
+    with problems.noting():
+        images = task.images(files, "valid", keep=False)
+    problems.require_none()
+    return names or numbered(task), images
+
+
+def numbered(task: Task) -> list[str]:
+    return [str(kind) for kind in range(task.classes)]
+
+
+def look(
+    task: Task, engine: Engine, pixels: Pixels, names: Sequence[str], thresh: float
+) -> list[Finding]:
+    """By falling score. A classifier's best class is there whatever its score."""
+    if isinstance(task, Classifier):
+        scores, kinds = task.scores(engine, [pixels])[0].sort(descending=True, stable=True)
+        count = max(1, int((scores > thresh).sum()))
+        each = zip(kinds[:count].tolist(), scores[:count].tolist(), strict=True)
+        return [Finding(kind, names[kind], score) for kind, score in each]
+    (rows,), (height, width) = task.detect(engine, [pixels], thresh), pixels.shape[:2]
+    found = []
+    for x, y, w, h, score, kind in sorted(rows.tolist(), key=lambda row: -row[4]):
+        box = (x - w / 2) * width, (y - h / 2) * height, w * width, h * height
+        found.append(Finding(int(kind), names[int(kind)], score, box))
+    return found
+
+
+def draw(image: Path, found: Sequence[Finding], target: Path) -> None:
+    """A classifier's best class labels the whole picture."""
+    pixels = read_image(image)
+    whole = 0, 0, pixels.shape[1], pixels.shape[0]
+    shown = [one for place, one in enumerate(found) if one.box or not place]
+    marks = [(f"{one.label} {one.score:.2f}", one.kind, one.box or whole) for one in shown]
+    save_with_boxes(pixels, marks, target)
 
 
 def predict(
@@ -73,30 +148,24 @@ def predict(
     for image in images:
         require_file(image, "image")
     targets = _targets(images, save) if save else {}
-    detector, engine = _open(net, weights, device, fast)
-    count = detector.classes
-    labels = read_names(names, count) if names else [str(kind) for kind in range(count)]
+    task, engine = open_task(net, weights, device, fast)
+    classifies = isinstance(task, Classifier)
+    labels = read_names(names, task.classes, classifies) if names else numbered(task)
     found: list[dict[str, Any]] = []
     for image in images:
-        pixels = read_image(image, detector.network.channels)
-        height, width = pixels.shape[:2]
-        (rows,) = detector.detect(engine, [pixels], thresh)
-        marks = []
-        for x, y, w, h, score, kind in sorted(rows.tolist(), key=lambda row: -row[4]):
-            box = (x - w / 2) * width, (y - h / 2) * height, w * width, h * height
-            label, rounded = labels[int(kind)], [round(side, 2) for side in box]
-            found.append({"image": str(image), "label": label, "score": score, "box": rounded})
-            marks.append((f"{label} {score:.2f}", int(kind), box))
+        own = look(task, engine, read_image(image, task.network.channels), labels, thresh)
+        found += [one.facts(image) for one in own]
         if save:
-            save_with_boxes(read_image(image), marks, targets[image])
+            draw(image, own, targets[image])
             say(f"Saved {targets[image]}")
-    lines: list[tuple[str, ...]] = [("image", "label", "score", "left", "top", "width", "height")]
+    sides = () if classifies else ("left", "top", "width", "height")
+    lines = [("image", "label", "score", *sides)]
     lines += [
-        (one["image"], one["label"], f"{one['score']:.2f}", *(f"{v:.0f}" for v in one["box"]))
+        (one["image"], one["label"], f"{one['score']:.2f}", *(f"{v:.0f}" for v in one["box"] or ()))
         for one in found
     ]
-    text = table(lines, "<<>>>>>") if found else f"Nothing found with a score above {thresh}."
-    return Outcome(text, found)
+    nothing = f"Nothing found with a score above {thresh}."
+    return Outcome(table(lines, "<<>" + ">" * len(sides)) if found else nothing, found)
 
 
 def _targets(images: Sequence[Path], folder: Path) -> dict[Path, Path]:

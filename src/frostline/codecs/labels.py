@@ -1,14 +1,17 @@
 """Lists of class names, and Darknet's label files of `class x y w h`."""
 
 import math
+import os
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from frostline.codecs.text import read_lines
-from frostline.errors import FormatError, warn
+from frostline.codecs.problems import Problems
+from frostline.codecs.text import MOST_BYTES, filled_lines, read_text
+from frostline.errors import FormatError, some, warn
 
 Boxes = NDArray[np.float32]
 """Rows of class, x, y, w, h: centre and size as fractions of the image."""
@@ -19,24 +22,27 @@ _FOLDERS = (
     *((f"/images/{d}/", f"/labels/{d}/") for d in ("train2014", "val2014", "train2017", "val2017")),
 )
 _ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".tiff")
+_COMMENT = re.compile(r"\s#(?!\d|$)")  # "C#" and "player #1" are names.
 
 
-def read_names(path: Path, classes: int) -> list[str]:
-    lines = read_lines(path, "names file")
-    while lines and not lines[-1][1]:
-        lines.pop()
-    for number, name in lines:
-        if not name:
+def read_names(path: Path, classes: int, may_have_more: bool = False) -> list[str]:
+    """One name a line. A line that starts with `#` is a name too, unless it is one too many."""
+    lines = list(filled_lines(read_text(path, "names file", MOST_BYTES)))
+    named = [(number, line) for number, line in lines if line[0] != "#"]
+    comments = len(named) == classes
+    for place, (number, _) in enumerate(lines, 1):
+        if number != place:
             raise FormatError(
-                f"{path}:{number}: a blank line among class names is ambiguous, as Darknet counts "
+                f"{path}:{place}: a blank line among class names is ambiguous, as Darknet counts "
                 "it as a class. Remove it, or give that class a name."
             )
+    lines = named if comments else lines
     if len(lines) != classes:
-        raise FormatError(
-            f"{path}: {len(lines)} names, but the network has classes={classes}. "
-            "Give one name a line, for each class."
-        )
-    return [name for _, name in lines]
+        count = f"{path}: {len(lines)} names, but the network has {classes} classes."
+        if len(lines) < classes or not may_have_more:
+            raise FormatError(f"{count} Give one name a line, for each class.")
+        warn(f"{count} The first {classes} are used.")
+    return [_COMMENT.split(line, maxsplit=1)[0].rstrip() for _, line in lines[:classes]]
 
 
 def darknet_label_path(image: str) -> str:
@@ -51,56 +57,76 @@ def darknet_label_path(image: str) -> str:
 
 def find_labels(image: Path) -> Path | None:
     """By Darknet's rule; failing that, beside the image, or in `labels/` beside `images/`."""
-    beside = image.with_suffix(".txt")
-    candidates = [Path(darknet_label_path(str(image))).with_suffix(".txt"), beside]
-    before, found, after = beside.absolute().as_posix().rpartition("/images/")
-    if found:
-        candidates.append(Path(f"{before}/labels/{after}"))
-    return next((candidate for candidate in candidates if candidate.is_file()), None)
+    whole = image.absolute().as_posix()
+    places = [darknet_label_path(str(image)), whole, darknet_label_path(whole)]
+    for images, labels in (("images", "labels"), ("Images", "Labels"), ("Images", "labels")):
+        before, found, after = whole.rpartition(f"/{images}/")
+        places += [f"{before}/{labels}/{after}"] if found else []
+    stems = dict.fromkeys(os.path.splitext(place)[0] for place in places)  # noqa: PTH122
+    candidates = (stem + ending for ending in (".txt", ".TXT") for stem in stems)
+    return next(map(Path, filter(os.path.isfile, candidates)), None)
 
 
 def read_boxes(path: Path, classes: int) -> Boxes:
+    """Each kind of fault is reported once, with the lines that have it."""
     rows, empty = [], []
-    for number, line in read_lines(path, "label file"):
-        where = f"{path}:{number}:"
-        values = _numbers(line.partition("#")[0].strip(), where)
+    faults: dict[str, list[int]] = defaultdict(list)
+    for number, line in filled_lines(read_text(path, "label file", MOST_BYTES)):
+        values = _numbers(line := line.partition("#")[0].rstrip())
+        if values is None:
+            faults[_unreadable(line)].append(number)
+            continue
         for start in range(0, len(values), 5):
             row = values[start : start + 5]
-            _require_sound(row, classes, where)
-            if row[3] and row[4]:
+            if fault := _fault(row, classes):
+                faults[fault].append(number)
+            elif row[3] and row[4]:
                 rows.append(row)
             else:
                 empty.append(number)
+    Problems(f"{path}:{at[0]}: {fault}{_also(at)}" for fault, at in faults.items()).require_none()
     if empty:
-        more = f" (and {len(empty) - 1} more in this file)" if len(empty) > 1 else ""
-        warn(f"{path}:{empty[0]}: a box of zero size is skipped{more}.")
+        warn(f"{path}:{empty[0]}: a box of zero size is skipped.{_also(empty)}")
     return np.array(rows, dtype=np.float32).reshape(-1, 5)
 
 
-def _numbers(line: str, where: str) -> list[float]:
-    if re.search(r"\d,\d", line) and len(re.split(r"[\s;]+", line)) >= 5:
-        raise FormatError(f"{where} decimal commas are ambiguous. Write 0.5, not 0,5.")
+def _also(lines: list[int]) -> str:
+    later = [str(number) for number in dict.fromkeys(lines)][1:]
+    return f" The same on line{'s' * (len(later) > 1)} {some(later)}." if later else ""
+
+
+def _has_decimal_commas(line: str) -> bool:
+    """As in `0 0,5 0,5 0,1 0,1`, or in `0,0,5,0,5,0,1,0,1`."""
+    parts = re.split(r"[\s;]+", line) if re.search(r"\d,\d", line) else []
+    return len(parts) >= 5 or ("." not in line and line.count(",") == 8)
+
+
+def _numbers(line: str) -> list[float] | None:
     try:
-        values = [float(field) for field in re.split(r"[\s,;]+", line) if field]
+        values = [float(field) for field in re.split(r'[\s,;"]+', line) if field]
     except ValueError:
-        values = [math.nan]
-    if len(values) % 5 or not all(map(math.isfinite, values)):
-        raise FormatError(
-            f"{where} cannot read {line[:60]!r}. A label is five numbers: class x y width height."
-        )
-    return values
+        return None
+    is_sound = not len(values) % 5 and all(map(math.isfinite, values))
+    return values if is_sound and not _has_decimal_commas(line) else None
 
 
-def _require_sound(row: list[float], classes: int, where: str) -> None:
+def _unreadable(line: str) -> str:
+    if _has_decimal_commas(line):
+        return "decimal commas are ambiguous. Write 0.5, not 0,5."
+    return "cannot read this line. A label is five numbers: class x y width height."
+
+
+def _fault(row: list[float], classes: int) -> str | None:
     if row[0] != int(row[0]) or not 0 <= row[0] < classes:
-        raise FormatError(
-            f"{where} class {row[0]:g} is out of range: the network has classes={classes}, "
+        return (
+            f"class {row[0]:g} is out of range: the network has classes={classes}, "
             f"numbered 0 to {classes - 1}. Correct the label, or classes and filters in the .cfg."
         )
     if max(map(abs, row[1:])) > _FARTHEST:
-        raise FormatError(
-            f"{where} the box looks to be in pixels. Divide x and width by the image's width, "
+        return (
+            "the box looks to be in pixels. Divide x and width by the image's width, "
             "and y and height by its height."
         )
     if min(row[3:]) < 0:
-        raise FormatError(f"{where} the box has a negative size. Give centre, width and height.")
+        return "the box has a negative size. Give centre, width and height."
+    return None

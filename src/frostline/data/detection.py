@@ -1,94 +1,78 @@
-"""A list of images with box labels. Every file is checked before any is used."""
+"""A list of images with box labels."""
 
-import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
-from threading import Lock
 
 import numpy as np
 
-from frostline.codecs.files import locate
 from frostline.codecs.labels import Boxes, find_labels, read_boxes
-from frostline.codecs.text import read_lines
-from frostline.data.images import Pixels, read_image
-from frostline.errors import FormatError, some, warn
+from frostline.codecs.problems import Problems
+from frostline.data.listing import ImageList, entries, spellings
+from frostline.errors import some, warn
 
-KEPT_BYTES = 512 * 2**20
-"""Decoded images stay in memory up to this size: decoding costs more than augmenting."""
-
-_MOST_PROBLEMS_SHOWN = 20
+_NO_BOXES: Boxes = np.zeros((0, 5), dtype=np.float32)
 
 
-class DetectionSet:
-    def __init__(self, listing: Path, classes: int, channels: int, keep: bool = True) -> None:
-        self.paths: list[Path] = []
-        self.boxes: list[Boxes] = []
-        self._channels = channels
-        self._kept: dict[int, Pixels] = {}
-        self._room = KEPT_BYTES if keep else 0
-        self._lock = Lock()
-        problems = [*self._read(listing, classes), *self._undecodable()]
-        if len(problems) > 1:
-            shown = "\n  ".join(problems[:_MOST_PROBLEMS_SHOWN])
-            more = "\n  ..." if len(problems) > _MOST_PROBLEMS_SHOWN else ""
-            raise FormatError(f"{listing}: {len(problems)} problems:\n  {shown}{more}")
-        if problems:
-            raise FormatError(problems[0])
-        if not self.paths:
-            raise FormatError(f"{listing}: lists no images. Give one image's path on each line.")
+class DetectionSet(ImageList):
+    """Paths in the lists may also start from the folders of `holders`. `difficult` is a second
+    list, line for line, whose labels count neither for nor against a detector."""
 
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def pixels(self, index: int) -> Pixels:
-        """Safe to call from several threads. The result must not be written to."""
-        if (pixels := self._kept.get(index)) is None:
-            pixels = read_image(self.paths[index], self._channels)
-            with self._lock:
-                if pixels.nbytes <= self._room and index not in self._kept:
-                    self._kept[index] = pixels
-                    self._room -= pixels.nbytes
-        return pixels
-
-    def _read(self, listing: Path, classes: int) -> Iterator[str]:
-        unlabelled = []
-        for number, line in read_lines(listing, "list of images"):
-            if not line:
-                continue
-            path = locate(line, listing) or locate(line.strip('"'), listing)
-            if path is None:
-                if not line.startswith("#"):
-                    yield (
-                        f"{listing}:{number}: image {line[:200]} is found neither from the working "
-                        f"directory nor from {listing.parent}. Correct the path or remove the line."
-                    )
-                continue
-            boxes: Boxes = np.zeros((0, 5), dtype=np.float32)
-            try:
-                if labels := find_labels(path):
-                    boxes = read_boxes(labels, classes)
-                else:
-                    unlabelled.append(str(path))
-            except FormatError as problem:
-                yield str(problem)
-            self.paths.append(path)
-            self.boxes.append(boxes)
-        if unlabelled and len(unlabelled) == len(self.paths):
-            yield (
+    def __init__(
+        self,
+        listing: Path,
+        classes: int,
+        channels: int,
+        keep: bool = True,
+        holders: Sequence[Path] = (),
+        difficult: Path | None = None,
+    ) -> None:
+        problems = Problems()
+        super().__init__(listing, channels, keep, holders, problems)
+        self.classes = classes
+        files = [find_labels(path) for path in self.paths]
+        self.boxes = [self._read(file, problems) for file in files]
+        unlabelled = [path for path, file in zip(self.paths, files, strict=True) if not file]
+        if unlabelled and not any(files):
+            problems.add(
                 f"{listing}: no image has a label file. Put each beside its image, as in "
-                f"{Path(unlabelled[0]).with_suffix('.txt')}; an empty one means no objects."
+                f"{unlabelled[0].with_suffix('.txt')}; an empty one means no objects."
             )
         elif unlabelled:
-            warn(f"{listing}: no label file, so no objects, for {some(unlabelled)}.")
+            warn(f"{listing}: no label file, so no objects, for {some(map(str, unlabelled))}.")
+        self.difficult = [_NO_BOXES] * len(self)
+        if difficult:
+            with problems.noting():
+                self.difficult = self._read_difficult(difficult, holders, problems)
+        problems.require_none()
 
-    def _undecodable(self) -> list[str]:
-        def problem(index: int) -> str | None:
-            try:
-                self.pixels(index)
-            except FormatError as error:
-                return str(error)
-            return None
+    def counts(self) -> list[int]:
+        """The boxes of each class."""
+        kinds = np.concatenate([boxes[:, 0] for boxes in self.boxes]).astype(np.int64)
+        return np.bincount(kinds, minlength=self.classes).tolist()
 
-        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-            return [found for found in pool.map(problem, range(len(self))) if found]
+    def _read(self, file: Path | None, problems: Problems) -> Boxes:
+        with problems.noting():
+            return read_boxes(file, self.classes) if file else _NO_BOXES
+        return _NO_BOXES
+
+    def _read_difficult(
+        self, listing: Path, holders: Sequence[Path], problems: Problems
+    ) -> list[Boxes]:
+        """Its lines only lead to label files: the images that they name need not exist."""
+        folders = Path(), listing.parent, *(holder.parent for holder in holders)
+        lines, own = (
+            [line for _, line in entries(path) if line[0] not in "#;"]
+            for path in (listing, self.listing)
+        )
+        if len(lines) != len(own):
+            problems.add(
+                f"{listing}: has {len(lines)} lines, and {self.listing} has {len(own)}. "
+                "Give one line for each image, in the same order."
+            )
+        files = []
+        for line in lines:
+            images = (f / s.replace("\\", "/") for s in spellings(line) for f in folders)
+            files.append(next(filter(None, map(find_labels, images)), None))
+        if lacking := [line[:200] for line, file in zip(lines, files, strict=True) if not file]:
+            warn(f"{listing}: no label file, so no difficult objects, for {some(lacking)}.")
+        return [self._read(file, problems) for file in files]

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from frostline.nn.activations import ACTIVATIONS
+from frostline.nn.clock import Clocked
 
 Shape = tuple[int, int, int]
 """Channels, rows, columns."""
@@ -133,12 +134,17 @@ class Route(nn.Module):
 
 
 class Upsample(nn.Module):
+    """Nearest neighbour. A negative stride sums blocks instead."""
+
     def __init__(self, stride: int, scale: float) -> None:
         super().__init__()
         self.stride, self.scale = stride, scale
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.interpolate(x, size=(x.shape[2] * self.stride, x.shape[3] * self.stride))
+        if self.stride < 0:
+            x = F.avg_pool2d(x, -self.stride, divisor_override=1)
+        else:
+            x = F.interpolate(x, size=(x.shape[2] * self.stride, x.shape[3] * self.stride))
         return x if self.scale == 1 else x * self.scale
 
 
@@ -162,7 +168,7 @@ class Reorg(nn.Module):
         return x.permute(0, 3, 5, 1, 2, 4).reshape(count, channels * s**2, rows // s, columns // s)
 
 
-class Crop(nn.Module):
+class Crop(Clocked):
     """Cuts a window: the centre, or in training a random one for each image, perhaps mirrored."""
 
     def __init__(self, rows: int, columns: int, flip: bool, adjust: bool) -> None:
@@ -171,12 +177,13 @@ class Crop(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         spare_rows, spare_columns = x.shape[2] - self.rows, x.shape[3] - self.columns
-        if self.training:
-            windows = []
-            for image in x:
-                top, left = (int(torch.randint(n + 1, ())) for n in (spare_rows, spare_columns))
+        if self.training and len(x):
+            windows, moment = [], self._moment(len(x))
+            for image, position in zip(x, moment.positions, strict=True):
+                choices = spare_rows + 1, spare_columns + 1, 1 + self.flip
+                top, left, mirror = moment.generator(position).integers(choices).tolist()
                 window = self._cut(image, top, left)
-                windows.append(window.flip(-1) if self.flip and torch.rand(()) < 0.5 else window)
+                windows.append(window.flip(-1) if mirror else window)
             x = torch.stack(windows)
         else:
             x = self._cut(x, spare_rows // 2, spare_columns // 2)
@@ -193,6 +200,8 @@ class Softmax(nn.Module):
         super().__init__()
         self.groups, self.temperature = groups, temperature
 
+    def runs(self, x: Tensor) -> Tensor:
+        return x.flatten(1).unflatten(1, (self.groups, -1)) / self.temperature
+
     def forward(self, x: Tensor) -> Tensor:
-        runs = x.flatten(1).unflatten(1, (self.groups, -1))
-        return (runs / self.temperature).softmax(2).flatten(1)
+        return self.runs(x).softmax(2).flatten(1)

@@ -7,7 +7,7 @@ Inside, predictions are laid out `[image, anchor, row, column, 5 + classes]`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,12 @@ from torch import Tensor, nn
 from frostline.tasks.boxes import Pairs
 
 _PAIRS_AT_ONCE = 2**18
+
+T = TypeVar("T", contravariant=True)
+
+
+class GivesDelta(Protocol[T]):
+    def delta(self, raw: Tensor, truth: T, /) -> tuple[Tensor, Tensor]: ...
 
 
 class Truth(NamedTuple):
@@ -108,7 +114,7 @@ def turns(slots: Tensor) -> Iterator[Tensor]:
             yield order[rank == turn]
 
 
-def loss(heads: Sequence[Head], raws: Sequence[Tensor], truth: Truth) -> Tensor:
+def loss(heads: Sequence[GivesDelta[T]], raws: Sequence[Tensor], truth: T) -> Tensor:
     """Has the value of Darknet's reported loss per image, and the gradient of its deltas."""
     total = raws[0].new_zeros(())
     for head, raw in zip(heads, raws, strict=True):

@@ -37,26 +37,34 @@ class Tally:
         self._labels = np.zeros(classes, dtype=np.int64)
         self._rows: list[NDArray[np.float64]] = [np.zeros((0, 3))]
 
-    def add(self, found: Tensor, labels: Tensor) -> None:
-        """`found` has rows of x, y, w, h, score, class; `labels` of class, x, y, w, h."""
+    def add(self, found: Tensor, labels: Tensor, difficult: Tensor | None = None) -> None:
+        """`found` has rows of x, y, w, h, score, class; `labels` of class, x, y, w, h. A detection
+        that has no label, and would have one among the `difficult`, is left out."""
         found = found[found[:, 4].argsort(descending=True, stable=True)]
-        hit = np.zeros(len(found))
-        if len(labels):
-            iou = Pairs(found[:, None, :4], labels[:, 1:]).iou
-            best, label = (iou * (found[:, 5:] == labels[:, 0])).max(1)
-            candidates = np.flatnonzero((best > self._iou_thresh).numpy())
-            _, first = np.unique(label.numpy()[candidates], return_index=True)
-            hit[candidates[first]] = 1
+        matched, label = self._match(found, labels)
+        hit, candidates = np.zeros(len(found)), np.flatnonzero(matched)
+        hit[candidates[np.unique(label[candidates], return_index=True)[1]]] = 1
+        rows = np.column_stack([found[:, 4:].numpy(), hit])
+        if difficult is not None:
+            rows = rows[matched | ~self._match(found, difficult)[0]]
         self._labels += np.bincount(labels[:, 0].long().numpy(), minlength=len(self._labels))
-        self._rows.append(np.column_stack([found[:, 4:].numpy(), hit]))
+        self._rows.append(rows)
 
-    def scores(self, points: int = 0) -> Scores:
+    def _match(self, found: Tensor, labels: Tensor) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
+        """Whether each detection overlaps a label of its class enough, and which one most."""
+        if not len(labels):
+            return np.zeros(len(found), np.bool_), np.zeros(len(found), np.int64)
+        iou = Pairs(found[:, None, :4], labels[:, 1:]).iou
+        best, label = (iou * (found[:, 5:] == labels[:, 0])).max(1)
+        return (best > self._iou_thresh).numpy(), label.numpy()
+
+    def scores(self, points: int = 0, thresh: float = CONFIDENT) -> Scores:
         """With `points`, precision is sampled at so many recalls; else the area is exact."""
         rows = np.concatenate(self._rows)
         score, kind, hit = rows[np.argsort(-rows[:, 0], kind="stable")].T
         counts = self._labels.tolist()
         each = [_average_precision(hit[kind == k], n, points) for k, n in enumerate(counts)]
-        confident = hit[score > CONFIDENT]
+        confident = hit[score > thresh]
         true = float(confident.sum())
         return Scores(each, counts, true / max(1, len(confident)), true / max(1, sum(counts)))
 

@@ -1,82 +1,158 @@
-"""A detector's training batches. Each depends on the seed and its position alone."""
+"""Training batches. Each sample depends on the seed and its number alone."""
+
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
+from numpy.random import Generator
+from torch import Tensor
 
-from frostline.data.augment import Augmentation, random_scale
+from frostline.codecs.cfg import Section
+from frostline.codecs.labels import Boxes
+from frostline.data.augment import Augmentation, ClassAugmentation, Picture, Size, random_scale
+from frostline.data.classification import ClassificationSet
 from frostline.data.detection import DetectionSet
+from frostline.data.listing import ImageList
 from frostline.engine.executor import Inputs
 from frostline.errors import some
+from frostline.formats.darknet.classifier import Classifier
 from frostline.formats.darknet.detector import Detector
+from frostline.formats.darknet.network import Network
+from frostline.formats.darknet.objective import Objective
 from frostline.run.feeds import Batch, Drawn
+from frostline.tasks.classes import targets
 from frostline.tasks.heads import Truth
 
 _SAMPLES, _SIZES = 1, 2  # Separate random streams.
 _UPDATES_PER_SIZE = 10
 _LAST_UPDATES_AT_FULL_SIZE = 100
 
+D = TypeVar("D", bound=ImageList)
+_Sample = tuple[Picture, Any, list[int]]
+"""A picture, its labels, and the images that it was made of."""
 
-class Batches:
-    def __init__(self, detector: Detector, data: DetectionSet, seed: int, first_step: int) -> None:
-        self._network, self._data, self._seed = detector.network, data, seed
-        self._first_step = first_step
+
+class Batches(ABC, Generic[D]):
+    """Making one reads the .cfg's settings, and needs no data yet."""
+
+    def __init__(self, network: Network, seed: int, first_step: int) -> None:
+        self._network, self._seed, self._first_step = network, seed, first_step
+        self._sizes = {"samples": network.batch, "batch": network.mini_batch}
+        self.objective = Objective(network)
+
+    def feed(self, data: D, workers: int) -> Drawn:
+        make = partial(self.batch, data)
+        return Drawn(make=make, **self._sizes, first_step=self._first_step, workers=workers)
+
+    def size(self, step: int) -> Size:
+        """The input's width and height after `step` updates."""
+        return self._network.size
+
+    def batch(self, data: D, step: int, positions: range) -> Batch:
+        """Images are drawn with replacement, as in Darknet, which has no epochs."""
+        width, height = size = self.size(step)
+        before = step * self._network.batch
+        images = np.empty((len(positions), height, width, self._network.channels), np.float32)
+        labels, names = [], []
+        for slot, position in enumerate(positions):
+            random = np.random.default_rng([self._seed, _SAMPLES, before + position])
+            images[slot], own, indices = self._sample(data, size, random)
+            labels.append(own)
+            names += [str(data.paths[index]) for index in indices]
+        # Left in the decoder's layout, which is channels-last.
+        pictures = torch.from_numpy(images).permute(0, 3, 1, 2)
+        return Batch(
+            Inputs((pictures,), {"outputs": self.objective.outputs}),
+            self._targets(labels, size, before + positions.stop),
+            len(positions),
+            some(dict.fromkeys(names), len(names)),
+        )
+
+    @abstractmethod
+    def _sample(self, data: D, size: Size, random: Generator) -> _Sample: ...
+
+    @abstractmethod
+    def _targets(self, labels: list[Any], size: Size, seen: int) -> Truth | Tensor: ...
+
+
+class BoxBatches(Batches[DetectionSet]):
+    def __init__(self, detector: Detector, seed: int, first_step: int) -> None:
+        super().__init__(detector.network, seed, first_step)
         net, head = self._network.net, detector.last_head
         self._augment = Augmentation(
+            **_looks(net),
             jitter=head.number("jitter", 0.2, least=0, most=1),
-            resize=head.number("resize", 1, least=0.01),
-            flip=net.flag("flip", default=True),
-            hue=net.number("hue", 0, least=0, most=1),
-            saturation=net.number("saturation", 1, least=0.01),
-            exposure=net.number("exposure", 1, least=0.01),
+            resize=head.number("resize", 1, least=0.01, most=100),
             letter_box=detector.letter_box,
+            mosaic_bound=net.flag("mosaic_bound"),
             most_labels=head.integer("max", 200, least=1),
         )
+        mixup = net.integer("mixup", 0, most=1)
+        self._joined = 4 if net.flag("mosaic") else 2 if mixup else 1
         spread = head.number("random", 0, least=0, most=10)
+        if 0 < spread < 0.1:
+            raise head.error("random", "is out of range. Use 0, 1, or a factor such as 1.5.")
         self._spread = 1.4 if spread == 1 else spread
         self._grain = net.integer("resize_step", 32, least=1)
         self._max_batches = net.integer("max_batches", 0)
+        largest = self._scaled(max(self._spread, 1 / self._spread)) if spread else self.size(0)
+        self._network.require_room(largest)
 
-    def feed(self, workers: int) -> Drawn:
-        sizes = {"samples": self._network.batch, "batch": self._network.mini_batch}
-        return Drawn(make=self.batch, **sizes, first_step=self._first_step, workers=workers)
-
-    def size(self, step: int) -> tuple[int, int]:
-        """The input's width and height after `step` updates. `random=` draws it anew every ten."""
-        sides = self._network.size
+    def size(self, step: int) -> Size:
+        """`random=` draws it anew every ten updates."""
         if not self._spread:
-            return sides
+            return self._network.size
         drawn_at = step - (step - self._first_step) % _UPDATES_PER_SIZE
-        scale = random_scale(self._spread, np.random.default_rng([self._seed, _SIZES, drawn_at]))
-        if (
-            drawn_at == self._first_step
-            or drawn_at > self._max_batches - _LAST_UPDATES_AT_FULL_SIZE
-        ):
-            scale = self._spread
+        is_late = drawn_at > self._max_batches - _LAST_UPDATES_AT_FULL_SIZE
+        if drawn_at == self._first_step or is_late:
+            return self._scaled(self._spread)
+        random = np.random.default_rng([self._seed, _SIZES, drawn_at])
+        return self._scaled(random_scale(self._spread, random))
+
+    def _scaled(self, scale: float) -> Size:
+        sides = self._network.size
         width, height = (int(scale * side / self._grain + 1.5) * self._grain for side in sides)
         return sides if scale < 1 and (width > sides[0] or height > sides[1]) else (width, height)
 
-    def batch(self, step: int, positions: range) -> Batch:
-        """Images are drawn with replacement, as in Darknet, which has no epochs."""
-        network, count = self._network, len(positions)
-        width, height = size = self.size(step)
-        images = np.empty((count, height, width, network.channels), dtype=np.float32)
-        labels, names = [], []
-        for slot, position in enumerate(positions):
-            random = np.random.default_rng([self._seed, _SAMPLES, step * network.batch + position])
-            index = int(random.integers(len(self._data)))
-            sample = self._data.pixels(index), self._data.boxes[index]
-            images[slot], boxes = self._augment(*sample, size, random)
-            names.append(str(self._data.paths[index]))
-            labels.append(np.insert(boxes, 0, slot, axis=1))
-        # Left in the decoder's layout, which is channels-last.
-        inputs = torch.from_numpy(images).permute(0, 3, 1, 2)
-        return Batch(
-            Inputs((inputs,), {"outputs": network.head_inputs}),
-            Truth(
-                torch.from_numpy(np.concatenate(labels)),
-                size,
-                seen=step * network.batch + positions.stop,
-            ),
-            count,
-            some(dict.fromkeys(names), count),
+    def _sample(self, data: DetectionSet, size: Size, random: Generator) -> _Sample:
+        count = self._joined if self._joined > 1 and random.random() < 0.5 else 1
+        indices = [int(random.integers(len(data))) for _ in range(count)]
+        samples = [(data.pixels(index), data.boxes[index]) for index in indices]
+        if count == 1:
+            return *self._augment(*samples[0], size, random), indices
+        join = self._augment.mosaic if count == 4 else self._augment.mixup
+        return *join(samples, size, random), indices
+
+    def _targets(self, labels: list[Boxes], size: Size, seen: int) -> Truth:
+        rows = [np.insert(boxes, 0, slot, axis=1) for slot, boxes in enumerate(labels)]
+        return Truth(torch.from_numpy(np.concatenate(rows)), size, seen)
+
+
+class ClassBatches(Batches[ClassificationSet]):
+    def __init__(self, classifier: Classifier, seed: int, first_step: int) -> None:
+        super().__init__(classifier.network, seed, first_step)
+        net, (width, _) = self._network.net, self._network.size
+        self._augment = ClassAugmentation(
+            **_looks(net),
+            min_crop=net.integer("min_crop", width, least=1),
+            max_crop=net.integer("max_crop", 2 * width, least=1),
+            angle=net.number("angle", 0, least=-360, most=360),
+            aspect=net.number("aspect", 1, least=0.01, most=100),
         )
+        self._classes = classifier.classes
+        self._smoothing = net.number("label_smooth_eps", 0, least=0, most=1)
+        self._network.require_room(self._network.size)
+
+    def _sample(self, data: ClassificationSet, size: Size, random: Generator) -> _Sample:
+        index = int(random.integers(len(data)))
+        return self._augment(data.pixels(index), size, random), data.kinds[index], [index]
+
+    def _targets(self, labels: list[tuple[int, ...]], size: Size, seen: int) -> Tensor:
+        return targets(labels, self._classes, self._smoothing)
+
+
+def _looks(net: Section) -> dict[str, Any]:
+    scales = {key: net.number(key, 1, least=0.01, most=100) for key in ("saturation", "exposure")}
+    return {"flip": net.flag("flip", True), "hue": net.number("hue", 0, least=0, most=1), **scales}

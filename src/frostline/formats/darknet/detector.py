@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,9 +11,13 @@ from torch import Tensor
 from frostline.data.detection import DetectionSet
 from frostline.data.images import Pixels, letterbox, resize, to_tensor, unletterbox
 from frostline.engine.engine import Engine
-from frostline.errors import FormatError
+from frostline.errors import warn
+from frostline.formats.darknet.dataset import DataFile
 from frostline.formats.darknet.head_sections import suppression
 from frostline.formats.darknet.network import Network
+from frostline.formats.darknet.objective import as_tuple
+from frostline.formats.darknet.scoring import Scoring
+from frostline.run.job import Validate
 from frostline.tasks.precision import Tally
 from frostline.tasks.suppression import detections
 
@@ -24,11 +29,6 @@ class Detector:
     """The loader's settings and the kind of suppression come from the last head alone."""
 
     def __init__(self, network: Network) -> None:
-        if not network.head_names:
-            raise FormatError(
-                f"{network.path}: has no [yolo] or [region] head, and this command is for "
-                "detectors. In Python, fl.load() and fl.fit() take any network."
-            )
         self.network, self.last_head = network, network.sections[int(network.head_names[-1])]
         self.classes = network.heads[-1].classes
         for name, head in zip(network.head_names, network.heads, strict=True):
@@ -36,10 +36,23 @@ class Detector:
                 raise network.sections[int(name)].error(
                     "classes", f"differs from the last head's {self.classes}. Make them agree."
                 )
-        if network.channels not in (1, 3):
-            raise network.net.error("channels", "cannot be read from images. Use 1 or 3.")
+        network.require_images()
         self.letter_box = network.net.flag("letter_box")
         self.suppression = suppression(self.last_head)
+
+    def files(self, data: Path) -> DataFile:
+        """The count of classes that matters is the head's."""
+        files = DataFile(data, self.classes, self.network.channels)
+        if files.options.integer("classes", self.classes) != self.classes:
+            where = files.options.where("classes")
+            warn(f"{where} is ignored: the network has classes={self.classes}.")
+        return files
+
+    def images(self, files: DataFile, key: str, keep: bool) -> DetectionSet:
+        return files.with_boxes(key, keep)
+
+    def names(self, files: DataFile) -> list[str] | None:
+        return files.names()
 
     @torch.no_grad()
     def detect(self, engine: Engine, images: Sequence[Pixels], thresh: float) -> list[Tensor]:
@@ -60,17 +73,19 @@ class Detector:
     def tally(self, engine: Engine, data: DetectionSet, iou_thresh: float = 0.5) -> Tally:
         """Processes share out the images."""
 
-        def look(start: int) -> list[Any]:
-            indices = range(start, min(len(data), start + _IMAGES_AT_ONCE))
+        def look(indices: range) -> list[Any]:
             found = self.detect(engine, [data.pixels(i) for i in indices], _THRESH_FOR_MAP)
             return [rows.tolist() for rows in found]
 
         tally = Tally(self.classes, iou_thresh)
-        parts = engine._replicas.shared_out(range(0, len(data), _IMAGES_AT_ONCE), look)
-        for rows, boxes in zip(chain.from_iterable(parts), data.boxes, strict=True):
-            tally.add(torch.tensor(rows).view(-1, 6), torch.from_numpy(boxes))
+        found = chain.from_iterable(engine._replicas.shared_out(data.runs(_IMAGES_AT_ONCE), look))
+        for rows, *labels in zip(found, data.boxes, data.difficult, strict=True):
+            tally.add(torch.tensor(rows).view(-1, 6), *map(torch.from_numpy, labels))
         return tally
 
+    def validation(self, files: DataFile, data: DetectionSet, scoring: Scoring) -> Validate:
+        def validate(engine: Engine) -> dict[str, float]:
+            tally = self.tally(engine, data, scoring.iou_thresh)
+            return {scoring.name: tally.scores(scoring.points).mean}
 
-def as_tuple(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return outputs if isinstance(outputs, tuple) else (outputs,)
+        return validate

@@ -8,7 +8,7 @@ from frostline.tasks.region import RegionSettings
 from frostline.tasks.suppression import Suppression
 from frostline.tasks.yolo import YoloSettings
 
-_MOST_ANCHORS = 10_000
+_MOST_ANCHORS = 1_000
 
 
 def yolo_settings(s: Section) -> YoloSettings:
@@ -62,7 +62,8 @@ def suppression(s: Section) -> Suppression:
 
 def _anchors(s: Section) -> tuple[tuple[float, float], ...]:
     count = s.integer("num", 1, least=1, most=_MOST_ANCHORS)
-    sides = s.numbers("anchors") or [0.5] * (2 * count)
+    if not (sides := s.numbers("anchors")):
+        return ((0.5, 0.5),) * count
     if len(sides) != 2 * count or min(sides) <= 0:
         raise s.error(
             "anchors",

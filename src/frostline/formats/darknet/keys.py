@@ -1,7 +1,8 @@
 """Which sections and keys there are, and which would change results but are not supported."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
+from functools import lru_cache
 
 from frostline.codecs.cfg import Section
 from frostline.errors import nearest, warn
@@ -65,33 +66,52 @@ _REFUSED: dict[str, str | None] = {
     "time_steps": "1",
     "weights_type": "none",
 }
-_ON_ANY_LAYER = dict.fromkeys(("onlyforward", "dont_update", "burnin_update", "train_only_bn"), "0")
-_REFUSED_IN_TRAINING: dict[str, Mapping[str, str | None]] = {
-    "net": dict.fromkeys(("ema_alpha", "mosaic", "mixup", "cutmix", "blur", "gaussian_noise"), "0"),
-}
+_ALL_KEYS = {name: keys.union(_REFUSED) for name, keys in KEYS.items()}
+_NOT_FOR_DETECTORS = dict.fromkeys(("cutmix", "blur", "gaussian_noise"), "0")
+_NOT_FOR_CLASSIFIERS = _NOT_FOR_DETECTORS | dict.fromkeys(("mosaic", "mixup"), "0")
+_CROP_ON_GPU = {"angle": 0, "saturation": 1, "exposure": 1, "shift": 0}
+_LONGEST_NAME = 60
 
 
 def require_known(section: Section) -> None:
     """Give the section its full name, and refuse what is misspelt or not supported."""
     section.name = ALIASES.get(section.name, section.name)
     if section.name not in KEYS:
-        raise section.error(
-            None, f"is not a supported section. Nearest names: {nearest(section.name, KEYS)}."
-        )
+        near = nearest(section.name[:_LONGEST_NAME], KEYS)
+        raise section.error(None, f"is not a supported section. Nearest names: {near}.")
     _refuse(section, _REFUSED, "is not supported, and would change the results")
-    require_spelt(section, KEYS[section.name] | _REFUSED.keys())
+    require_spelt(section, _ALL_KEYS[section.name])
 
 
 def require_spelt(section: Section, known: frozenset[str]) -> None:
     for key in [key for key in section.options if key not in known]:
-        if near := get_close_matches(key, known, n=1, cutoff=0.8):
-            raise section.error(key, f"is not a known key. Did you mean {near[0]}?")
+        if near := _meant(key, known):
+            raise section.error(key, f"is not a known key. Did you mean {near}?")
         warn(f"{section.where(key)} is not a known key, and is ignored.")
 
 
-def require_trainable(section: Section) -> None:
-    refused = {**_ON_ANY_LAYER, **_REFUSED_IN_TRAINING.get(section.name, {})}
-    _refuse(section, refused, "is not supported in training")
+def require_trainable(net: Section, layers: Sequence[Section], is_detector: bool) -> None:
+    refused = _NOT_FOR_DETECTORS if is_detector else _NOT_FOR_CLASSIFIERS
+    _refuse(net, refused, f"is not supported in training{'' if is_detector else ' a classifier'}")
+    for crop in (section for section in layers if section.name == "crop"):
+        for key, idle in _CROP_ON_GPU.items():
+            if crop.number(key, idle) != idle:
+                warn(f"{crop.where(key)} is ignored, as by Darknet's CPU build.")
+
+
+@lru_cache(maxsize=1024)
+def _meant(key: str, known: frozenset[str]) -> str | None:
+    """In a short key, one slip already brings the likeness below any useful cut-off."""
+    near = get_close_matches(key, known, n=3, cutoff=0.6)
+    return next((n for n in near if _one_slip(key, n) or get_close_matches(key, [n], 1, 0.8)), None)
+
+
+def _one_slip(typed: str, meant: str) -> bool:
+    """One wrong letter, or two neighbours swapped."""
+    if len(typed) != len(meant):
+        return False
+    at = [index for index, (a, b) in enumerate(zip(typed, meant, strict=True)) if a != b]
+    return len(at) == 1 or (at == [at[0], at[0] + 1] and sorted(typed) == sorted(meant))
 
 
 def _refuse(section: Section, idle_values: Mapping[str, str | None], why: str) -> None:

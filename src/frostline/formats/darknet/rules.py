@@ -1,4 +1,4 @@
-"""A .cfg's optimizer, rate and freezing keys, as rules."""
+"""A .cfg's optimizer and rate as rules, together with those of its other keys."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from frostline.codecs.cfg import Section
-from frostline.formats.darknet.keys import require_trainable
+from frostline.formats.darknet.averaging import averaging
+from frostline.formats.darknet.freezing import freezing
 from frostline.formats.darknet.network import Network
 from frostline.plan import schedules
 from frostline.plan.optimizers import SGD
@@ -62,7 +63,7 @@ def schedule(net: Section, seed: int = 0) -> Schedule:
 
 
 def rules(network: Network, freeze: Sequence[str] = (), seed: int = 0) -> list[Rule]:
-    """`stopbackward=1` on layer k freezes 0..k; `stopbackward=N` thaws them at update N."""
+    """The optimizer first, then what the layers' keys ask for, then the selectors to freeze."""
     net, rate = network.net, schedule(network.net, seed)
     momentum, decay = net.number("momentum", 0.9, 0, 1), net.number("decay", 0.0001, least=0)
 
@@ -71,12 +72,8 @@ def rules(network: Network, freeze: Sequence[str] = (), seed: int = 0) -> list[R
 
     found: list[Rule] = [Optimize("*", sgd(1))] if any(True for _ in network.parameters()) else []
     for index, section in enumerate(network.sections):
-        require_trainable(section)
-        if stop := section.integer("stopbackward", 0):
-            line = section.options["stopbackward"].line
-            rule = Freeze(f"0..{index}", until=None if stop == 1 else stop)
-            found.append(rule._from(f"stopbackward={stop} at {network.path.name}:{line}"))
         factor = section.number("learning_rate", 1, least=0)
-        if factor != 1 and any(True for _ in network.get_submodule(str(index)).parameters()):
+        if factor not in (0, 1) and network.has_parameters(index):
             found.append(Optimize(str(index), sgd(factor)))
-    return [*found, *(Freeze(selector)._from("--freeze") for selector in freeze)]
+    asked = (Freeze(selector)._from("--freeze") for selector in freeze)
+    return [*found, *averaging(network), *freezing(network), *asked]

@@ -25,6 +25,8 @@ class Layer:
     sources: tuple[int, ...] | None = None
     """Layer numbers, with -1 for the image. None means the layer before."""
     parameters: int = 0
+    scratch: int = 0
+    """Values that one image needs on the way, if they can be more than its output's."""
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,9 @@ def _maxpool(place: Place) -> Layer:
     size = place.section.integer("size", place.section.integer("stride", 1, least=1), least=1)
     padding = place.section.integer("padding", size - 1, most=2 * size - 2)
     make = partial(layers.MaxPool, size, place.strides(), padding)
-    return Layer(make, (place.given[0], *place.slide(size, padding)))
+    channels, rows, columns = place.given
+    padded = channels * (rows + padding) * (columns + padding)
+    return Layer(make, (channels, *place.slide(size, padding)), scratch=padded)
 
 
 def _route(place: Place) -> Layer:
@@ -194,9 +198,13 @@ def _numbers(sources: list[tuple[int, Shape]]) -> tuple[int, ...]:
 
 
 def _upsample(place: Place) -> Layer:
-    stride, (channels, rows, columns) = place.section.integer("stride", 2, least=1), place.given
+    channels, *sides = place.given
+    stride = place.section.integer("stride", 2, least=-min(sides))
+    if not stride:
+        raise place.section.error("stride", "is out of range. Use 2 to double the size.")
+    rows, columns = (side * stride if stride > 0 else side // -stride for side in sides)
     make = partial(layers.Upsample, stride, place.section.number("scale", 1))
-    return Layer(make, (channels, rows * stride, columns * stride))
+    return Layer(make, (channels, rows, columns))
 
 
 def _reorg(place: Place) -> Layer:
@@ -236,6 +244,12 @@ def _head(place: Place) -> Layer:
         region = region_settings(place.section)
         make, anchors, classes = partial(Region, region), len(region.anchors), region.classes
     if place.given[0] != (needed := anchors * (5 + classes)):
+        if place.previous.name != "convolutional":
+            raise place.section.error(
+                "classes",
+                f"needs {anchors} anchors x (5 + {classes} classes) channels, and is given "
+                f"{place.given[0]}. Put a [convolutional] with filters={needed} before it.",
+            )
         raise place.previous.error(
             "filters",
             f"gives {place.given[0]} channels, but the [{place.section.name}] on line "
@@ -257,6 +271,12 @@ def _dropout(place: Place) -> Layer:
     return Layer(make, place.given)
 
 
+def _cost(place: Place) -> Layer:
+    if not place.index:
+        raise place.section.error(None, "has nothing to judge. Put it after the other layers.")
+    return Layer(nn.Identity, place.given)
+
+
 SECTIONS: dict[str, Callable[[Place], Layer]] = {
     "convolutional": _convolutional,
     "connected": _connected,
@@ -276,5 +296,5 @@ SECTIONS: dict[str, Callable[[Place], Layer]] = {
     "avgpool": lambda p: Layer(partial(nn.AdaptiveAvgPool2d, 1), (p.given[0], 1, 1)),
     "batchnorm": lambda p: Layer(partial(_batch_norm, p.given[0]), p.given, None, 4 * p.given[0]),
     "activation": lambda p: Layer(partial(layers.Activation, p.activation("linear")), p.given),
-    "cost": lambda p: Layer(nn.Identity, p.given),
+    "cost": _cost,
 }

@@ -1,5 +1,6 @@
 """Which values of a .weights file belong to which tensors."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,57 +35,86 @@ def _blocks(network: Network, for_loading: bool) -> Iterator[tuple[int, dict[str
 
 
 def read_tensors(
-    network: Network, path: Path, for_loading: bool = False
+    network: Network, path: Path, for_loading: bool = False, layers: int | None = None
 ) -> tuple[dict[str, Tensor], int]:
-    """The tensors in a file, which may end after any layer, and its count of images seen."""
-    file = read_weights(path)
+    """The tensors in a file, which may end after any layer, and its count of images seen.
+    With `layers`, only so many are read, and the rest of the file may be anything."""
+    blocks = [b for b in _blocks(network, for_loading) if layers is None or b[0] < layers]
+    total = sum(_count(block) for _, block in blocks)
+    file = read_weights(path, total)
     values, found, start = torch.from_numpy(file.values), {}, 0
-    for index, block in _blocks(network, for_loading):
-        left, needed = len(values) - start, sum(tensor.numel() for tensor in block.values())
-        if not left:
+    for index, block in blocks:
+        if not (left := len(values) - start):
             break
-        if left < needed:
+        if left < _count(block):
+            way_out = "" if layers else _way_out(network, path, file.length - total, index)
             raise FormatError(
                 f"{path}: ends inside layer {index} (line {network.sections[index].line} of "
-                f"{network.path}), with {left:,} of its {needed:,} values. The file is cut short, "
-                "or belongs to another network: copy it again, or check the .cfg."
+                f"{network.path}), with {left:,} of its {_count(block):,} values. The file is cut "
+                f"short, or belongs to another network: copy it again, or check the .cfg.{way_out}"
             )
         for name, like in block.items():
             part = values[start : start + like.numel()]
             flipped = file.transposed and name.endswith("linear.weight")
             found[name] = part.view(like.shape[::-1]).T if flipped else part.view(like.shape)
             start += like.numel()
-    if left := len(values) - start:
+    if layers is None and (left := file.length - start):
         problem = f"{path}: {4 * left:,} bytes are left after the last layer of {network.path}."
         skips = any(s.flag("dontload") or s.flag("dontloadscales") for s in network.sections)
         if not (for_loading and skips):
             raise FormatError(
-                f"{problem} It belongs to another network, or another number of classes. Use its "
-                "own .cfg, or a file that ends before the layers that differ (a .conv.N file)."
+                f"{problem} It belongs to another network, or another number of classes: use its "
+                f"own .cfg.{_way_out(network, path, left, len(network.sections))}"
             )
         warn(f"{problem} dontload skips no bytes, so later layers read what was not theirs.")
     return found, file.seen
 
 
-def load_weights(network: Network, path: Path) -> None:
-    """From a .weights file, or from a checkpoint of a run."""
+def _count(block: dict[str, Tensor]) -> int:
+    return sum(tensor.numel() for tensor in block.values())
+
+
+def _way_out(network: Network, path: Path, surplus: int | None, reached: int) -> str:
+    """For a file with `surplus` values more than the network, which fits up to layer `reached`."""
+    sized = network.class_layers
+    if not sized or not 0 < sized[0] <= reached:
+        return ""
+    blocks, heads = dict(_blocks(network, for_loading=False)), network.heads
+    classes = heads[-1].classes if heads else network.shapes[sized[0]][0]
+    each = sum(_count(blocks[layer]) for layer in sized) // (classes + 5 * bool(heads))
+    more, odd = divmod(surplus or 0, max(1, each))
+    is_whole = more and not odd and classes + more > 0
+    size = f" It has the size of this network for {classes + more} classes, not {classes}."
+    cut = f"{path.stem}.conv.{sized[0]}"
+    command = shlex.join(["frostline", "partial", str(network.path), str(path), cut, str(sized[0])])
+    return (
+        f"{size if is_whole else ''} To load only layers 0 to {sized[0] - 1}, which do not depend "
+        f"on the classes, cut them out and give that file:\n  {command}"
+    )
+
+
+def load_weights(network: Network, path: Path, layers: int | None = None) -> None:
+    """From a .weights file, or from a checkpoint of a run; all of it, or the first `layers`."""
+    state = network.state_dict()
     if path.suffix.lower() == ".safetensors":
         saved, about = read_safetensors(path)
-        state = network.state_dict()
-        if odd := [n for n, t in state.items() if n not in saved or saved[n].shape != t.shape]:
+        names = [n for n in state if layers is None or int(n.partition(".")[0]) < layers]
+        if odd := [n for n in names if n not in saved or saved[n].shape != state[n].shape]:
+            way_out = "" if layers else _way_out(network, path, None, int(odd[0].split(".")[0]))
             raise FormatError(
                 f"{path}: {some(odd)} is missing, or has another shape than in {network.path}. "
-                "Use the .cfg that it was trained with."
+                f"Use the .cfg that it was trained with.{way_out}"
             )
-        tensors = {name: saved[name] for name in state}
-        seen = about["steps"] * network.batch if isinstance(about, dict) else 0
+        tensors = {name: saved[name] for name in names}
+        seen = about.get("steps", 0) * network.batch if isinstance(about, dict) else 0
     else:
-        tensors, seen = read_tensors(network, path, for_loading=True)
-    network.load_state_dict(tensors, strict=False)
+        tensors, seen = read_tensors(network, path, for_loading=True, layers=layers)
+    for name, tensor in tensors.items():  # load_state_dict takes quadratic time in the layers.
+        state[name].copy_(tensor)
     network.seen, network.loaded = seen, frozenset(tensors)
 
 
-def save_weights(network: Network, path: Path, steps: int) -> None:
-    blocks = _blocks(network, for_loading=False)
+def save_weights(network: Network, path: Path, steps: int, layers: int | None = None) -> None:
+    blocks = (b for b in _blocks(network, for_loading=False) if layers is None or b[0] < layers)
     arrays = (tensor.float().cpu().numpy() for _, block in blocks for tensor in block.values())
-    write_weights(path, steps * network.batch, arrays)
+    write_weights(path, steps and steps * network.batch, arrays)

@@ -1,0 +1,195 @@
+"""Darknet's own command lines. As there, every action of a command takes all of its flags."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+_app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+class DetectorAction(StrEnum):
+    train = "train"
+    test = "test"
+    map = "map"
+
+
+class ClassifierAction(StrEnum):
+    train = "train"
+    valid = "valid"
+    predict = "predict"
+
+
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="A .data file.")]
+Cfg = Annotated[Path, typer.Argument(metavar="CFG", help="A .cfg.")]
+Weights = Annotated[
+    Path | None, typer.Argument(metavar="[WEIGHTS]", help="Only training can do without.")
+]
+Image = Annotated[
+    Path | None,
+    typer.Argument(metavar="[IMAGE]", help="Without one, paths are read from standard input."),
+]
+Clear = Annotated[bool, typer.Option("-clear", help="Start the schedule at 0.")]
+DontShow = Annotated[bool, typer.Option("-dont_show", help="No window opens in any case.")]
+Port = Annotated[int | None, typer.Option("-mjpeg_port", hidden=True)]
+Gpus = Annotated[
+    str | None, typer.Option("-gpus", "-i", metavar="N", help="The GPU to use, if there is any.")
+]
+NoGpu = Annotated[bool, typer.Option("-nogpu", help="Use the CPU.")]
+Seed = Annotated[
+    int, typer.Option("--seed", min=0, max=2**32 - 1, metavar="S", help="Seeds all randomness.")
+]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Go on with the latest run, momentum and all.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+@_app.command(no_args_is_help=True)
+def detector(
+    action: Annotated[DetectorAction, typer.Argument(metavar="train|test|map")],
+    data: Data,
+    cfg: Cfg,
+    weights: Weights = None,
+    image: Image = None,
+    clear: Clear = False,
+    track: Annotated[
+        bool, typer.Option("-map", help="Score the valid list while training; keep the best.")
+    ] = False,
+    thresh: Annotated[
+        float, typer.Option("-thresh", min=0, max=1, metavar="T", help="Count scores above this.")
+    ] = 0.25,
+    iou_thresh: Annotated[
+        float, typer.Option("-iou_thresh", min=0, max=1, metavar="T", help="The overlap for mAP.")
+    ] = 0.5,
+    points: Annotated[
+        int,
+        typer.Option("-points", min=0, max=10_001, metavar="N", help="Recalls for mAP; 0 is all."),
+    ] = 0,
+    ext_output: Annotated[bool, typer.Option("-ext_output", help="Print the boxes too.")] = False,
+    out: Annotated[
+        Path | None, typer.Option("-out", metavar="FILE", help="Write Darknet's JSON of a test.")
+    ] = None,
+    letter_box: Annotated[
+        bool, typer.Option("-letter_box", help="Keep the images' proportions in test and map.")
+    ] = False,
+    dont_show: DontShow = False,
+    port: Port = None,
+    gpus: Gpus = None,
+    no_gpu: NoGpu = False,
+    resume: Resume = False,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Train a detector, try it on pictures, or score it, as `darknet detector` does."""
+    from frostline.formats.darknet.scoring import Scoring
+
+    if points == 1:
+        raise typer.BadParameter("give 0, or at least 2.", param_hint="-points")
+    _review(action, weights, image, port)
+    device, scoring = _device(gpus, no_gpu), Scoring(True, iou_thresh, points)
+    if action == "train":
+        from frostline.cli.darknet_training import train
+        from frostline.formats.request import Request
+
+        request = Request(net=cfg, data=data, weights=weights, clear=clear, seed=seed)
+        train("detector", request, scoring if track else None, device, resume).show(as_json)
+        return
+    from frostline.cli.darknet_inference import Session
+
+    session = Session("detector", data, cfg, weights, device, as_json)
+    if letter_box:
+        session.keep_proportions()
+    if action == "test":
+        session.test(image, thresh, ext_output, out)
+    else:
+        session.mean_ap(scoring, thresh)
+
+
+@_app.command(no_args_is_help=True)
+def classifier(
+    action: Annotated[ClassifierAction, typer.Argument(metavar="train|valid|predict")],
+    data: Data,
+    cfg: Cfg,
+    weights: Weights = None,
+    image: Image = None,
+    clear: Clear = False,
+    track: Annotated[
+        bool,
+        typer.Option("-topk", "-map", help="Score the valid list while training; keep the best."),
+    ] = False,
+    top: Annotated[
+        int | None,
+        typer.Option("-t", min=1, metavar="N", help="So many classes, not the .data file's top."),
+    ] = None,
+    dont_show: DontShow = False,
+    port: Port = None,
+    gpus: Gpus = None,
+    no_gpu: NoGpu = False,
+    resume: Resume = False,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Train a classifier, score it, or try it on pictures, as `darknet classifier` does."""
+    _review(action, weights, image, port)
+    device = _device(gpus, no_gpu)
+    if action == "train":
+        from frostline.cli.darknet_training import train
+        from frostline.formats.darknet.scoring import Scoring
+        from frostline.formats.request import Request
+
+        request = Request(net=cfg, data=data, weights=weights, clear=clear, seed=seed)
+        train("classifier", request, Scoring(True) if track else None, device, resume).show(as_json)
+        return
+    from frostline.cli.darknet_inference import Session
+
+    session = Session("classifier", data, cfg, weights, device, as_json)
+    if action == "valid":
+        session.valid(top)
+    else:
+        session.predict(image, top)
+
+
+@_app.command(no_args_is_help=True)
+def partial(
+    cfg: Cfg,
+    weights: Annotated[Path, typer.Argument(metavar="WEIGHTS", help="The file to cut.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="As in yolov4-tiny.conv.29.")],
+    layers: Annotated[int, typer.Argument(metavar="N", min=1, help="Keep layers 0 to N - 1.")],
+    as_json: Json = False,
+) -> None:
+    """Cut the first layers out of a weights file, as `darknet partial` does."""
+    from frostline.cli.darknet_training import partial
+
+    partial(cfg, weights, out, layers).show(as_json)
+
+
+def _device(gpus: str | None, no_gpu: bool) -> str:
+    """Without a GPU, its number is ignored, as by Darknet's CPU build."""
+    import torch
+
+    if no_gpu or gpus == "-1" or not torch.cuda.is_available():
+        return "cpu"
+    if gpus and not gpus.isdecimal():
+        several = "give one number. For several GPUs, use `frostline train --processes N`."
+        raise typer.BadParameter(several, param_hint="-gpus")
+    return f"cuda:{gpus}" if gpus else "auto"
+
+
+def _review(action: str, weights: Path | None, image: Path | None, port: int | None) -> None:
+    if weights is None and action != "train":
+        raise typer.BadParameter(f"{action} needs a weights file.", param_hint="WEIGHTS")
+    if image is not None and action not in ("test", "predict"):
+        raise typer.BadParameter(f"{action} takes none, but got {image}.", param_hint="IMAGE")
+    if port is not None:
+        typer.echo("warning: -mjpeg_port is ignored: no chart is served.", err=True)
+
+
+def main(arguments: list[str]) -> None:
+    _app(arguments, prog_name="frostline")
