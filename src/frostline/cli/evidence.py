@@ -12,28 +12,25 @@ from frostline.codecs.columns import table
 from frostline.codecs.files import require_file
 from frostline.codecs.tensor_files import is_tensor_file, read_model_tensors
 from frostline.errors import FormatError, PlanError, some
+from frostline.formats.caffe import comparing
+from frostline.formats.caffe.modules import BatchNorm
 from frostline.formats.darknet.network import Network
 from frostline.formats.darknet.weights import read_tensors
-from frostline.formats.loading import load, reopen
+from frostline.formats.loading import is_caffe, load, reopen
 from frostline.plan.inventory import Catalog, Inventory
 from frostline.plan.selectors import select
 from frostline.proof.diff import compare, summarise
 from frostline.run import verify as verification
 
-# Without the model, only PyTorch's own names tell a statistic from a weight.
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+# Without the model, only the usual names tell a statistic from a weight.
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked", *BatchNorm.BLOBS)
 _MOST_BREACHES_SHOWN = 30
 
 
 def diff(a: Path, b: Path, net: Path | None, frozen: Sequence[str]) -> Outcome:
     files = [require_file(path) for path in (a, b)]
-    if net is None and not all(map(is_tensor_file, files)):
-        net = _network_beside(files)
-    network = None if net is None else load(net)
-    old, new = (_tensors(path, network) for path in files)
-    catalog = Catalog.of_keys([*old, *new])
-    if network and catalog.roles.keys() <= network.state_dict().keys():
-        catalog = Inventory(network).catalog
+    is_for_caffe = is_caffe(net) if net else any(map(comparing.is_caffemodel, files))
+    (old, new), catalog = (comparing.read_pair if is_for_caffe else _read_pair)(files, net)
     statistics = {name for name in catalog.roles if name.rpartition(".")[2] in _STATISTICS}
     differences = compare(old, new, statistics)
 
@@ -61,6 +58,19 @@ def diff(a: Path, b: Path, net: Path | None, frozen: Sequence[str]) -> Outcome:
         "tensors": [asdict(d) for d in differences],
     }
     return Outcome("\n".join(lines), facts, ok=not broken)
+
+
+def _read_pair(
+    files: Sequence[Path], net: Path | None
+) -> tuple[list[Mapping[str, Tensor]], Catalog]:
+    if net is None and not all(map(is_tensor_file, files)):
+        net = _network_beside(files)
+    network = None if net is None else load(net)
+    tensors = [_tensors(path, network) for path in files]
+    catalog = Catalog.of_keys(key for each in tensors for key in each)
+    if network and catalog.roles.keys() <= network.state_dict().keys():
+        catalog = Inventory(network).catalog
+    return tensors, catalog
 
 
 def _network_beside(files: Sequence[Path]) -> Path:

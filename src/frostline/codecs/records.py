@@ -1,11 +1,13 @@
-"""Read an LMDB's records in the order of their keys, endlessly.
+"""Read an LMDB's records: in the order of their keys, endlessly, or by their positions.
 
 The database is open only during a read, and without locks: it may be in a read-only place, and
 LMDB does not let a process open one twice.
 """
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +15,8 @@ import lmdb
 
 from frostline.codecs.files import PathLike, require_file
 from frostline.errors import FormatError
+
+_TURN = threading.Lock()
 
 
 class Record(NamedTuple):
@@ -31,13 +35,13 @@ class Records:
                 f"{path}: there is no shard {shard} of {shards}. Number the shards from 0."
             )
         require_file(self._path / "data.mdb", "LMDB file")
-        with self._cursor() as cursor:
+        with _cursor(self._path) as cursor:
             self._rewind(cursor)
             self._next: bytes = cursor.key()
 
     def read(self, count: int) -> list[Record]:
         found = []
-        with self._cursor() as cursor:
+        with _cursor(self._path) as cursor:
             if not cursor.set_range(self._next):
                 self._rewind(cursor)
             for _ in range(count):
@@ -54,27 +58,63 @@ class Records:
                 "shards."
             )
 
-    def _require_whole(self, size: int) -> None:
-        """The file is mapped into memory, so reading past its end would kill the process."""
-        if (found := (self._path / "data.mdb").stat().st_size) < size:
+
+class Table:
+    """Records by their position in the order of the keys. Any thread may read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._keys = path, list[bytes]()
+        self._folder = path.absolute()
+        with _opened(self._folder) as transaction:
+            self._count: int = transaction.stat()["entries"]
+        if not 0 < self._count < 2**32:
+            raise FormatError(f"{path}: this LMDB has {self._count} records. Write it again.")
+
+    def __len__(self) -> int:
+        return self._count
+
+    def read(self, positions: Sequence[int]) -> list[Record]:
+        with _cursor(self._folder) as cursor:
+            self._learn_keys(cursor, max(positions, default=0) + 1)
+            keys = [self._keys[position] for position in positions]
+            return [Record(cursor.get(key, b""), f"{self.path}, key {key!r}") for key in keys]
+
+    def _learn_keys(self, cursor: Any, count: int) -> None:
+        """Only as far as they are needed: the first record of a large database costs nothing."""
+        keys = self._keys
+        if count > len(keys) and (not keys or (cursor.set_key(keys[-1]) and cursor.next())):
+            keys += islice(cursor.iternext(values=False), count - len(keys))
+        if count > len(keys):
             raise FormatError(
-                f"{self._path}: data.mdb is cut short, at {found} of {size} bytes. Copy it again."
+                f"{self.path}: has {len(keys):,} of the {self._count:,} records that it claims. It "
+                "is damaged, or was changed while in use; write it again."
             )
 
-    @contextmanager
-    def _cursor(self) -> Iterator[Any]:
-        try:
-            with (
-                lmdb.open(str(self._path), readonly=True, lock=False) as database,
-                database.begin() as transaction,
-            ):
-                self._require_whole((database.info()["last_pgno"] + 1) * database.stat()["psize"])
-                yield transaction.cursor()
-        except lmdb.Error as cause:
-            raise FormatError(
-                f"{self._path}: cannot be read as an LMDB: {cause}. Close it if this process has "
-                "it open, or else write it again."
-            ) from cause
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    """A transaction."""
+    try:
+        with _TURN, lmdb.open(str(path), readonly=True, lock=False) as database:
+            # The file is mapped into memory, so reading past its end would kill the process.
+            size = (database.info()["last_pgno"] + 1) * database.stat()["psize"]
+            if (found := (path / "data.mdb").stat().st_size) < size:
+                raise FormatError(
+                    f"{path}: data.mdb is cut short, at {found} of {size} bytes. Copy it again."
+                )
+            with database.begin() as transaction:
+                yield transaction
+    except lmdb.Error as cause:
+        raise FormatError(
+            f"{path}: cannot be read as an LMDB: {cause}. Close it if this process has it open, or "
+            "else write it again."
+        ) from cause
+
+
+@contextmanager
+def _cursor(path: Path) -> Iterator[Any]:
+    with _opened(path) as transaction:
+        yield transaction.cursor()
 
 
 def _advance(cursor: Any, count: int) -> bool:

@@ -62,9 +62,16 @@ class Outlook:
                 if name not in self._executor.plan.evaluating
             },
             "stop_gradients": list(additions.cuts),
+            "unreached": self._unreached(),
             "idle_channels": self._idle_channels(),
             "update_rules": [repr(r) for r in self._planner.rules if isinstance(r, _UPDATE_RULES)],
         }
+
+    def _unreached(self) -> list[str]:
+        """Parameters that an `UpdateUnreached` decays, whether or not they get a gradient."""
+        plan = self._executor.plan
+        given = ((name, plan.assignments.get(name)) for name in self._planner.unreached)
+        return [n for n, a in given if n not in plan.frozen and a and (a.decay or a.l1)]
 
     def _idle_channels(self) -> dict[str, list[int]]:
         """Those whose scale an L1 penalty has driven to nearly zero."""
@@ -129,6 +136,11 @@ def tables(data: dict[str, Any]) -> Iterator[str]:
 def notes(data: dict[str, Any]) -> Iterator[str]:
     if data["update_rules"]:
         yield f"Also in force: {', '.join(data['update_rules'])}."
+    if data["unreached"]:
+        yield (
+            f"Warning: {some(data['unreached'])} will decay even though no loss reaches them "
+            "(UpdateUnreached, as in Caffe). To keep them as they are, freeze them."
+        )
     for name, channels in data["idle_channels"].items():
         listed = some(map(str, channels), most=16)
         yield f"Channels of {name} with a scale under {_NEARLY_ZERO}: {listed}."

@@ -40,6 +40,22 @@ class InnerSGD(Method):
         p.sub_(velocity.mul(momentum).add_(g, alpha=rate) if group["nesterov"] else velocity)
 
 
+class CaffeAdam(Method):
+    """Epsilon is added to the uncorrected root."""
+
+    ahead = 0
+    """Steps by which the correction leads."""
+
+    def update(self, p: Tensor, g: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+        beta1, beta2 = group["beta1"], group["beta2"]
+        state["step"] = state.get("step", 0) + 1
+        first = buffer(state, "first_moment", p).lerp_(g, 1 - beta1)
+        second = buffer(state, "second_moment", p).mul_(beta2).addcmul_(g, g, value=1 - beta2)
+        exponent = state["step"] + self.ahead
+        correction = math.sqrt(1 - beta2**exponent) / (1 - beta1**exponent)
+        p.addcdiv_(first, second.sqrt().add_(group["epsilon"]), value=-group["lr"] * correction)
+
+
 class YellowFinTuner(Method):
     """YellowFin (Zhang and Mitliagkas, 2017) as Caffe2 has it: each tensor tunes its own rate and
     momentum, after it has moved. `lr` and `momentum` are where they start."""
@@ -76,6 +92,12 @@ class YellowFinTuner(Method):
             momentum = max(root**2, ((ratio - 1) / (ratio + 1)) ** 2)
             average("momentum", momentum)
             average("rate", (1 - math.sqrt(momentum)) ** 2 / low)
+
+
+def buffer(state: dict[str, Any], key: str, like: Tensor) -> Tensor:
+    if key not in state:
+        state[key] = torch.zeros_like(like)
+    return state[key]
 
 
 def _cubic_root(p: float) -> float:

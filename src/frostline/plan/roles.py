@@ -20,6 +20,10 @@ _LINEAR_MAPS = (nn.Linear, nn.Bilinear, _ConvNd, nn.RNNBase, nn.RNNCellBase, nn.
 _NORM_CLASS = re.compile(r"Norm(\dd)?$")
 
 
+class Affine(nn.Module):
+    """A normalisation's `weight` and `bias`, where a format keeps them in a layer of their own."""
+
+
 def is_norm(module: nn.Module) -> bool:
     """Whether the module normalises activations. Spectral and weight norm act on weights."""
     name = type(module).__name__
@@ -40,6 +44,8 @@ def parameter_role(module: nn.Module, tensor: Tensor, grandparent: nn.Module | N
         module = grandparent
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return "embedding"
+    if isinstance(module, Affine):
+        return "norm_shift" if tensor is module._parameters.get("bias") else "norm_scale"
     long_sides = sum(side > 1 for side in tensor.shape)
     if isinstance(module, _NORMS) or (is_norm(module) and long_sides <= 1):
         position = next(index for index, other in enumerate(siblings) if other is tensor)

@@ -1,0 +1,270 @@
+"""What Input and data layers give. A sample is a function of the seed and its position alone."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from frostline.codecs.problems import Problems
+from frostline.codecs.prototxt import shown
+from frostline.codecs.tensor_files import read_model_tensors
+from frostline.errors import FormatError, some
+from frostline.formats.caffe.layout import Feeder, Layout
+from frostline.formats.caffe.losses import ByClass
+from frostline.formats.caffe.sources import Sample, open_source
+from frostline.formats.caffe.transform import Transform
+from frostline.formats.caffe.weights import is_checkpoint
+
+_ORDER, _START, _SAMPLES = 1, 2, 3  # Separate random streams.
+_CHUNK = 64
+
+
+class Classes(NamedTuple):
+    """What a layer that reads some labels allows."""
+
+    limit: int
+    ignored: int | None
+    reader: str
+
+    def problem(self, label: float) -> str | None:
+        if math.isfinite(label) and (int(label) == self.ignored or 0 <= int(label) < self.limit):
+            return None
+        return (
+            f"the class {label:g} is out of range, as {self.reader} has {self.limit} classes, from "
+            f"0 to {self.limit - 1}. Correct the label, or num_output."
+        )
+
+
+class Survey(NamedTuple):
+    source: str
+    samples: int
+    counts: Counter[int]
+    """By class."""
+
+
+class Taken(NamedTuple):
+    inputs: list[Tensor]
+    spare: Tensor | None
+    """Labels that the net has no input for."""
+
+
+class Reader(Protocol):
+    batch_size: int
+    tops: Sequence[str]
+
+    def __len__(self) -> int: ...
+
+    def take(self, positions: Sequence[int]) -> list[Tensor]:
+        """One for each top. A source has labels even for a layer that has no top for them."""
+
+    def survey(self, count: int, allowed: Sequence[Classes], problems: Problems) -> Survey:
+        """Read what the first `count` positions need, and note what is wrong."""
+
+
+class Feed:
+    """All of a net's inputs. `data` is a source in the place of the net's own, or named tensors
+    for its Input layers."""
+
+    def __init__(
+        self, layout: Layout, seed: Sequence[int], data: Path | None, problems: Problems
+    ) -> None:
+        self._layout = layout
+        self.readers: list[Reader] = []
+        tensors = data if data and is_checkpoint(data) else None
+        source = None if tensors else data
+        if source and len(layout.feeders) > 1:
+            raise layout.feeders[1].block.error(
+                None,
+                f"this is a second data layer, so it is not clear whose source {source} is. Write "
+                "the sources into the net, and leave --data out.",
+            )
+        if tensors and all(feeder.type != "Input" for feeder in layout.feeders):
+            raise FormatError(f"{tensors}: the net has no Input layer. Give an LMDB or a list.")
+        for number, feeder in enumerate(layout.feeders):
+            if feeder.type != "Input" or source:
+                self.readers.append(_Images(layout, feeder, (*seed, number), source, problems))
+            elif tensors:
+                saved = read_model_tensors(tensors)
+                for name, top in zip(feeder.block["top"], feeder.tops, strict=True):
+                    self.readers.append(_Rows(tensors, saved, name, top, layout.shapes[top]))
+            else:
+                raise feeder.block.error(
+                    None,
+                    "an Input layer has no data of its own. Give --data: an LMDB, a list of "
+                    f"images, or a .safetensors file with the tensors {some(feeder.block['top'])}.",
+                )
+        self.batch_size = self.readers[0].batch_size
+
+    def batch(self, number: int) -> Taken:
+        """One pass. Each layer has its own batch size."""
+        sizes = (reader.batch_size for reader in self.readers)
+        return self._taken([range(number * size, (number + 1) * size) for size in sizes])
+
+    def take(self, positions: range) -> Taken:
+        """For a net whose batch size may vary."""
+        return self._taken([positions] * len(self.readers))
+
+    def _taken(self, positions: Sequence[range]) -> Taken:
+        inputs, spare = [], None
+        for reader, own in zip(self.readers, positions, strict=True):
+            tensors = reader.take(own)
+            inputs += tensors[: len(reader.tops)]
+            spare = tensors[-1] if len(tensors) > len(reader.tops) else spare
+        return Taken(inputs, spare)
+
+    def survey(
+        self, problems: Problems, passes: int | None = None, spare: Sequence[Classes] = ()
+    ) -> list[Survey]:
+        """Of what so many `passes` read. `spare` is for labels that the net has no input for."""
+        allowed = _allowed(self._layout)
+        return [
+            reader.survey(
+                len(reader) if passes is None else passes * reader.batch_size,
+                allowed.get(reader.tops[-1], []) or (spare if len(reader.tops) == 1 else []),
+                problems,
+            )
+            for reader in self.readers
+        ]
+
+
+class _Images:
+    def __init__(
+        self,
+        layout: Layout,
+        feeder: Feeder,
+        seed: Sequence[int],
+        source: Path | None,
+        problems: Problems,
+    ) -> None:
+        self._block, self._seed, self.tops = feeder.block, seed, feeder.tops
+        self._shapes = images, *labels = [layout.shapes[top] for top in feeder.tops]
+        if len(images) != 4 or [math.prod(shape) for shape in labels] not in ([], [images[0]]):
+            raise feeder.block.error(
+                "top", f"its tops are not images and their labels, which is what {source} has."
+            )
+        self.batch_size = images[0]
+        self._source = open_source(feeder.block, feeder.type, problems, source)
+        self._transform = Transform(feeder.block, layout.phase_of(feeder.block) == "TRAIN")
+        self._transform.mean  # noqa: B018 - so that a bad mean is one problem, not each image's.
+        listed = feeder.block["image_data_param"]
+        self._order = lru_cache(4)(self._permutation) if listed["shuffle"] else None
+        self._start = int(
+            self._random(_START, 0).integers(min(listed["rand_skip"], len(self)) or 1)
+        )
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def take(self, positions: Sequence[int]) -> list[Tensor]:
+        samples, transform = self._source.read(self._indices(positions)), self._transform
+        images = np.empty((len(samples), *self._shapes[0][1:]), np.float32)
+        for slot, (position, sample) in enumerate(zip(positions, samples, strict=True)):
+            self._require_fit(sample)
+            random = self._random(_SAMPLES, position) if transform.is_random else None
+            images[slot] = transform(sample.image, random)
+        labels = torch.tensor([sample.label for sample in samples], dtype=torch.float32)
+        trailing = self._shapes[1][1:] if len(self._shapes) > 1 else ()
+        return [torch.from_numpy(images), labels.view(-1, *trailing)]
+
+    def survey(self, count: int, allowed: Sequence[Classes], problems: Problems) -> Survey:
+        indices = range(len(self)) if count >= len(self) else self._indices(range(count))
+        counts = Counter[int]()
+        for start in range(0, len(indices), _CHUNK):
+            for sample in self._readable(indices[start : start + _CHUNK], problems):
+                counts[sample.label] += 1
+                for problem in [p for c in allowed if (p := c.problem(sample.label))][:1]:
+                    problems.add(f"{sample.origin}: {problem}")
+                with problems.noting():
+                    self._require_fit(sample)
+                if sample.image.dtype != np.uint8 and not np.isfinite(sample.image).all():
+                    problems.add(f"{sample.origin}: has values that are not finite. Replace it.")
+        return Survey(str(self._source.path), len(self), counts)
+
+    def _readable(self, indices: Sequence[int], problems: Problems) -> Iterable[Sample]:
+        for fetch in self._source.fetchers(indices):
+            found = None
+            with problems.noting():
+                found = fetch()
+            if found:
+                yield found
+
+    def _indices(self, positions: Sequence[int]) -> Sequence[int]:
+        places = (divmod(self._start + position, len(self)) for position in positions)
+        return [int(self._order(epoch)[at]) if self._order else at for epoch, at in places]
+
+    def _permutation(self, epoch: int) -> Sequence[int]:
+        return self._random(_ORDER, epoch).permutation(len(self)).tolist()
+
+    def _random(self, stream: int, number: int) -> np.random.Generator:
+        return np.random.default_rng([*self._seed, stream, number])
+
+    def _require_fit(self, sample: Sample) -> None:
+        if self._transform.shape_of(sample.image.shape, sample.origin) != self._shapes[0][1:]:
+            raise FormatError(
+                f"{sample.origin}: the image is {list(sample.image.shape)}, but the layer at "
+                f"{self._block.where()} gives {list(self._shapes[0][1:])}. Bring all to one size "
+                "and colour: see new_height and new_width, crop_size and force_color."
+            )
+
+
+class _Rows:
+    """One blob of an Input layer, from the rows of a tensor."""
+
+    def __init__(
+        self, path: Path, saved: dict[str, Tensor], name: str, top: str, shape: Sequence[int]
+    ) -> None:
+        found = saved.get(name, torch.empty(0))
+        if not (shape and found.ndim and found.numel() == len(found) * math.prod(shape[1:]) > 0):
+            had = f"is {list(found.shape)}" if name in saved else f"is not among {some(saved)}"
+            raise FormatError(
+                f"{path}: the tensor {shown(name)} {had}. Store it as [samples, "
+                f"{', '.join(map(str, shape[1:]))}]."
+            )
+        if found.ndim == len(shape) and found.shape[1:] != shape[1:]:
+            raise FormatError(
+                f"{path}: a sample of {shown(name)} is {list(found.shape[1:])}, but the net takes "
+                f"{list(shape[1:])}. Reorder its axes."
+            )
+        self._origin, self._rows = f"{path}, {shown(name)}", found.view(-1, *shape[1:])
+        self.batch_size = shape[0]
+        self.tops: Sequence[str] = [top]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def take(self, positions: Sequence[int]) -> list[Tensor]:
+        return [self._rows[[position % len(self) for position in positions]].float()]
+
+    def survey(self, count: int, allowed: Sequence[Classes], problems: Problems) -> Survey:
+        rows, counts = self._rows[:count], Counter[int]()
+        if not rows.isfinite().all():
+            problems.add(f"{self._origin}: has values that are not finite. Replace them.")
+        elif allowed:
+            labels, times = rows.long().unique(return_counts=True)
+            counts.update(dict(zip(labels.tolist(), times.tolist(), strict=True)))
+            for problem in filter(None, (c.problem(label) for c in allowed for label in counts)):
+                problems.add(f"{self._origin}: {problem}")
+        return Survey(self._origin, len(self), counts)
+
+
+def _allowed(layout: Layout) -> dict[str, list[Classes]]:
+    """By the input whose values reach a layer as labels, unchanged."""
+    origins, found = {top: top for top in layout.inputs}, dict[str, list[Classes]]()
+    for layer in layout.layers:
+        if layer.type in ("Split", "Flatten", "Reshape") and layer.bottoms[0] in origins:
+            origins[layer.node] = origins[layer.bottoms[0]]
+        if layer.type in ("SoftmaxWithLoss", "Accuracy") and layer.bottoms[1] in origins:
+            module = layer.module()
+            assert isinstance(module, ByClass)
+            count = layout.shapes[layer.bottoms[0]][module.axis]
+            where = f"{shown(layer.block['bottom'][0])} at {layer.block.where()}"
+            known = found.setdefault(origins[layer.bottoms[1]], [])
+            if all(other[:2] != (count, module.ignored) for other in known):
+                known.append(Classes(count, module.ignored, where))
+    return found

@@ -1,0 +1,101 @@
+"""Caffe's files, written and read by hand from the wire format, with none of our code."""
+
+import struct
+from collections import defaultdict
+
+import lmdb
+import numpy as np
+import torch
+
+from tests.support import FIXTURES
+
+CASES = FIXTURES / "caffe"
+
+
+def varint(value):
+    value, out = value % 2**64, bytearray()
+    while value > 127:
+        out.append(value & 127 | 128)
+        value >>= 7
+    return bytes([*out, value])
+
+
+def field(number, value):
+    if isinstance(value, float):
+        return varint(number << 3 | 5) + struct.pack("<f", value)
+    if isinstance(value, int):
+        return varint(number << 3) + varint(value)
+    value = value.encode() if isinstance(value, str) else value
+    return varint(number << 3 | 2) + varint(len(value)) + value
+
+
+def _read_varint(data, at):
+    value = shift = 0
+    while True:
+        value, shift, at = value | (data[at] & 127) << shift, shift + 7, at + 1
+        if data[at - 1] < 128:
+            return value, at
+
+
+def fields(data):
+    found, at = defaultdict(list), 0
+    while at < len(data):
+        key, at = _read_varint(data, at)
+        value, at = _read_varint(data, at) if key & 7 in (0, 2) else (4, at)
+        if key & 7:
+            value, at = data[at : at + value], at + value
+        found[key >> 3].append(value)
+    return found
+
+
+def blob(values):
+    values = np.asarray(values, "<f4")
+    return field(7, field(1, b"".join(map(varint, values.shape)))) + field(5, values.tobytes())
+
+
+def caffemodel(**layers):
+    """Each is a list of arrays, or of blobs that are already bytes."""
+    return b"".join(
+        field(
+            100,
+            field(1, name) + b"".join(field(7, b if type(b) is bytes else blob(b)) for b in own),
+        )
+        for name, own in layers.items()
+    )
+
+
+def blobs_in(path):
+    """As `layer/index`."""
+    found = {}
+    for layer in map(fields, fields(path.read_bytes())[100]):
+        for index, stored in enumerate(map(fields, layer[7])):
+            packed, dims, at = stored[7] and fields(stored[7][0])[1][0], [], 0
+            while at < len(packed):
+                side, at = _read_varint(packed, at)
+                dims.append(side)
+            values = np.frombuffer(stored[5][0], "<f4").reshape(dims)
+            found[f"{layer[1][0].decode()}/{index}"] = torch.tensor(values)
+    return found
+
+
+def blobs_of(net):
+    """The same, of a loaded net."""
+    return {
+        f"{name}/{index}": tensor
+        for name, module in net.named_children()
+        for index, tensor in enumerate([*module.parameters(), *module.buffers()])
+    }
+
+
+def datum(image, label):
+    if isinstance(image, bytes):
+        return field(4, image) + field(5, label) + field(7, 1)
+    shape = b"".join(field(number, side) for number, side in enumerate(image.shape, 1))
+    return shape + field(4, image.tobytes()) + field(5, label)
+
+
+def write_lmdb(path, records):
+    with lmdb.open(str(path), map_size=2**27) as database, database.begin(write=True) as writer:
+        for number, record in enumerate(records):
+            writer.put(b"%08d" % number, record)
+    return path
