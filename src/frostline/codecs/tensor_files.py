@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,8 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor], about: Any = No
             flat[name] = flat[name].clone()
         seen.add(memory)
     with replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors would let only its owner read it.
         try:
             # One key only: safetensors writes several in no fixed order.
             save_file(
@@ -40,6 +43,8 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor], about: Any = No
             )
         except SafetensorError as cause:
             raise OSError(str(cause)) from cause
+        with suppress(OSError):
+            partial.chmod(mode)
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], Any]:

@@ -28,12 +28,11 @@ class Saver:
     executor: Executor
     witness: Witness
     replicas: Replicas
-    _posted: int = -1
 
     def post_generators(self) -> None:
         """Before an exchange. So rank 0 can save without the others, and still have theirs."""
         if self.replicas.world > 1:
-            self._posted = self.replicas.post(lambda: seeding.capture(self._devices()))
+            self.replicas.post(lambda: seeding.capture(self._devices()))
 
     def take(self, **run: Any) -> tuple[Checkpoint, dict[str, Any]]:
         """After checking the ledger. Also returns the parts of an entry for it."""
@@ -41,7 +40,7 @@ class Saver:
         warn_of_extra_state(planner.inventory)
         survey = self.witness.survey(steps)
         counts = {key: survey.get(key, {}) for key in ("phases", "skipped")}
-        others = self.replicas.posted(self._posted)
+        others = self.replicas.posted()
         return Checkpoint(
             steps=steps,
             seed=self.clock.seed,

@@ -67,7 +67,7 @@ class RunFolder:
         """`name` has a `-` before it if lower is better."""
         sign, best = -1 if name.startswith("-") else 1, self.shelf.best
         before = best[1].get(name) if best else None
-        return not math.isnan(score) and (before is None or sign * score > sign * before)
+        return not math.isnan(score) and (before is None or sign * score >= sign * before)
 
     def mark_best(self, name: str, score: float) -> None:
         """This update's checkpoint."""

@@ -93,7 +93,8 @@ class Resumption:
         if ours and ours != theirs:
             warn(f"{job.sources['weights']} is not what the run started from, and is not used.")
 
-    def go_on(self, job: Job, engine: Engine, saved: Checkpoint) -> RunFolder:
+    def go_on(self, job: Job, engine: Engine, saved: Checkpoint, data: str) -> RunFolder:
+        """`data` marks the first batch, which is the probe of a job that has none."""
         ledger, entry = engine._witness.ledger, self.shelf.files[self.name]
         gone = self.shelf.files.keys() - self.shelf.checkpoints
         broken = [n for n in gone if n.startswith(f"{FROZEN}/") and self.shelf.fault_in(n)]
@@ -102,7 +103,8 @@ class Resumption:
         facts: dict[str, Any] = {"after": entry["link"], "removed": list(dict.fromkeys(removed))}
         facts |= {"last_step": job.last_step, "processes": engine._replicas.world}
         engine._restore(saved, "resume", **facts)
-        if moved := departures(entry.get("probe", {}), ledger.entries[-1].get("probe", {})):
+        moved = departures(entry.get("probe", {}), ledger.entries[-1].get("probe", {}))
+        if moved and (job.probe is not None or saved.run.get("data") == data):
             self._refuse([f"frozen module {name} computes something else" for name in moved])
         self._tidy(saved, removed)
         folder = RunFolder(self.folder, job, engine, self.shelf)

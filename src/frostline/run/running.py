@@ -42,7 +42,7 @@ def run(job: Job, setting: Setting) -> Result:
         engine._witness.allows_rewrites = False
         if out is not None and replicas.leads:
             stack.enter_context(claiming(out, setting.resume))
-        folder, saved = (None, None) if out is None else _open(out, job, setting, engine)
+        folder, saved = (None, None) if out is None else _open(out, job, setting, engine, facts)
         reporter = Reporter(engine.steps, job.last_step, setting.progress and replicas.leads)
         if setting.resume:
             _announce(reporter, saved, facts)
@@ -73,7 +73,7 @@ def _agree_on_data(replicas: Replicas, mark: str, size: int) -> dict[str, Any]:
 
 
 def _open(
-    out: Path, job: Job, setting: Setting, engine: Engine
+    out: Path, job: Job, setting: Setting, engine: Engine, facts: dict[str, Any]
 ) -> tuple[RunFolder | None, Checkpoint | None]:
     """Only rank 0 has a folder. The others get the checkpoint from it, and need no shared disk."""
     replicas, found, saved = engine._replicas, None, None
@@ -83,7 +83,7 @@ def _open(
         engine._saver.require_fit(saved, out / found.name)
     if saved := engine._saver.share(saved):
         if found:
-            return found.go_on(job, engine, saved), saved
+            return found.go_on(job, engine, saved, facts["data"]), saved
         engine._restore(saved, "resume")
     elif replicas.leads:
         folder = RunFolder(out, job, engine, Shelf(out, setting.keep))

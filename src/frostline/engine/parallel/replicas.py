@@ -103,20 +103,19 @@ class Replicas:
                 known_to_all(error)
             raise
 
-    def post(self, make: Callable[[], Any]) -> int:
-        """Leave plain data for rank 0, which can fetch it alone after the next exchange, until the
-        one that follows the next post. Returns what to fetch it by."""
+    def post(self, make: Callable[[], Any]) -> None:
+        """Leave plain data, which rank 0 can fetch by itself after the next exchange. Two places
+        take turns, since this rank may post again while rank 0 reads."""
         self._posts += 1
         if not self.leads:
             key, store = f"post/{self._posts % 2}/{self.rank}", self._group.get_group_store()
             with _contact():
                 store.set(key, json.dumps(make()))
                 store.check([key])  # Returns once the store has it.
-        return self._posts
 
-    def posted(self, number: int) -> list[Any]:
+    def posted(self) -> list[Any]:
         """What the other ranks left, on rank 0."""
-        keys = (f"post/{number % 2}/{rank}" for rank in range(1, self.world))
+        keys = (f"post/{self._posts % 2}/{rank}" for rank in range(1, self.world))
         with _contact():
             return [json.loads(self._group.get_group_store().get(key)) for key in keys]
 

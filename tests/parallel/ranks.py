@@ -1,0 +1,75 @@
+"""Run a function on several ranks, with the environment that torchrun gives them."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import traceback
+import warnings
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "frostline.run.fit", "tests.support"])
+
+
+def on_ranks(world, function, *arguments, timeout=60):
+    """Each rank's result, or what it raised, or None if it died."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port, wait = listener.getsockname()[1], timedelta(seconds=60)
+    store = dist.TCPStore("127.0.0.1", port, None, True, wait, master_listen_fd=listener.detach())
+    environment = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(world),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+        "FROSTLINE_TIMEOUT": str(timeout),
+    }
+    started = []
+    try:
+        for rank in range(world):
+            ours, theirs = _CONTEXT.Pipe(duplex=False)
+            given = environment | {"RANK": str(rank)}, theirs, function, rank, *arguments
+            started.append((_CONTEXT.Process(target=_main, args=given), ours))
+            started[-1][0].start()
+            theirs.close()
+        return [_receive(pipe) for _, pipe in started]
+    finally:
+        for process, pipe in started:
+            process.kill()
+            process.join()
+            pipe.close()
+        del store
+
+
+def results(world, function, *arguments):
+    found = on_ranks(world, function, *arguments)
+    for result in found:
+        if isinstance(result, BaseException):
+            raise result
+    return found
+
+
+def _receive(pipe):
+    assert pipe.poll(120), "a rank hangs"
+    try:
+        return pickle.loads(pipe.recv_bytes())
+    except EOFError:
+        return None
+
+
+def _main(environment, pipe, function, *arguments):
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)
+    warnings.simplefilter("error")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    try:
+        result = function(*arguments)
+    except BaseException as error:
+        error.add_note(traceback.format_exc())
+        result = error
+    pipe.send_bytes(pickle.dumps(result))

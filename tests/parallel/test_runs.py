@@ -1,0 +1,167 @@
+"""`fit` and the command in several processes."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, DistributedSampler
+
+import frostline as fl
+from frostline.cli.training import train
+from frostline.data.shapes import draw_set
+from frostline.formats.darknet.detector import Detector
+from frostline.formats.request import Request
+from frostline.tasks.precision import Tally
+from tests.parallel.ranks import on_ranks, results
+from tests.run.test_resuming import DATA, fit, metrics
+from tests.support import TRAIN_ALL, assert_near, batches, net
+
+STEADY = [TRAIN_ALL, fl.Freeze(fl.role("statistic")), fl.Freeze("stem", until=7)]
+
+
+def same_batches(rank, kind, accumulate, out=None, steps=20):
+    torch.manual_seed(0)
+    model = net()
+    model.body.append(fl.DropBlock(2, 0.3, ramp_steps=10))
+    fit(out, steps, DATA[kind](), STEADY, model, accumulate=accumulate, resume=bool(out))
+    return model.state_dict()
+
+
+@pytest.mark.parametrize(("kind", "world"), [("loader", 2), ("loader", 4), ("stream", 2)])
+def test_the_same_samples_and_augmentation_for_any_number_of_processes(kind, world):
+    """An epoch has five batches, so some ranks have none in its last update."""
+    alone = same_batches(0, kind, 4)
+    for got in results(world, same_batches, kind, 4 // world):
+        torch.testing.assert_close(got, alone, rtol=0, atol=1e-5)
+
+
+def test_resuming_with_another_number_of_processes(tmp_path, cli):
+    same_batches(0, "loader", 4, tmp_path, 5)
+    results(2, same_batches, "loader", 2, tmp_path, 12)
+    got = same_batches(0, "loader", 4, tmp_path)
+    torch.testing.assert_close(got, same_batches(0, "loader", 4), rtol=0, atol=1e-5)
+    assert [line["images"] for line in metrics(tmp_path)] == [12, 1] * 10
+    assert cli("verify", tmp_path).status == 0
+
+
+def stopped_by_one(rank, folder):
+    def loss(output, target):
+        if rank:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return F.cross_entropy(output, target)
+
+    out = folder / str(rank)
+    with pytest.raises(SystemExit):
+        fit(out, loss=loss)
+    fit(out, 5)
+    return fit(out)[1], fit(None, resume=False)[1]
+
+
+def test_a_signal_to_one_rank_stops_all_and_they_resume_exactly_from_rank_0s_disk(tmp_path):
+    (resumed, whole), theirs = results(2, stopped_by_one, tmp_path)
+    assert resumed == whole == theirs[0]
+    assert [path.name for path in tmp_path.iterdir()] == ["0"]
+
+
+def sampled(rank):
+    seen, samples = [], [(x[0], number) for number, (x, _) in enumerate(batches(7))]
+
+    def loss(output, target):
+        seen.extend(target.tolist())
+        return output.mean()
+
+    data = DataLoader(samples, 2, sampler=DistributedSampler(samples, 2, rank))
+    fit(None, None, data, STEADY, net(), loss, epochs=1, resume=False)
+    return seen
+
+
+def test_a_distributed_sampler_is_not_shared_out_twice():
+    assert sorted(sum(results(2, sampled), [])) == list(range(7))  # noqa: RUF017
+
+
+def poisoned(rank, out):
+    data = batches(6)
+    data[3][0][0] = torch.nan
+    fit(out, data=data, accumulate=1)
+
+
+def test_errors_reach_every_rank(tmp_path):
+    for error in on_ranks(2, poisoned, tmp_path / "run"):
+        assert "nan in update 2, on batch 4 of pass 1" in str(error)
+    (tmp_path / "taken").write_text("")
+    for error in on_ranks(2, poisoned, tmp_path / "taken"):
+        assert "is a file, not a folder" in str(error)
+
+
+def command(rank, request, out):
+    with (
+        mock.patch.object(Detector, "detect", autospec=True, side_effect=Detector.detect) as looks,
+        mock.patch.object(Tally, "add", autospec=True, side_effect=Tally.add) as adds,
+    ):
+        facts = train(request, out, device="cpu").data
+    looked = sum(len(call.args[2]) for call in looks.call_args_list)
+    return facts | {
+        "looked": looked,
+        "counted": [call.args[2].tolist() for call in adds.call_args_list],
+    }
+
+
+def test_a_detector_shares_its_images_and_scores_each_once(tiny, tmp_path):
+    data = draw_set(tmp_path / "more", ["disc", "cross"], train=6, valid=19, seed=0)
+    text = tiny.cfg.read_text().replace("subdivisions=2", "subdivisions=1")
+    tiny.cfg.write_text(text.replace("max_batches=6", "max_batches=30"))
+    request = Request(net=tiny.cfg, data=data, weights=tiny.weights)
+    alone, shared = (
+        command(0, request, tmp_path / "1"),
+        results(2, command, request, tmp_path / "2"),
+    )
+    ours, theirs = (fl.load(tiny.cfg, run["weights"]).state_dict() for run in (alone, shared[0]))
+    assert_near(ours["3.conv.weight"], theirs["3.conv.weight"])
+    assert [run["looked"] for run in (alone, *shared)] == [19, 11, 8]
+    assert alone["counted"] == shared[0]["counted"] == shared[1]["counted"]
+
+
+def test_two_nodes(tiny, cli, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"
+    place = "--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"
+    nodes = [
+        subprocess.Popen(
+            [
+                *launcher,
+                *place,
+                f"--node-rank={n}",
+                "-m",
+                "frostline",
+                *tiny.train,
+                "--json",
+                "--out",
+                tmp_path / str(n),
+            ],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=os.environ
+            | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"},
+        )
+        for n in range(2)
+    ]
+    (out, err), (silence, _) = (node.communicate(timeout=120) for node in nodes)
+    assert [node.returncode for node in nodes] == [0, 0], err
+    assert (json.loads(out)["steps"], silence, b"in 2 processes" in err) == (6, b"", True)
+    assert (cli("verify", tmp_path / "0").status, (tmp_path / "1").exists()) == (0, False)
+
+
+def test_runs_that_are_killed_end_with_the_same_bytes():
+    script = Path(__file__).parents[2] / "scripts" / "kill_and_resume.py"
+    done = subprocess.run([sys.executable, script, "--kills", "4"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("weights ok") == 2
