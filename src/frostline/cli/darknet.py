@@ -1,10 +1,13 @@
 """Darknet's own command lines. As there, every action of a command takes all of its flags."""
 
+import re
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from frostline.errors import PlanError, nearest
 
 _app = typer.Typer(
     add_completion=False,
@@ -29,11 +32,11 @@ class ClassifierAction(StrEnum):
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A .data file.")]
 Cfg = Annotated[Path, typer.Argument(metavar="CFG", help="A .cfg.")]
 Weights = Annotated[
-    Path | None, typer.Argument(metavar="[WEIGHTS]", help="Only training can do without.")
+    Path | None, typer.Argument(metavar="WEIGHTS", help="Only training can do without.")
 ]
 Image = Annotated[
     Path | None,
-    typer.Argument(metavar="[IMAGE]", help="Without one, paths are read from standard input."),
+    typer.Argument(metavar="IMAGE", help="Without one, paths are read from standard input."),
 ]
 Clear = Annotated[bool, typer.Option("-clear", help="Start the schedule at 0.")]
 DontShow = Annotated[bool, typer.Option("-dont_show", help="No window opens in any case.")]
@@ -53,7 +56,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 @_app.command(no_args_is_help=True)
 def detector(
-    action: Annotated[DetectorAction, typer.Argument(metavar="train|test|map")],
+    action: Annotated[DetectorAction, typer.Argument(metavar="ACTION")],
     data: Data,
     cfg: Cfg,
     weights: Weights = None,
@@ -114,7 +117,7 @@ def detector(
 
 @_app.command(no_args_is_help=True)
 def classifier(
-    action: Annotated[ClassifierAction, typer.Argument(metavar="train|valid|predict")],
+    action: Annotated[ClassifierAction, typer.Argument(metavar="ACTION")],
     data: Data,
     cfg: Cfg,
     weights: Weights = None,
@@ -192,4 +195,11 @@ def _review(action: str, weights: Path | None, image: Path | None, port: int | N
 
 
 def main(arguments: list[str]) -> None:
+    """An unknown flag is refused here, where the parser would take it for several letters."""
+    group: Any = typer.main.get_command(_app)
+    known = [flag for option in group.commands[arguments[0]].params for flag in option.opts]
+    flags = ["-h", "--help", *(flag for flag in known if flag.startswith("-"))]
+    for word in arguments:
+        if re.fullmatch(r"-+[A-Za-z][\w-]*", word) and word not in flags:
+            raise PlanError(f"{arguments[0]} has no flag {word}. Nearest: {nearest(word, flags)}.")
     _app(arguments, prog_name="frostline")

@@ -17,7 +17,7 @@ from frostline.errors import FormatError
 KEPT_BYTES = 512 * 2**20
 """Decoded images stay in memory up to this size: decoding costs more than augmenting."""
 
-_LONGEST_PATH = 4096
+_LONGEST_PATH, _MOST_MARKS = 4096, 4
 _CHECKED_AT_ONCE = 1024
 
 
@@ -26,8 +26,9 @@ def spellings(entry: str) -> Iterator[str]:
     with accents composed as on another system, and with its extension in the other case."""
     yield entry
     entry = entry[:_LONGEST_PATH]
-    for plain in dict.fromkeys((entry, re.split(r"\s[#;]", entry)[0], entry.partition("#")[0])):
-        stem, ending = os.path.splitext(plain.strip().strip("\"'"))  # noqa: PTH122
+    comments = [mark.start() for mark in re.finditer(r"#|\s;", entry)][:_MOST_MARKS]
+    for end in (len(entry), *reversed(comments)):
+        stem, ending = os.path.splitext(entry[:end].strip().strip("\"'"))  # noqa: PTH122
         for case in dict.fromkeys((ending, ending.lower(), ending.upper())):
             forms = (unicodedata.normalize(form, stem) for form in ("NFC", "NFD"))
             yield from (form + case for form in dict.fromkeys((stem, *forms)))
