@@ -192,7 +192,16 @@ def known_to_all(error: FrostlineError) -> FrostlineError:
 def _beside(world: Any) -> Replicas:
     """A group of our own keeps our collectives apart from the user's."""
     with _contact():
-        return Replicas(dist.new_group(backend=_backend(), timeout=_timeout()))
+        replicas = Replicas(dist.new_group(backend=_backend(), timeout=_timeout()))
+    # A group that outlives the interpreter aborts the process, if its threads still hold tensors.
+    atexit.register(_let_go, replicas)
+    return replicas
+
+
+def _let_go(replicas: Replicas) -> None:
+    group, replicas._group = replicas._group, None
+    with suppress(AssertionError, ValueError):  # The user has destroyed all groups.
+        dist.destroy_process_group(group)
 
 
 def _backend() -> str:
