@@ -163,7 +163,9 @@ class _Images:
 
     def take(self, positions: Sequence[int]) -> list[Tensor]:
         samples, transform = self._source.read(self._indices(positions)), self._transform
-        images = np.empty((len(samples), *self._shapes[0][1:]), np.float32)
+        _, channels, *sides = self._shapes[0]
+        # Channels-last, which halves the time of narrow convolutions and of pooling on a CPU.
+        images = np.empty((len(samples), *sides, channels), np.float32).transpose(0, 3, 1, 2)
         for slot, (position, sample) in enumerate(zip(positions, samples, strict=True)):
             self._require_fit(sample)
             random = self._random(_SAMPLES, position) if transform.is_random else None

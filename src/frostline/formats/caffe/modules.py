@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from frostline.engine.modes import is_pinned
+from frostline.fast.trainable import conv2d
 from frostline.formats.caffe.fillers import Shape
 from frostline.plan.roles import Affine
 
 _CONVOLUTIONS: dict[bool, Sequence[Callable[..., Tensor]]] = {
-    False: (F.conv1d, F.conv2d, F.conv3d),
+    False: (F.conv1d, conv2d, F.conv3d),
     True: (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
 }
 
