@@ -99,3 +99,68 @@ def write_lmdb(path, records):
         for number, record in enumerate(records):
             writer.put(b"%08d" % number, record)
     return path
+
+
+def layer(kind, name, bottoms, more="", tops=None):
+    wires = [f'bottom: "{bottom}"' for bottom in bottoms.split()]
+    wires += [f'top: "{top}"' for top in (name if tops is None else tops).split()]
+    return f'layer {{ name: "{name}" type: "{kind}" {" ".join(wires)} {more} }}\n'
+
+
+def given(**shapes):
+    dims = " ".join(f"shape {{ dim: {list(shape)} }}" for shape in shapes.values())
+    return layer("Input", "in", "", f"input_param {{ {dims} }}", " ".join(shapes))
+
+
+def written(path, *parts):
+    path.write_text("".join(parts), encoding="utf-8")
+    return path
+
+
+def pictures(count, side=8, seed=0):
+    """Noise whose brightest channel, in BGR order, is the class."""
+    images = np.random.default_rng(seed).integers(0, 100, (count, 3, side, side), np.uint8)
+    for number, image in enumerate(images):
+        image[number % 3] += 150
+    return images, [number % 3 for number in range(count)]
+
+
+NET = """\
+name: "small"
+layer {
+  name: "images" type: "Data" top: "data" top: "label"
+  include { phase: TRAIN }
+  transform_param { mean_value: 100 scale: 0.01 crop_size: 6 mirror: true }
+  data_param { source: "train_lmdb" backend: LMDB batch_size: 4 }
+}
+layer {
+  name: "images" type: "Data" top: "data" top: "label"
+  include { phase: TEST }
+  transform_param { mean_value: 100 scale: 0.01 crop_size: 6 }
+  data_param { source: "test_lmdb" backend: LMDB batch_size: 4 }
+}
+layer {
+  name: "conv" type: "Convolution" bottom: "data" top: "conv"
+  convolution_param { num_output: 4 kernel_size: 3 weight_filler { type: "xavier" } }
+}
+layer { name: "relu" type: "ReLU" bottom: "conv" top: "conv" }
+layer {
+  name: "fc" type: "InnerProduct" bottom: "conv" top: "fc"
+  inner_product_param { num_output: 3 weight_filler { type: "xavier" } }
+}
+layer { name: "loss" type: "SoftmaxWithLoss" bottom: "fc" bottom: "label" top: "loss" }
+layer {
+  name: "accuracy" type: "Accuracy" bottom: "fc" bottom: "label" top: "accuracy"
+  include { phase: TEST }
+}
+"""
+SOLVER = """\
+net: "net.prototxt"
+base_lr: 0.05
+momentum: 0.9
+weight_decay: 0.01
+lr_policy: "fixed"
+max_iter: 12
+test_iter: 2
+test_interval: 6
+"""

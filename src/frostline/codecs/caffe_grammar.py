@@ -132,4 +132,8 @@ def _field(entry: str) -> tuple[str, Field]:
 GRAMMAR = Grammar(
     {name: dict(map(_field, fields.split())) for name, fields in _MESSAGES.items()},
     {name: {m: n for n, m in enumerate(members.split())} for name, members in _ENUMS.items()},
+    {
+        ("Layer", old): f"belongs to the old layers {{ }}. Here write param {{ {new}: ... }}"
+        for old, new in (("blobs_lr", "lr_mult"), ("weight_decay", "decay_mult"))
+    },
 )

@@ -48,6 +48,8 @@ class Field(NamedTuple):
 class Grammar(NamedTuple):
     messages: Mapping[str, Mapping[str, Field]]
     enums: Mapping[str, Mapping[str, int]]
+    remedies: Mapping[tuple[str, str], str]
+    """For fields that a message lacks, though people expect them there."""
 
 
 class Block:
@@ -260,13 +262,14 @@ class _Reader:
             key for key, field in block.fields.items() if name in messages.get(field.kind, ())
         ]:
             return f"{name} does not belong here. Move it into {' or '.join(holders[:4])} {{ }}."
-        unknown = _unknown(f"the field {shown(name)}", name, block.fields)
+        if remedy := self._grammar.remedies.get((block.kind, name)):
+            return f"{name} {remedy}."
         if any(name in outer.block.fields for outer in self._open):
             return (
                 f"{name} does not belong in the block that opens on line {block.line}. Close that "
                 "block first with }, or move this field."
             )
-        return unknown
+        return _unknown(f"the field {shown(name)}", name, block.fields)
 
     def _enter(self, block: Block, name: str, listed: bool) -> None:
         closer, field = _CLOSERS.get(self._advance()), block.fields[name]

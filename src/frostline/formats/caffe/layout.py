@@ -29,7 +29,8 @@ _OTHER_TYPES = """BatchReindex Bias Clip Crop ELU Embed Filter Log LSTM Paramete
 _UNSUPPORTED = {name.lower() for name in (*V1_TYPES[1:], *_OTHER_TYPES.split())} - {
     name.lower() for name in _TYPES
 }
-_RESERVED = {*dir(Graph), *vars(Graph(["x"], {}, ["x"])), "outputs", "layout", "save", "total_loss"}
+_OWN_ATTRIBUTES = ("outputs", "layout", "save", "total_loss", "_harmless")
+_RESERVED = {*dir(Graph), *vars(Graph(["x"], {}, ["x"])), *_OWN_ATTRIBUTES}
 
 
 class Feeder(NamedTuple):

@@ -82,6 +82,8 @@ class Solver:
 
 def schedule(settings: Block) -> Schedule:
     base, gamma, power = settings.at_least("base_lr", 0), settings["gamma"], settings["power"]
+    if "base_lr" not in settings:
+        raise settings.error(None, "base_lr is missing, so nothing would be learnt. Set it.")
     policy, length = settings.word("lr_policy", _POLICIES), settings["max_iter"]
     if policy in ("step", "exp", "inv", "multistep"):
         settings.at_least("gamma", 0)
