@@ -31,7 +31,9 @@ KINDS = (
     "list.txt",
     "datum",
 )
-NUMBERS = [*map(str, (0, 1, 2, 3, 5, -1, -2, 0.5, 1e38, -1e38, 1e-40, 2**31 - 1, 2**32 - 1, 2**63 - 1))]
+NUMBERS = [
+    *map(str, (0, 1, 2, 3, 5, -1, -2, 0.5, 1e38, -1e38, 1e-40, 2**31 - 1, 2**32 - 1, 2**63 - 1))
+]
 PUNCTUATION = [*"{}<>[]:,;#\"'\\\n\0", '""', "é", "1e999", "0x", "true"]
 SMALL = 10**6
 
@@ -122,7 +124,9 @@ def run(kind, scratch, seed, rounds):
         path = folder / ("raw_lmdb/data.mdb" if kind == "datum" else kind)
         clean = path.read_bytes()
         if kind == "datum":
-            write_lmdb(path.parent, [damaged_bytes(datum(pictures(1, 9)[0][0, :, :8].copy(), 1), draw)])
+            write_lmdb(
+                path.parent, [damaged_bytes(datum(pictures(1, 9)[0][0, :, :8].copy(), 1), draw)]
+            )
         elif kind.endswith("txt") and draw.random() < 0.9:
             path.write_bytes(damaged_text(clean.decode(), draw))
         else:

@@ -9,13 +9,20 @@ import cv2
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
 
 import frostline as fl
 from frostline.formats.caffe.job import job
 from frostline.formats.request import Request
 from tests.caffe.support import (
-    CASES, NET, SOLVER, blobs_in, datum, given, layer, pictures, write_lmdb, written,
+    CASES,
+    NET,
+    SOLVER,
+    blobs_in,
+    datum,
+    layer,
+    pictures,
+    write_lmdb,
+    written,
 )
 from tests.support import shared
 
@@ -42,12 +49,17 @@ def test_fine_tuning_reports_freezes_and_proves(small, cli):
         assert line in result.err
     assert (result.data["top1"], result.data["frozen"]) == (1, 2)
     before, after = blobs_in(small.weights), blobs_in(FINAL)
-    assert all(before[k].numpy().tobytes() == after[k].numpy().tobytes() for k in ("conv/0", "conv/1"))
+    assert all(
+        before[k].numpy().tobytes() == after[k].numpy().tobytes() for k in ("conv/0", "conv/1")
+    )
     for net in ([], ["--net", small.solver]):
         difference = cli("diff", small.weights, FINAL, "--frozen", "conv", *net)
         assert difference.status == 0
         assert "Only in run/final.caffemodel: head.weight, head.bias" in difference.out
-    assert cli("diff", small.weights, FINAL, "--frozen", "conv,relu,fc", "--net", small.net).status == 1
+    assert (
+        cli("diff", small.weights, FINAL, "--frozen", "conv,relu,fc", "--net", small.net).status
+        == 1
+    )
     checkpoint = max(Path("run/checkpoints").iterdir())
     assert cli("diff", checkpoint, FINAL, "--json").data["identical"]
     assert torch.equal(fl.load(small.net, checkpoint).head.weight, after["head/0"])
@@ -64,11 +76,15 @@ def test_fine_tuning_reports_freezes_and_proves(small, cli):
 def test_an_old_files_four_axes_are_no_difference(cli, tmp_path):
     case = CASES / "v1_legacy_nesterov"
     fl.load(case / "net.prototxt", case / "start.caffemodel").save(tmp_path / "new.caffemodel")
-    assert cli("diff", case / "start.caffemodel", tmp_path / "new.caffemodel", "--json").data["identical"]
+    assert cli("diff", case / "start.caffemodel", tmp_path / "new.caffemodel", "--json").data[
+        "identical"
+    ]
 
 
 def test_tests_go_on_in_their_data_and_snapshots_overwrite_nothing(small, cli):
-    written(small.solver, SOLVER, 'snapshot: 3 snapshot_prefix: "snaps/s" weights: "start.caffemodel"')
+    written(
+        small.solver, SOLVER, 'snapshot: 3 snapshot_prefix: "snaps/s" weights: "start.caffemodel"'
+    )
     Path("snaps").mkdir()
     written(Path("snaps/s_iter_3.caffemodel"), "precious")
     result = cli(*small.train)
@@ -115,7 +131,12 @@ def test_two_processes_make_the_same_updates(small, cli):
 def test_a_loss_that_is_no_mean_keeps_each_pass_in_one_process(small):
     written(small.solver, SOLVER, "iter_size: 2")
     for more, sizes in (("", [2, 1, 1]), ("loss_param { normalization: NONE }", [4, 4, 0])):
-        written(small.net, NET.replace('top: "loss"', f'top: "loss" {more}').replace("size: 4", "size: 2" if not more else "size: 4"))
+        written(
+            small.net,
+            NET.replace('top: "loss"', f'top: "loss" {more}').replace(
+                "size: 4", "size: 2" if not more else "size: 4"
+            ),
+        )
         feed = job(Request(net=small.solver)).feed
         with pytest.warns(match="1 of 3 have nothing") if more else torch.no_grad():
             batches = [next(feed.turns({"draws": 0}, rank, 3)).batch for rank in range(3)]
@@ -126,9 +147,16 @@ def test_eval_counts_each_image_once(small, cli):
     images, labels = pictures(10, seed=1)
     scores, labels = logits(small.weights, images), torch.tensor(labels)
     top1 = float((scores.argmax(1) == labels).float().mean())
-    want = {"top1": top1, "accuracy": top1, "loss": float(F.cross_entropy(scores, labels)), "images": 10}
+    want = {
+        "top1": top1,
+        "accuracy": top1,
+        "loss": float(F.cross_entropy(scores, labels)),
+        "images": 10,
+    }
     for net in (small.net, small.solver):
-        assert cli("eval", net, "--weights", small.weights, "--json").data == pytest.approx(want, abs=1e-5)
+        assert cli("eval", net, "--weights", small.weights, "--json").data == pytest.approx(
+            want, abs=1e-5
+        )
     other = cli("eval", small.net, "--weights", small.weights, "--data", "train_lmdb", "--json")
     assert other.data["images"] == 18
 
@@ -141,7 +169,10 @@ def test_predict_and_eval_prepare_images_as_the_net_says(small, cli):
     body = NET[NET.index('layer {\n  name: "conv"') : NET.index('layer { name: "loss"')]
     start = layer("Input", "data", "", "input_param { shape { dim: [10, 3, 6, 6] } } PREPARE")
     text = start + body + layer("Softmax", "prob", "fc")
-    deploy = written(Path("deploy.prototxt"), text.replace("PREPARE", "transform_param { mean_value: 100 scale: 0.01 }"))
+    deploy = written(
+        Path("deploy.prototxt"),
+        text.replace("PREPARE", "transform_param { mean_value: 100 scale: 0.01 }"),
+    )
     cv2.imwrite("centre.png", images[0, :, 1:7, 1:7].transpose(1, 2, 0))
     options = "--weights", small.weights, "--json"
     for net, image in ((small.net, "a.png"), (deploy, "centre.png")):
@@ -150,7 +181,9 @@ def test_predict_and_eval_prepare_images_as_the_net_says(small, cli):
         assert {one["label"]: one["score"] for one in result.data} == pytest.approx(want, abs=1e-5)
         assert "warning" not in result.err
     assert len(list(Path("marked").iterdir())) == 2
-    written(Path("list.txt"), f"centre.png {int(chances.argmax())}\ncentre.png {int(chances.argmin())}")
+    written(
+        Path("list.txt"), f"centre.png {int(chances.argmax())}\ncentre.png {int(chances.argmin())}"
+    )
     assert cli("eval", deploy, "--data", "list.txt", *options).data == {"top1": 0.5, "images": 2}
     written(deploy, text.replace("PREPARE", ""))
     assert "BGR from 0 to 255" in cli("predict", deploy, "a.png", *options).err
@@ -173,7 +206,12 @@ def test_explain_warns_of_what_looks_frozen_and_moves(cli):
     assert "no loss reaches" in " ".join(result.data["notes"])
     layers = {row["name"]: (row["state"], row["rates"]) for row in result.data["layers"]}
     assert layers["head_new"] == ("trains", [0.1, 0.2])
-    assert [layers[n][0] for n in ("fa_conv", "fa_bn", "fb_bn", "weight_only_frozen")] == ["frozen", "trains", "frozen", "partly"]
+    assert [layers[n][0] for n in ("fa_conv", "fa_bn", "fb_bn", "weight_only_frozen")] == [
+        "frozen",
+        "trains",
+        "frozen",
+        "partly",
+    ]
     mended = cli("explain", solver, "--freeze", "fa_bn,cut_off")
     assert not mended.err
     assert "no loss reaches" not in mended.out
@@ -197,7 +235,11 @@ def test_batch_norm_adapts_where_no_gradient_comes_unless_it_is_frozen(small, cl
         (NET, ["--freeze", "cnov"], "Nearest names: conv"),
         (NET.replace("SoftmaxWithLoss", "Accuracy"), [], "has no loss"),
         (NET.replace("num_output: 3", "num_output: 2"), [], "class 2 is out of range"),
-        (NET.replace("num_output: 3", "num_output: 5"), ["--weights", "start.caffemodel"], "give it another name"),
+        (
+            NET.replace("num_output: 3", "num_output: 5"),
+            ["--weights", "start.caffemodel"],
+            "give it another name",
+        ),
         (NET, ["--weights", "net.prototxt"], "is text"),
         (NET, ["--data", "nowhere"], "does not exist"),
     ],

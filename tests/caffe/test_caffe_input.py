@@ -475,6 +475,8 @@ def test_ten_times_the_layers_or_images_is_ten_times_the_work(build, tmp_path):
 
 @pytest.mark.parametrize("kind", fuzzing.KINDS)
 def test_only_our_own_errors_come_of_damaged_files(kind, tmp_path):
-    accepted, refused = fuzzing.run(kind, tmp_path, seed=0, rounds=120 if "prototxt" in kind else 30)
+    accepted, refused = fuzzing.run(
+        kind, tmp_path, seed=0, rounds=120 if "prototxt" in kind else 30
+    )
     assert accepted
     assert refused
