@@ -77,8 +77,10 @@ def damaged_bytes(data, draw):
     data = bytearray(data)
     for _ in range(draw.choice((1, 2, 8))):
         at = draw.randrange(draw.choice((min(30, len(data)), len(data))) + 1)
-        new = draw.choice((draw.randbytes(1), draw.randbytes(1), b"", b"\xff" * 9 + b"\x01"))
-        data[at : at + draw.choice((1, 1, 1, 0, 50))] = new
+        if draw.random() < 0.7:
+            data[at : at + 1] = draw.randbytes(1)
+        else:
+            data[at : at + draw.choice((0, 1, 50))] = draw.choice((b"", b"\xff" * 9 + b"\x01"))
     return bytes(data)
 
 
@@ -100,7 +102,8 @@ def use(folder, kind):
             review(net, rules(net, settings), settings)
             if solver:
                 Tests(solver, net, solver.weights(), 0, problems)
-        inputs = probe(layout)
+        net.blobs(*probe(layout))
+        inputs = [torch.rand(layout.shapes[name]) for name in layout.inputs]
         if all(feeder.type != "Input" for feeder in layout.feeders):
             feed = Feed(layout, [0], None, problems)
             feed.survey(problems)

@@ -1,11 +1,13 @@
 """The commands, on Caffe's files."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import cv2
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -68,9 +70,9 @@ def test_fine_tuning_reports_freezes_and_proves(small, cli):
         Path(database).rename(f"old_{database}")
     assert cli("verify", "run", "--json").data["probe"] == "reproduced bit for bit"
     assert fl.load("run/net.prototxt", FINAL).output_names == ("accuracy", "loss")
-    damaged = after["conv/1"].numpy().tobytes()
-    FINAL.write_bytes(FINAL.read_bytes().replace(damaged + b"\xa2", b"\1" + damaged[1:] + b"\xa2"))
-    assert "frozen tensor conv.bias differs" in cli("verify", "run").out
+    kept = after["conv/0"].numpy().tobytes()
+    FINAL.write_bytes(FINAL.read_bytes().replace(kept, bytes([kept[0] ^ 1]) + kept[1:]))
+    assert "frozen tensor conv.weight differs" in cli("verify", "run").out
 
 
 def test_an_old_files_four_axes_are_no_difference(cli, tmp_path):
@@ -129,18 +131,16 @@ def test_two_processes_make_the_same_updates(small, cli):
 
 
 def test_a_loss_that_is_no_mean_keeps_each_pass_in_one_process(small):
-    written(small.solver, SOLVER, "iter_size: 2")
-    for more, sizes in (("", [2, 1, 1]), ("loss_param { normalization: NONE }", [4, 4, 0])):
-        written(
-            small.net,
-            NET.replace('top: "loss"', f'top: "loss" {more}').replace(
-                "size: 4", "size: 2" if not more else "size: 4"
-            ),
-        )
+    def shares():
         feed = job(Request(net=small.solver)).feed
-        with pytest.warns(match="1 of 3 have nothing") if more else torch.no_grad():
-            batches = [next(feed.turns({"draws": 0}, rank, 3)).batch for rank in range(3)]
-        assert [batch.size if batch else 0 for batch in batches] == sizes
+        batches = (next(feed.turns({"draws": 0}, rank, 3)).batch for rank in range(3))
+        return [batch.size if batch else 0 for batch in batches]
+
+    written(small.solver, SOLVER, "iter_size: 2")
+    assert shares() == [3, 3, 2]
+    written(small.net, NET.replace('top: "loss"', 'top: "loss" loss_param { normalization: NONE }'))
+    with pytest.warns(match="1 of 3 have nothing"):
+        assert shares() == [4, 4, 0]
 
 
 def test_eval_counts_each_image_once(small, cli):
@@ -162,7 +162,7 @@ def test_eval_counts_each_image_once(small, cli):
 
 
 def test_predict_and_eval_prepare_images_as_the_net_says(small, cli):
-    images, labels = pictures(1)
+    images, _ = pictures(1)
     cv2.imwrite("a.png", images[0].transpose(1, 2, 0))
     chances = logits(small.weights, images).softmax(1)[0]
     written(Path("names.txt"), "blue\ngreen\nred\n")
@@ -176,7 +176,18 @@ def test_predict_and_eval_prepare_images_as_the_net_says(small, cli):
     cv2.imwrite("centre.png", images[0, :, 1:7, 1:7].transpose(1, 2, 0))
     options = "--weights", small.weights, "--json"
     for net, image in ((small.net, "a.png"), (deploy, "centre.png")):
-        result = cli("predict", net, image, *options, "--names", "names.txt", "--save", "marked")
+        result = cli(
+            "predict",
+            net,
+            image,
+            *options,
+            "--names",
+            "names.txt",
+            "--save",
+            "marked",
+            "--thresh",
+            0,
+        )
         want = dict(zip(("blue", "green", "red"), chances.tolist(), strict=True))
         assert {one["label"]: one["score"] for one in result.data} == pytest.approx(want, abs=1e-5)
         assert "warning" not in result.err
@@ -250,6 +261,38 @@ def test_a_run_that_cannot_work_is_refused_before_it_starts(net, options, words,
     result = cli(*small.train, *options)
     assert (result.status, Path("run").exists()) == (2, False)
     assert words in result.err
+
+
+def test_maps_of_labels_are_checked_by_their_pixels(small, cli):
+    maps = np.zeros((2, 1, 8, 8), np.uint8)
+    maps[:, 0, 3, 4] = 255, 7
+    write_lmdb("maps", [datum(one, 99) for one in maps])
+    sources = {"x": "train_lmdb", "y": "maps"}
+    text = [
+        layer("Data", top, "", f'data_param {{ source: "{db}" batch_size: 2 }}')
+        for top, db in sources.items()
+    ]
+    written(
+        small.net,
+        *text,
+        layer("SoftmaxWithLoss", "loss", "x y", "loss_param { ignore_label: 255 }"),
+    )
+    assert re.fullmatch(
+        r"error: maps, key b'00000001': the class 7 is out of range.*\n",
+        cli("check", small.net).err,
+    )
+
+
+def test_a_frozen_blob_that_a_training_layer_shares_is_verified(small, cli):
+    shares = "convolution_param { num_output: 4 kernel_size: 3 bias_term: false }"
+    shares += ' param { name: "w" lr_mult: 0 }'
+    twin = layer("Convolution", "twin", "data", shares) + layer("Silence", "hush", "twin", tops="")
+    written(small.net, NET.replace('top: "conv"\n', 'top: "conv" param { name: "w" }\n'), twin)
+    assert cli(*small.train, "--steps", 2, "--weights", small.weights).status == 0
+    moved = cli("diff", small.weights, FINAL, "--json").data["tensors"]
+    assert [t["name"] for t in moved if t["status"] == "same"] == ["conv.weight"]
+    verdict = cli("verify", "run")
+    assert verdict.status == 0, verdict.err
 
 
 def test_a_net_is_not_a_solver(small, cli):

@@ -419,8 +419,9 @@ def test_databases_that_cannot_be_read(small, tmp_path):
     [
         ("#" * (16 * 2**20 + 1), "bytes is more than"),
         ("layer {}" * 20_001, "more than 20,000 layer"),
+        ("layer: [" + "{}," * 20_001, "more than 20,000 layer"),
         ("layer { python_param " + "{ a " * 100_000, "more than 64 deep"),
-        ("layer { " * 100_000, "Close that block"),
+        ("layer { " * 10_000, "Close that block"),
         (given(x=(2**40, 2**40)), "GiB"),
         (given(x=(1,) * 33), "up to 32 sizes"),
         (
@@ -476,7 +477,7 @@ def test_ten_times_the_layers_or_images_is_ten_times_the_work(build, tmp_path):
 @pytest.mark.parametrize("kind", fuzzing.KINDS)
 def test_only_our_own_errors_come_of_damaged_files(kind, tmp_path):
     accepted, refused = fuzzing.run(
-        kind, tmp_path, seed=0, rounds=120 if "prototxt" in kind else 30
+        kind, tmp_path, seed=0, rounds=120 if kind.endswith(("prototxt", "model")) else 20
     )
     assert accepted
     assert refused

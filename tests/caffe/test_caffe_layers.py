@@ -1,6 +1,8 @@
 """What the reference cases leave out, against plain loops and formulas."""
 
+import copy
 import math
+import pickle
 from itertools import product
 
 import numpy as np
@@ -166,6 +168,16 @@ def test_batch_norm_told_to_use_the_batch_does_so_until_it_is_frozen(build):
     before, engine = state(net), fl.Engine(net, [fl.Freeze("bn")])
     torch.testing.assert_close(engine(2 * x), (2 * x - x.mean(0)) / (x.var(0) + 1e-5).sqrt())
     assert not changed(net, before)
+
+
+def test_shared_statistics_stay_shared_in_copies_and_after_a_move(build):
+    specs = " ".join(f'param {{ name: "{name}" }}' for name in "abc")
+    dense = layer("InnerProduct", "fc", "x", f"inner_product_param {{ num_output: 2 {RANDOM} }}")
+    net = build(given(x=(4, 2)), dense, *(layer("BatchNorm", n, "fc", specs) for n in "pq"))
+    for twin in (copy.deepcopy(net), pickle.loads(pickle.dumps(net))):
+        twin.double().train()(torch.randn(4, 2).double())
+        assert twin.p.weight_sum.item() == twin.q.weight_sum.item() == 1.999
+    assert net.p.weight_sum.item() == 0
 
 
 def test_batch_norm_of_a_single_value(build):

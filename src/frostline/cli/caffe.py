@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 
-from frostline.cli.inference import _targets
+from frostline.cli.inference import Finding, _targets, draw
 from frostline.cli.output import Outcome, say
 from frostline.cli.training import selectors
 from frostline.codecs.columns import table
 from frostline.codecs.files import require_file
 from frostline.codecs.labels import read_names
 from frostline.codecs.problems import Problems
-from frostline.data.drawing import save_with_boxes
-from frostline.data.images import read_image
 from frostline.engine.devices import choose_device
 from frostline.engine.engine import Engine
 from frostline.errors import FormatError, some, warn
@@ -68,28 +66,21 @@ def predict(
     device: str,
     fast: bool,
 ) -> Outcome:
-    """For each image its best class, and the others among its best five above `thresh`."""
-    for image in images:
-        require_file(image, "image")
-    targets = _targets(images, save) if save else {}
+    """For each image its best class, and any others above `thresh`."""
     layout = lay_out(stated(net, "TEST")[0])
-    classifier = Classifier(layout)
+    classifier, targets = Classifier(layout), _targets(images, save) if save else {}
     count, engine = classifier.classes, _engine(layout, weights, choose_device(device), fast)
-    labels = read_names(names, count) if names else [str(kind) for kind in range(count)]
+    labels = read_names(names, count, True) if names else [str(kind) for kind in range(count)]
     found: list[dict[str, Any]] = []
     for image in images:
-        with torch.no_grad():
-            chances, kinds = classifier.probabilities(engine, image).topk(min(5, count))
-        ranked = list(zip(chances.tolist(), kinds.tolist(), strict=True))
-        for place, (score, kind) in enumerate(ranked):
-            if score > thresh or not place:
-                found.append({"image": str(image), "label": labels[kind], "score": score})
+        chances, kinds = classifier.probabilities(engine, image).sort(descending=True, stable=True)
+        best = kinds[: max(1, int((chances > thresh).sum()))].tolist()
+        own = [Finding(kind, labels[kind], float(chances[n])) for n, kind in enumerate(best)]
+        found += [one.facts(image) for one in own]
         if save:
-            (score, kind), pixels = ranked[0], read_image(image)
-            mark = f"{labels[kind]} {score:.2f}", kind, (0, 0, pixels.shape[1], pixels.shape[0])
-            save_with_boxes(pixels, [mark], targets[image])
+            draw(image, own, targets[image])
             say(f"Saved {targets[image]}")
-    rows = [(one["image"], one["label"], f"{one['score']:.3f}") for one in found]
+    rows = [(one["image"], one["label"], f"{one['score']:.2f}") for one in found]
     return Outcome(table([("image", "label", "score"), *rows], "<<>"), found)
 
 

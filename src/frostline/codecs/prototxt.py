@@ -4,9 +4,9 @@ Protobuf's own reader keeps no positions, so a value that parses but makes no se
 traced to its line. Nothing here recurses over the input, and each token is looked at once.
 """
 
-import math
 import re
 from collections.abc import Collection, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,11 +18,12 @@ MOST_DEPTH = 64
 _TOKEN = re.compile(
     r"""\#.*
     | "(?:[^"\\]|\\.)*+" | '(?:[^'\\]|\\.)*+'
-    | "[^"]*+"  # A Windows folder, which ends in a backslash.
+    | "[^"]*+"(?![^"]*")  # A Windows folder, which ends in a backslash.
     | [\u201c\u201d\u201e][^"\u201c\u201d]*+["\u201c\u201d]
     | [\w.+-]++ | \S""",
     re.VERBOSE,
 )
+_COMMENT_OR_STRING = re.compile(r"""#.*|"(?:[^"\\\n]++|\\.)*+"?|'(?:[^'\\\n]++|\\.)*+'?""")
 _QUOTES = "\"'\u201c\u201d\u201e"
 _CLOSERS = {"{": "}", "<": ">"}
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2}|[0-7]{1,2}|x[0-9a-fA-F]{1,2}|.)")
@@ -42,7 +43,8 @@ class Field(NamedTuple):
     backslash stands for itself, and the contents of an `unread` block are passed over."""
     repeated: bool = False
     default: Any = None
-    most: float = math.inf
+    most: int | None = None
+    """Of such blocks in a file."""
 
 
 class Grammar(NamedTuple):
@@ -161,6 +163,10 @@ def shown(text: str) -> str:
     return f'"{text}"' if len(text) <= 200 else f'"{text[:200]}..."'
 
 
+def _too_many(name: str, most: int) -> str:
+    return f"more than {most:,} {name} blocks, which is the limit. Make the network smaller."
+
+
 def _spelled(word: str, known: Collection[str]) -> str | None:
     return word if word in known else next((k for k in known if k.lower() == word.lower()), None)
 
@@ -197,14 +203,28 @@ class _Reader:
         return root
 
     def _scan(self) -> Iterator[tuple[str, int]]:
-        for number, line in filled_lines(read_text(self._path, ".prototxt file", MOST_BYTES)):
+        text = read_text(self._path, ".prototxt file", MOST_BYTES)
+        self._require_few(text)
+        for number, line in filled_lines(text):
             for found in _TOKEN.finditer(line):
-                if (token := found[0]) in _QUOTES:
+                if len(token := found[0]) == 1 and token in _QUOTES:
                     raise FormatError(
                         f"{self._path}:{number}: a quote is not closed on its line. Close it."
                     )
                 if token[0] != "#":
                     yield token, number
+
+    def _require_few(self, text: str) -> None:
+        """A quick count, so that a file with too many blocks need not be parsed to be refused."""
+        fields = (each for message in self._grammar.messages.values() for each in message.items())
+        lower = text.lower()
+        for name, most in {name: f.most for name, f in fields if f.most is not None}.items():
+            if lower.count(name) > most:
+                lower = _COMMENT_OR_STRING.sub("", lower)
+                openings = re.finditer(rf"{name}\s*+:?\s*+[{{<]", lower)
+                if beyond := next(islice(openings, most, None), None):
+                    line = lower.count("\n", 0, beyond.start()) + 1
+                    raise FormatError(f"{self._path}:{line}: {_too_many(name, most)}")
 
     def _advance(self) -> str:
         taken, self._last_line = self._token, self._line
@@ -277,8 +297,8 @@ class _Reader:
             raise self._error(f"{name} is a block. Write it as {name} {{ ... }}.")
         inner = block.inner(field.kind, self._last_line)
         block.add(name, inner, inner.line)
-        if len(block.values[name]) > field.most:
-            raise self._error(f"more than {field.most:,} {name} blocks. Split the network.")
+        if field.most is not None and len(block.values[name]) > field.most:
+            raise self._error(_too_many(name, field.most))
         self._open.append(_Open(inner, closer, name if listed else None))
 
     def _close(self) -> None:

@@ -42,6 +42,7 @@ class Classifier:
         self._size = self._size_before_cropping(feeder)
         warn_if_unprepared(feeder)
 
+    @torch.no_grad()
     def probabilities(self, call: Callable[..., Any], path: Path) -> Tensor:
         image = read_bgr(path, self._shape[1], self._size)
         self._transform.shape_of(image.shape, str(path))

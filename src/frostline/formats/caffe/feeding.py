@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -41,6 +41,10 @@ class Classes(NamedTuple):
         )
 
 
+Allowed = Mapping[str | None, Sequence[Classes]]
+"""By input. `None` stands for labels that the net has no input for."""
+
+
 class Survey(NamedTuple):
     source: str
     samples: int
@@ -63,7 +67,7 @@ class Reader(Protocol):
     def take(self, positions: Sequence[int]) -> list[Tensor]:
         """One for each top. A source has labels even for a layer that has no top for them."""
 
-    def survey(self, count: int, allowed: Sequence[Classes], problems: Problems) -> Survey:
+    def survey(self, count: int, allowed: Allowed, problems: Problems) -> Survey:
         """Read what the first `count` positions need, and note what is wrong."""
 
 
@@ -122,13 +126,9 @@ class Feed:
         self, problems: Problems, passes: int | None = None, spare: Sequence[Classes] = ()
     ) -> list[Survey]:
         """Of what so many `passes` read. `spare` is for labels that the net has no input for."""
-        allowed = _allowed(self._layout)
+        allowed: Allowed = {None: spare, **_allowed(self._layout)}
         return [
-            reader.survey(
-                len(reader) if passes is None else passes * reader.batch_size,
-                allowed.get(reader.tops[-1], []) or (spare if len(reader.tops) == 1 else []),
-                problems,
-            )
+            reader.survey(passes * reader.batch_size if passes else len(reader), allowed, problems)
             for reader in self.readers
         ]
 
@@ -149,9 +149,12 @@ class _Images:
                 "top", f"its tops are not images and their labels, which is what {source} has."
             )
         self.batch_size = images[0]
-        self._source = open_source(feeder.block, feeder.type, problems, source)
         self._transform = Transform(feeder.block, layout.phase_of(feeder.block) == "TRAIN")
-        self._transform.mean  # noqa: B018 - so that a bad mean is one problem, not each image's.
+        # Read here, so that a bad mean is one problem and not each image's.
+        mean_size = self._transform.mean.shape[1:]
+        size = mean_size if self._transform.settings["mean_file"] else images[2:]
+        is_bare = feeder.type == "Input"
+        self._source = open_source(feeder.block, feeder.type, problems, source, size * is_bare)
         listed = feeder.block["image_data_param"]
         self._order = lru_cache(4)(self._permutation) if listed["shuffle"] else None
         self._start = int(
@@ -174,18 +177,21 @@ class _Images:
         trailing = self._shapes[1][1:] if len(self._shapes) > 1 else ()
         return [torch.from_numpy(images), labels.view(-1, *trailing)]
 
-    def survey(self, count: int, allowed: Sequence[Classes], problems: Problems) -> Survey:
+    def survey(self, count: int, allowed: Allowed, problems: Problems) -> Survey:
         indices = range(len(self)) if count >= len(self) else self._indices(range(count))
-        counts = Counter[int]()
+        counts, label_top = Counter[int](), self.tops[1] if len(self.tops) > 1 else None
         for start in range(0, len(indices), _CHUNK):
             for sample in self._readable(indices[start : start + _CHUNK], problems):
-                counts[sample.label] += 1
-                for problem in [p for c in allowed if (p := c.problem(sample.label))][:1]:
-                    problems.add(f"{sample.origin}: {problem}")
+                if label_top or allowed[None]:
+                    counts[sample.label] += 1
+                    _judge([sample.label], allowed.get(label_top, ()), sample.origin, problems)
                 with problems.noting():
                     self._require_fit(sample)
-                if sample.image.dtype != np.uint8 and not np.isfinite(sample.image).all():
-                    problems.add(f"{sample.origin}: has values that are not finite. Replace it.")
+                    if sample.image.dtype != np.uint8 and not np.isfinite(sample.image).all():
+                        raise _not_finite(sample.origin)
+                    if by_pixel := allowed.get(self.tops[0]):  # A map of labels.
+                        labels = np.unique(self._transform(sample.image, None)).tolist()
+                        _judge(labels, by_pixel, sample.origin, problems)
         return Survey(str(self._source.path), len(self), counts)
 
     def _readable(self, indices: Sequence[int], problems: Problems) -> Iterable[Sample]:
@@ -243,21 +249,32 @@ class _Rows:
     def take(self, positions: Sequence[int]) -> list[Tensor]:
         return [self._rows[[position % len(self) for position in positions]].float()]
 
-    def survey(self, count: int, allowed: Sequence[Classes], problems: Problems) -> Survey:
+    def survey(self, count: int, allowed: Allowed, problems: Problems) -> Survey:
         rows, counts = self._rows[:count], Counter[int]()
         if not rows.isfinite().all():
-            problems.add(f"{self._origin}: has values that are not finite. Replace them.")
-        elif allowed:
+            problems.add(str(_not_finite(self._origin)))
+        elif classes := allowed.get(self.tops[0]):
             labels, times = rows.long().unique(return_counts=True)
             counts.update(dict(zip(labels.tolist(), times.tolist(), strict=True)))
-            for problem in filter(None, (c.problem(label) for c in allowed for label in counts)):
-                problems.add(f"{self._origin}: {problem}")
+            _judge(counts, classes, self._origin, problems)
         return Survey(self._origin, len(self), counts)
 
 
-def _allowed(layout: Layout) -> dict[str, list[Classes]]:
+def _judge(
+    labels: Iterable[float], allowed: Sequence[Classes], origin: str, problems: Problems
+) -> None:
+    found = (classes.problem(label) for label in labels for classes in allowed)
+    if problem := next(filter(None, found), None):
+        problems.add(f"{origin}: {problem}")
+
+
+def _not_finite(origin: str) -> FormatError:
+    return FormatError(f"{origin}: has values that are not finite. Replace them.")
+
+
+def _allowed(layout: Layout) -> Allowed:
     """By the input whose values reach a layer as labels, unchanged."""
-    origins, found = {top: top for top in layout.inputs}, dict[str, list[Classes]]()
+    origins, found = {top: top for top in layout.inputs}, dict[str | None, list[Classes]]()
     for layer in layout.layers:
         if layer.type in ("Split", "Flatten", "Reshape") and layer.bottoms[0] in origins:
             origins[layer.node] = origins[layer.bottoms[0]]

@@ -20,7 +20,16 @@ def constant(shape: Shape, value: float) -> Fill:
 
 
 def filler(settings: Block, shape: Shape) -> Fill:
-    """Checks the settings now, and allocates only when called."""
+    """Checks the settings now, and allocates only when called. It can be pickled with its net."""
+    _way_to_fill(settings, shape)
+    return partial(_filled, settings, shape)
+
+
+def _filled(settings: Block, shape: Shape) -> Tensor:
+    return _way_to_fill(settings, shape)()
+
+
+def _way_to_fill(settings: Block, shape: Shape) -> Fill:
     kind, size = settings.word("type", _TYPES), math.prod(shape)
     rows, columns = (*shape, 1, 1)[:2]
     empty = partial(torch.empty, shape, dtype=torch.float32)

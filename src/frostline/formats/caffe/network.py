@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -57,6 +57,15 @@ class Net(Graph):
     def save(self, path: PathLike) -> None:
         """Write a .caffemodel."""
         save_weights(self, Path(path))
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        """Moving a model copies each buffer on its own, which would part shared statistics."""
+        super()._apply(*args, **kwargs)
+        for stored in self.layout.stored:
+            for key in () if stored.wanted.learns else stored.keys[1:]:
+                node, _, attribute = key.partition(".")
+                setattr(self.get_submodule(node), attribute, self.get_buffer(stored.keys[0]))
+        return self
 
     def _call(self, route: Any, name: str, values: dict[str, Any]) -> Any:
         """Our own nodes never write to their inputs, so these need no protective copies."""

@@ -17,6 +17,11 @@ from frostline.formats.caffe.layout import Layout
 def net_text(train: Layout, test: Layout | None) -> str:
     layouts = {"TRAIN": train} | ({"TEST": test} if test and test.net is train.net else {})
     kept = {phase: set(kept_layers(x.net, x.state)) for phase, x in layouts.items()}
+    feeders = {
+        feeder.block: (feeder.type, layout.shapes[feeder.tops[0]])
+        for layout in reversed(layouts.values())
+        for feeder in layout.feeders
+    }
     net = train.net.without("layer", "state")
     for layer in train.net["layer"]:
         phases = [phase for phase, layers in kept.items() if layer in layers]
@@ -26,9 +31,8 @@ def net_text(train: Layout, test: Layout | None) -> str:
         if len(phases) < len(layouts):
             copy.add("include", rule := copy.inner("Rule", copy.line))
             rule.add("phase", phases[0])
-        for feeder in layouts[phases[0]].feeders:
-            if feeder.block is layer:
-                _pin_down(copy, feeder.type, layouts[phases[0]].shapes[feeder.tops[0]])
+        if layer in feeders:
+            _pin_down(copy, *feeders[layer])
         net.add("layer", copy)
     return as_text(net)
 

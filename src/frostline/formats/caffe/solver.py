@@ -12,6 +12,7 @@ from frostline.plan.optimizers import Optimizer
 from frostline.plan.schedules import Schedule
 
 _TRAIN_NETS = ("net", "net_param", "train_net", "train_net_param")
+_MOST_TESTS = 64
 _POLICIES = ("fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid")
 _METHODS = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")
 
@@ -36,8 +37,10 @@ class Solver:
         self._files: dict[Path, Block] = {}
         (net,) = self._nets(given[0])
         self.train = Stated(net, State("TRAIN").overlaid(net["state"], settings["train_state"]))
-        nets = [*self._nets("test_net_param"), *self._nets("test_net")]
         passes, states = settings["test_iter"], settings["test_state"]
+        if max(len(passes), len(settings["test_net"])) > _MOST_TESTS:
+            raise settings.error("test_iter", f"more than {_MOST_TESTS} test nets. Keep fewer.")
+        nets = [*self._nets("test_net_param"), *self._nets("test_net")]
         if given[0].startswith("net"):
             nets += [net] * (len(passes) - len(nets))
         if len(passes) != len(nets) or len(states) not in (0, len(nets)) or min([1, *passes]) < 1:

@@ -81,9 +81,12 @@ class Database(Source):
 
 
 class ImageList(Source):
-    def __init__(self, path: Path, settings: Block, channels: int, problems: Problems) -> None:
-        self.path, self._settings, self._channels = path, settings, channels
-        self._size = new_size(settings)
+    """`form` is the channels to read images with, and then any height and width to give them."""
+
+    def __init__(
+        self, path: Path, settings: Block, form: Sequence[int], problems: Problems
+    ) -> None:
+        self.path, self._settings, self._channels, self._size = path, settings, form[0], form[1:]
         self._entries = read_image_list(path, problems)
         if not self._entries:
             problems.add(f"{path}: lists no images. Write a path and a class number on each line.")
@@ -130,8 +133,11 @@ def read_bgr(path: Path, channels: int, size: Sequence[int] | None) -> Image:
     return pixels.transpose(2, 0, 1)[::-1]
 
 
-def open_source(layer: Block, kind: str, problems: Problems, other: Path | None = None) -> Source:
-    """The layer's own source, or an `other` of either kind in its place."""
+def open_source(
+    layer: Block, kind: str, problems: Problems, other: Path | None = None, size: Sequence[int] = ()
+) -> Source:
+    """The layer's own source, or an `other` of either kind in its place. A list's images are
+    brought to `size`, unless the layer gives one."""
     transform, listed = layer["transform_param"], layer["image_data_param"]
     channels = 3 if transform["force_color"] else 1 if transform["force_gray"] else None
     if kind == "ImageData":
@@ -141,7 +147,7 @@ def open_source(layer: Block, kind: str, problems: Problems, other: Path | None 
     path = other or _named_source(layer[SETTINGS[kind]], kind)
     path = path.parent if path.name == "data.mdb" else path
     if not os.path.isdir(path):  # noqa: PTH112
-        return ImageList(path, listed, channels or 3, problems)
+        return ImageList(path, listed, (channels or 3, *(new_size(listed) or size)), problems)
     if not (path / "data.mdb").is_file():
         raise FormatError(f"{path}: holds no data.mdb. Give an LMDB's folder, or a list of images.")
     return Database(path, channels)
