@@ -129,6 +129,16 @@ def test_bad_weights_are_refused(tiny, damage, message):
         fl.load(tiny.cfg, tiny.weights)
 
 
+def test_a_file_for_fewer_classes_is_refused_even_if_it_ends_between_layers(tiny):
+    head = "[conv]\nfilters=12\n[yolo]\nclasses=7\n"
+    tiny.cfg.write_text(
+        f"[net]\nwidth=4\nheight=4\nchannels=1\n[conv]\n{head}[route]\nlayers=0\n{head}"
+    )
+    tiny.weights.write_bytes(struct.pack("<3iQ", 0, 2, 5, 0) + bytes(4 * (2 + 2 * 6 * 2)))
+    with pytest.raises(fl.FrostlineError, match="for 1 classes, not 7"):
+        fl.load(tiny.cfg, tiny.weights)
+
+
 def test_dontloadscales_skips_the_norm_and_no_bytes(tiny):
     values = torch.arange(4 + 4 * 27.0)
     tiny.weights.write_bytes(struct.pack("<3iQ", 0, 2, 5, 0) + values.numpy().tobytes())

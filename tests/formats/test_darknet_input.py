@@ -85,7 +85,7 @@ def test_what_is_no_cfg_is_named(tmp_path, content, message):
 @pytest.mark.parametrize("line", ["0;0,5;0,5;0,1;0,1", "0,0,5,0,5,0,1,0,1", "0 0,5 0,5 1 1 " * 5])
 def test_decimal_commas_are_named(tmp_path, line):
     (tmp_path / "a").write_text(line)
-    with pytest.raises(fl.FrostlineError, match="a:1: decimal commas"):
+    with pytest.raises(fl.FrostlineError, match=r"a:1: .*decimal commas"):
         read_boxes(tmp_path / "a", 9)
 
 

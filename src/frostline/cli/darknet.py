@@ -38,7 +38,7 @@ Image = Annotated[
     Path | None,
     typer.Argument(metavar="IMAGE", help="Without one, paths are read from standard input."),
 ]
-Clear = Annotated[bool, typer.Option("-clear", help="Start the schedule at 0.")]
+Clear = Annotated[bool, typer.Option("-clear", "--clear", help="Start the schedule at 0.")]
 DontShow = Annotated[bool, typer.Option("-dont_show", help="No window opens in any case.")]
 Port = Annotated[int | None, typer.Option("-mjpeg_port", hidden=True)]
 Gpus = Annotated[

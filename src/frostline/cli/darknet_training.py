@@ -12,6 +12,7 @@ from pathlib import Path
 from frostline.cli import training
 from frostline.cli.output import Outcome
 from frostline.codecs.files import replacing, require_file
+from frostline.engine.devices import choose_device
 from frostline.engine.parallel.replicas import Replicas
 from frostline.errors import FormatError, some
 from frostline.formats.darknet.backups import Backups, base_name
@@ -31,6 +32,7 @@ def train(
 ) -> Outcome:
     """The run's own folder, with the ledger, lies in the backup folder too."""
     assert request.data is not None
+    choose_device(device)  # Before joining: it binds each process to its GPU.
     folder, replicas = backup_folder(request.data), Replicas.join()
     run = Path(replicas.led("starting a run", lambda: str(_run_in(folder, request.net, resume))))
     backups = Backups(folder, request.net, _best_score(run))

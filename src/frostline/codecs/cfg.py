@@ -18,6 +18,7 @@ MOST_LAYERS = 20_000
 
 _NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 _LARGEST_INTEGER = 2**31 - 1
+_KEY = re.compile(r"\w{1,100}", re.ASCII)
 _OPENING = re.compile(r"\n[^\S\n]*\[")
 _COMMENT = re.compile(r"\s(?:;|#(?!\d))")  # A path such as "set #2" keeps its number.
 
@@ -98,6 +99,8 @@ class Section:
         return float(found[0])
 
     def _whole(self, key: str, text: str) -> int:
+        if len(text) < 10 and text.isascii() and text.isdigit():
+            return int(text)
         number = self._parse(key, text)
         if re.match(r"[^eE]*\d[eE][+-]?\d", text) or abs(number) > _LARGEST_INTEGER:
             raise self.error(key, "needs a whole number below 2^31. Write it out in digits.")
@@ -114,21 +117,20 @@ class Section:
         return number
 
     def _add(self, line: int, text: str) -> None:
-        key, _, value = (part.strip() for part in text.partition("="))
-        key = "".join(key.split()).lower()
-        here = f"{self.path}:{line}:"
+        key, _, value = text.partition("=")
+        key, value = "".join(key.split()).lower(), value.strip()
         # Without "=", more than one word or a number at the end is a setting that would be lost.
         is_bare = "=" in text or (key == text.lower() and not key[-1].isdigit())
-        if not (is_bare and re.fullmatch(r"\w{1,100}", key, re.ASCII)):
+        if not (is_bare and _KEY.fullmatch(key)):
             raise FormatError(
-                f"{here} cannot read {text[:60]!r}. Write key=value, or start the line with # "
-                "to make it a comment."
+                f"{self.path}:{line}: cannot read {text[:60]!r}. Write key=value, or start the "
+                "line with # to make it a comment."
             )
         if not value:
-            warn(f"{here} {key} has no value, so the line is ignored.")
+            warn(f"{self.path}:{line}: {key} has no value, so the line is ignored.")
         elif key in self.options:
             first = self.options[key].line
-            warn(f"{here} {key} was already set on line {first}; the first one counts.")
+            warn(f"{self.path}:{line}: {key} is also set on line {first}; the first one counts.")
         else:
             self.options[key] = Option(value, line)
 

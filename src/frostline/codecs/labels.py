@@ -71,10 +71,12 @@ def read_boxes(path: Path, classes: int) -> Boxes:
     """Each kind of fault is reported once, with the lines that have it."""
     rows, empty = [], []
     faults: dict[str, list[int]] = defaultdict(list)
+    quoted: dict[str, str] = {}
     for number, line in filled_lines(read_text(path, "label file", MOST_BYTES)):
         values = _numbers(line := line.partition("#")[0].rstrip())
         if values is None:
-            faults[_unreadable(line)].append(number)
+            faults[why := _unreadable(line)].append(number)
+            quoted.setdefault(why, f"cannot read {line[:60]!r}: ")
             continue
         for start in range(0, len(values), 5):
             row = values[start : start + 5]
@@ -84,7 +86,8 @@ def read_boxes(path: Path, classes: int) -> Boxes:
                 rows.append(row)
             else:
                 empty.append(number)
-    Problems(f"{path}:{at[0]}: {fault}{_also(at)}" for fault, at in faults.items()).require_none()
+    each = (f"{path}:{at[0]}: {quoted.get(why, '')}{why}{_also(at)}" for why, at in faults.items())
+    Problems(each).require_none()
     if empty:
         warn(f"{path}:{empty[0]}: a box of zero size is skipped.{_also(empty)}")
     return np.array(rows, dtype=np.float32).reshape(-1, 5)
@@ -113,7 +116,7 @@ def _numbers(line: str) -> list[float] | None:
 def _unreadable(line: str) -> str:
     if _has_decimal_commas(line):
         return "decimal commas are ambiguous. Write 0.5, not 0,5."
-    return "cannot read this line. A label is five numbers: class x y width height."
+    return "a label is five numbers: class x y width height."
 
 
 def _fault(row: list[float], classes: int) -> str | None:

@@ -18,11 +18,8 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-# A byte that is not UTF-8 is Windows-1252, byte by byte: files get edited on several systems.
-_REPAIRS = {
-    **{0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)},
-    **dict.fromkeys(map(ord, "\ufeff\u200b\x1a")),
-}
+_NOT_UTF8 = re.compile("[\udc80-\udcff]+")
+_REPLACED = {"\ufeff": "", "\u200b": "", "\x1a": "", "\r\r\n": "\n", "\r\n": "\n", "\r": "\n"}
 _FILLED_LINE = re.compile(r"\S[^\n]*")
 
 
@@ -38,8 +35,12 @@ def read_text(path: Path, what: str, most_bytes: int | None = None) -> str:
             "Check that this is the right file."
         )
     _decode(start, path, what)  # So that a large binary file is refused without reading it.
-    text = _decode(path.read_bytes(), path, what).translate(_REPAIRS)
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = _decode(path.read_bytes(), path, what)
+    if not text.isascii():
+        text = _NOT_UTF8.sub(_as_windows_1252, text)
+    for old, new in _REPLACED.items():
+        text = text.replace(old, new)
+    return text
 
 
 def read_lines(path: Path, what: str, most_bytes: int | None = None) -> list[tuple[int, str]]:
@@ -54,6 +55,11 @@ def filled_lines(text: str) -> Iterator[tuple[int, str]]:
         number += text.count("\n", counted, line.start())
         counted = line.end()
         yield number, line[0].rstrip()
+
+
+def _as_windows_1252(run: re.Match[str]) -> str:
+    """Only the bytes that are not UTF-8: one file may have been edited on several systems."""
+    return run[0].encode("utf-8", "surrogateescape").decode("cp1252", "replace")
 
 
 def _decode(data: bytes, path: Path, what: str) -> str:

@@ -43,11 +43,16 @@ def read_tensors(
     total = sum(_count(block) for _, block in blocks)
     file = read_weights(path, total)
     values, found, start = torch.from_numpy(file.values), {}, 0
+    surplus = file.length - total
     for index, block in blocks:
         if not (left := len(values) - start):
+            # A whole file for fewer classes can end between two layers by chance.
+            if not layers and _other_classes(network, surplus) and index > network.class_layers[0]:
+                way_out = _way_out(network, path, index, surplus)
+                raise FormatError(f"{path}: ends before layer {index} of {network.path}.{way_out}")
             break
         if left < _count(block):
-            way_out = "" if layers else _way_out(network, path, file.length - total, index)
+            way_out = "" if layers else _way_out(network, path, index, surplus)
             raise FormatError(
                 f"{path}: ends inside layer {index} (line {network.sections[index].line} of "
                 f"{network.path}), with {left:,} of its {_count(block):,} values. The file is cut "
@@ -64,7 +69,7 @@ def read_tensors(
         if not (for_loading and skips):
             raise FormatError(
                 f"{problem} It belongs to another network, or another number of classes: use its "
-                f"own .cfg.{_way_out(network, path, left, len(network.sections))}"
+                f"own .cfg.{_way_out(network, path, len(network.sections), left)}"
             )
         warn(f"{problem} dontload skips no bytes, so later layers read what was not theirs.")
     return found, file.seen
@@ -74,22 +79,30 @@ def _count(block: dict[str, Tensor]) -> int:
     return sum(tensor.numel() for tensor in block.values())
 
 
-def _way_out(network: Network, path: Path, surplus: int | None, reached: int) -> str:
-    """For a file with `surplus` values more than the network, which fits up to layer `reached`."""
-    sized = network.class_layers
-    if not sized or not 0 < sized[0] <= reached:
+def _other_classes(network: Network, surplus: int) -> str:
+    """A sentence, if a file with `surplus` more values has the size for other classes."""
+    sized, heads = network.class_layers, network.heads
+    if not sized:
         return ""
-    blocks, heads = dict(_blocks(network, for_loading=False)), network.heads
+    blocks = dict(_blocks(network, for_loading=False))
     classes = heads[-1].classes if heads else network.shapes[sized[0]][0]
     each = sum(_count(blocks[layer]) for layer in sized) // (classes + 5 * bool(heads))
-    more, odd = divmod(surplus or 0, max(1, each))
+    more, odd = divmod(surplus, max(1, each))
     is_whole = more and not odd and classes + more > 0
     size = f" It has the size of this network for {classes + more} classes, not {classes}."
-    cut = f"{path.stem}.conv.{sized[0]}"
-    command = shlex.join(["frostline", "partial", str(network.path), str(path), cut, str(sized[0])])
+    return size if is_whole else ""
+
+
+def _way_out(network: Network, path: Path, reached: int, surplus: int = 0) -> str:
+    """For a file that fits the layers before `reached`."""
+    first = next(iter(network.class_layers), 0)
+    if not 0 < first <= reached:
+        return ""
+    words = network.path, path, f"{path.stem}.conv.{first}", first
     return (
-        f"{size if is_whole else ''} To load only layers 0 to {sized[0] - 1}, which do not depend "
-        f"on the classes, cut them out and give that file:\n  {command}"
+        f"{_other_classes(network, surplus)} To load only layers 0 to {first - 1}, which do not "
+        "depend on the classes, cut them out and give that file:\n  frostline partial "
+        f"{shlex.join(map(str, words))}"
     )
 
 
@@ -100,7 +113,7 @@ def load_weights(network: Network, path: Path, layers: int | None = None) -> Non
         saved, about = read_safetensors(path)
         names = [n for n in state if layers is None or int(n.partition(".")[0]) < layers]
         if odd := [n for n in names if n not in saved or saved[n].shape != state[n].shape]:
-            way_out = "" if layers else _way_out(network, path, None, int(odd[0].split(".")[0]))
+            way_out = "" if layers else _way_out(network, path, int(odd[0].split(".")[0]))
             raise FormatError(
                 f"{path}: {some(odd)} is missing, or has another shape than in {network.path}. "
                 f"Use the .cfg that it was trained with.{way_out}"
