@@ -219,3 +219,12 @@ def test_a_classifier_without_max_batches_has_no_end(cli, colours):
     assert (
         cli("train", colours.cfg, "--data", colours.data, "--steps", 3, "--json").data["steps"] == 3
     )
+
+
+def test_the_average_of_a_short_run_lies_beside_its_weights(cli, colours):
+    colours.cfg.write_text(CLASSIFIER_CFG.replace("max_crop=12", "ema_alpha=0.5"))
+    assert "never replaces" in cli("train", colours.cfg, "--data", colours.data).err
+    line, scores = ("predict", colours.cfg, "set/i/0_red.png", "--json", "--weights"), []
+    for name in ("final.weights", "average.safetensors"):
+        scores.append(cli(*line, f"run/{name}").data[0]["score"])
+    assert 0 < abs(scores[0] - scores[1]) < 0.2
