@@ -62,5 +62,6 @@ class Transform:
             )
             window = np.s_[:, top : top + crop, left : left + crop]
             image, mean = image[window], mean[window] if mean.shape == image.shape else mean
-        image = (image - mean) * self._scale
+        with np.errstate(all="ignore"):  # An overflow shows in the loss, which stops the run.
+            image = (image - mean) * self._scale
         return image[..., ::-1] if random and self._mirrors and random.integers(2) else image
