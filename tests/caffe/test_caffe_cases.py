@@ -1,6 +1,7 @@
 """Caffe's own numbers."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from frostline.codecs.problems import Problems
 from frostline.formats.caffe.feeding import Feed
 from frostline.formats.caffe.files import read_file
 from frostline.formats.caffe.solver import schedule
-from tests.caffe.support import CASES, blobs_in, blobs_of
+from tests.caffe.support import CASES, blobs_in, blobs_of, field, layer, write_lmdb, written
 from tests.support import shared
 
 NAMES = sorted(path.parent.name for path in CASES.glob("*/case.json"))
@@ -58,13 +59,15 @@ def test_no_case_is_missing():
     assert (len(NAMES), len(SOLVED)) == (10, 9)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("name", NAMES)
-def test_a_training_pass_gives_caffes_blobs_and_gradients(name):
+def test_a_training_pass_gives_caffes_blobs_and_gradients(name, layout):
     case = Case(name)
     net = fl.load(case.file, case.start, phase="TRAIN").train()
     for key, want in case.group("start").items():
         assert blobs_of(net)[key].detach().numpy().tobytes() == want.numpy().tobytes(), key
     inputs = case.group("input/0")
+    inputs |= {n: x.clone(memory_format=layout) for n, x in inputs.items() if x.ndim == 4}
     for blob in case.group("input_grad"):
         inputs[blob].requires_grad_()
     case.assert_close("blob", net.blobs(**inputs))
@@ -106,6 +109,37 @@ def test_the_command_takes_caffes_steps(name, cli, tmp_path):
         )
 
 
+@pytest.mark.parametrize("name", ["dense_losses_adadelta", "siamese_adagrad"])
+def test_the_same_steps_come_from_databases_of_floats(name, cli, tmp_path):
+    case = Case(name)
+    text = (case.folder / "net.prototxt").read_text()
+    text = re.sub(r'(?ms)^layer \{\n  name: "\w+"\n  type: "Input".*?^\}', "", text)
+    for top, batch in case.group("input/0").items():
+        passes = (case.tensors[f"input/{k}/{top}"] for k in range(5 * case.facts["iter_size"]))
+        sides = (*batch.shape[1:], 1, 1, 1)[:3]
+        shape = b"".join(field(number, side) for number, side in enumerate(sides, 1))
+        records = (shape + field(6, row.numpy().tobytes()) for one in passes for row in one)
+        write_lmdb(tmp_path / top, records)
+        source = f'data_param {{ source: "{top}" backend: LMDB batch_size: {len(batch)} }}'
+        text = layer("Data", top, "", source) + text
+    written(tmp_path / "net.prototxt", text)
+    solver = written(tmp_path / "solver.prototxt", case.file.read_text())
+    result = cli(
+        "train",
+        solver,
+        "--weights",
+        case.start,
+        "--out",
+        tmp_path / "run",
+        "--steps",
+        5,
+        "--device",
+        "cpu",
+    )
+    assert result.status == 0, result.err
+    case.assert_close("step5", blobs_in(tmp_path / "run/final.caffemodel"))
+
+
 def test_a_data_layer_gives_caffes_batches_and_wraps_round():
     case = Case("lmdb_and_images")
     net = fl.load(case.file, phase="TRAIN")
@@ -133,15 +167,12 @@ def test_published_nets_have_caffes_shapes():
     for file, phase, want in [(f, *each) for f, phases in nets.items() for each in phases.items()]:
         with torch.device("meta"):
             net = fl.load(folder / file, inputs=want["inputs"], phase=phase)
-            blobs = (
-                net.blobs(*(torch.zeros(shape) for shape in want["inputs"].values()))
-                if phase == "TRAIN" or "deploy" in file
-                else None
-            )
+            inputs = [torch.zeros(shape) for shape in want["inputs"].values()]
+            if phase == "TRAIN":  # Accuracy needs values, which the meta device does not have.
+                assert {n: list(t.shape) for n, t in net.blobs(*inputs).items()} == want["blobs"]
         layout = net.layout
         shapes = {name: list(layout.shapes[value]) for name, value in layout.blobs.items()}
         assert shapes == want["blobs"], file
-        assert blobs is None or {n: list(t.shape) for n, t in blobs.items()} == want["blobs"]
         assert list(net.input_names) == list(want["inputs"])
         assert sorted(layout.unread) == want["outputs"]
         weights = {name: layout.loss_weights.get(v) for name, v in layout.blobs.items()}

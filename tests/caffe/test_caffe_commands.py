@@ -50,6 +50,7 @@ def test_fine_tuning_reports_freezes_and_proves(small, cli):
     for line in ("Loaded (1): conv", "fillers (1): head", "weights (1): fc", "from lr_mult: 0"):
         assert line in result.err
     assert (result.data["top1"], result.data["frozen"]) == (1, 2)
+    assert json.loads(Path("run/run.json").read_text())["sources"]["left_over"] == "fc"
     before, after = blobs_in(small.weights), blobs_in(FINAL)
     assert all(
         before[k].numpy().tobytes() == after[k].numpy().tobytes() for k in ("conv/0", "conv/1")

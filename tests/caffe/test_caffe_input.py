@@ -399,6 +399,11 @@ def test_all_problems_of_the_data_come_at_once(command, small, cli, tmp_path):
         assert re.search(words, result.err), words
 
 
+def test_check_lists_every_image_of_a_folder_that_has_moved(small, cli):
+    written(Path("list.txt"), *(f"gone/{n}.png 0\n" for n in range(150)))
+    assert cli("check", small.net, "--data", "list.txt").err.count("there is no image") == 150
+
+
 def test_databases_that_cannot_be_read(small, tmp_path):
     file = tmp_path / "test_lmdb/data.mdb"
     for content, words in (
@@ -469,9 +474,9 @@ def test_ten_times_the_layers_or_images_is_ten_times_the_work(build, tmp_path):
         return calls_of(lambda: listed(tmp_path, ""))
 
     cv2.imwrite(str(tmp_path / "a.png"), np.zeros((2, 2), np.uint8))
-    for work in (deep, long):
+    for work, count in ((deep, 110), (long, 20)):  # Deeper than Python may recurse.
         work(1)
-        assert work(1100) < 11 * work(110)
+        assert work(10 * count) < 11 * work(count)
 
 
 @pytest.mark.parametrize("kind", fuzzing.KINDS)

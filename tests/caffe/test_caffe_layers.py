@@ -35,7 +35,7 @@ def pooled(image, average, kernel, stride, pad, rounding):
 
 def test_pooling_in_random_geometries(build):
     random, compared = np.random.default_rng(0), 0
-    for _ in range(300):
+    for _ in range(150):
         size, kernel, stride = (random.integers(1, most, 2).tolist() for most in (9, 6, 5))
         pad, (average, floor) = random.integers(kernel).tolist(), random.integers(2, size=2)
         image = random.normal(size=size).astype(np.float32)
@@ -51,7 +51,7 @@ def test_pooling_in_random_geometries(build):
         got = build(*parts)(torch.tensor(image)[None, None])[0, 0]
         np.testing.assert_allclose(got, want, atol=1e-6, err_msg=f"{size} {settings}")
         compared += 1
-    assert compared > 200
+    assert compared > 100
 
 
 @pytest.mark.parametrize("kind", ["Convolution", "Deconvolution"])

@@ -103,7 +103,10 @@ def explain(net: Path, freeze: Sequence[str]) -> Outcome:
 def check(net: Path, data: Path | None, weights: Path | None) -> Outcome:
     """A solver's training and test nets, or both phases of a net, with all of their data."""
     (train, solver), problems = stated(net, "TRAIN"), Problems()
-    layout, surveys = lay_out(train, data), list[Survey]()
+    surveys: list[Survey] = []
+    with problems.noting():
+        layout = lay_out(train, data)
+    problems.require_none(most=None)
     with seeded(0):
         model, files, loaded = Net(layout), list[Path](), None
     with problems.noting():

@@ -65,7 +65,7 @@ class Reader(Protocol):
     def __len__(self) -> int: ...
 
     def take(self, positions: Sequence[int]) -> list[Tensor]:
-        """One for each top. A source has labels even for a layer that has no top for them."""
+        """One for each top, and then any labels that an Input layer has no top for."""
 
     def survey(self, count: int, allowed: Allowed, problems: Problems) -> Survey:
         """Read what the first `count` positions need, and note what is wrong."""
@@ -153,8 +153,11 @@ class _Images:
         # Read here, so that a bad mean is one problem and not each image's.
         mean_size = self._transform.mean.shape[1:]
         size = mean_size if self._transform.settings["mean_file"] else images[2:]
-        is_bare = feeder.type == "Input"
-        self._source = open_source(feeder.block, feeder.type, problems, source, size * is_bare)
+        is_input = feeder.type == "Input"
+        self._has_labels = is_input or bool(labels)
+        self._source = open_source(
+            feeder.block, feeder.type, problems, source, size if is_input else ()
+        )
         listed = feeder.block["image_data_param"]
         self._order = lru_cache(4)(self._permutation) if listed["shuffle"] else None
         self._start = int(
@@ -175,14 +178,14 @@ class _Images:
             images[slot] = transform(sample.image, random)
         labels = torch.tensor([sample.label for sample in samples], dtype=torch.float32)
         trailing = self._shapes[1][1:] if len(self._shapes) > 1 else ()
-        return [torch.from_numpy(images), labels.view(-1, *trailing)]
+        return [torch.from_numpy(images), labels.view(-1, *trailing)][: 1 + self._has_labels]
 
     def survey(self, count: int, allowed: Allowed, problems: Problems) -> Survey:
         indices = range(len(self)) if count >= len(self) else self._indices(range(count))
         counts, label_top = Counter[int](), self.tops[1] if len(self.tops) > 1 else None
         for start in range(0, len(indices), _CHUNK):
             for sample in self._readable(indices[start : start + _CHUNK], problems):
-                if label_top or allowed[None]:
+                if self._has_labels:
                     counts[sample.label] += 1
                     _judge([sample.label], allowed.get(label_top, ()), sample.origin, problems)
                 with problems.noting():

@@ -59,7 +59,7 @@ def _replaced(layer: Block, top: str, shape: Shape, given: Given) -> Shape:
 
 
 def _image_shape(layer: Block, kind: str, data: Path | None) -> Shape:
-    """From the first sample. Without a source, from what the settings leave no doubt about."""
+    """From the first sound sample. Without a source, from settings that leave no doubt."""
     transform, problems = Transform(layer, in_training=False), Problems()
     size = (transform.crop,) * 2 if transform.crop else None
     if kind == "ImageData":
@@ -81,9 +81,9 @@ def _image_shape(layer: Block, kind: str, data: Path | None) -> Shape:
             f"{missing} To do without the data, give the shape of {shown(layer['top'][0])}: as "
             "inputs= in Python, or in this layer as input_param { shape { dim: [N, C, H, W] } }."
         ) from None
-    for index in range(min(len(source), 100)):
+    for index in range(len(source)):
         with problems.noting():
             (sample,) = source.read([index])
             return transform.shape_of(sample.image.shape, sample.origin)
-    problems.require_none(most=5)
+    problems.require_none()
     raise AssertionError("A source has samples.")

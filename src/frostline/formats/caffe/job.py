@@ -64,5 +64,5 @@ def job(request: Request) -> Job:
         after_update=partial(write_if_due, settings, net),
         network=(NET, net_text(layout, tests.nets[0][0].layout if tests.nets else None).encode()),
         may_change=("mean_file", "source", "root_folder"),
-        sources=request.sources(),
+        sources=request.sources() | {k: ", ".join(v) for k, v in loaded._asdict().items() if files},
     )
