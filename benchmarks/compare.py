@@ -1,65 +1,77 @@
-"""Run the contenders in alternating rounds, and print a Markdown table of medians."""
+"""Race frostline against plain and tuned PyTorch, and print a Markdown table of medians."""
 
 import argparse
-import json
-import math
-import subprocess
 import sys
-from statistics import median
-from typing import Any
+import tempfile
+from pathlib import Path
 
-import torch
+from benchmarks import page
+from benchmarks.racing import SAME_UPDATE, Runner, race
 
-from benchmarks.contender import CONTENDERS
-from benchmarks.workloads import WORKLOADS
+_BASELINES = "plain", "tuned"
+RACES = {  # The contenders, and the timed rounds.
+    "yolov2": ((*_BASELINES, "frostline", "cached"), 5),
+    "resnet50": ((*_BASELINES, "frostline", "cached"), 7),
+    "probe": ((*_BASELINES, "frostline", "cached"), 5),
+    "depth": ((*_BASELINES, "frostline"), 20),
+    "depth-by-sample": (("plain", "frostline"), 12),
+    "full": ((*_BASELINES, "frostline"), 20),
+}
 
 
-def measure(workload: str, contender: str, updates: int) -> dict[str, Any]:
-    print(f"{workload}: {contender}", file=sys.stderr)
-    command = [sys.executable, "-m", "benchmarks.contender", workload, contender, str(updates)]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+def measure(workload: str, names: list[str], rounds: int, folder: Path) -> dict[str, Runner]:
+    runners = {name: Runner(workload, name, folder) for name in names}
+    # Skipping samples changes what batch norm sees, so there masking is another computation.
+    for runner in runners.values() if workload != "depth-by-sample" else ():
+        distance = runner.distance_from(runners["plain"])
+        print(f"{workload}: {runner.name} is {distance:.1e} from plain", file=sys.stderr)
+        if not distance <= SAME_UPDATE:
+            sys.exit(f"{workload}: {runner.name} does not make the update that plain makes.")
+    race(runners.values(), rounds)
+    return runners
 
 
-def rows(workload: str, rounds: int, updates: int) -> list[str]:
-    runs: dict[str, list[dict[str, Any]]] = {
-        name: [] for name in CONTENDERS if name != "channels-last" or workload == "full"
-    }
-    for _ in range(rounds):
-        for name in runs:
-            runs[name].append(measure(workload, name, updates))
-    seconds = {name: [s for run in runs[name] for s in run["seconds"]] for name in runs}
+def rows(workload: str, runners: dict[str, Runner]) -> list[str]:
     lines = []
-    for name, done in runs.items():
-        # The second loss comes after an update, so it vouches for the gradients too.
-        for ours, theirs in zip(done[0]["losses"][:2], runs["plain"][0]["losses"], strict=False):
-            if not math.isclose(ours, theirs, rel_tol=1e-3):
-                sys.exit(f"{workload}: {name} has loss {ours}, where plain has {theirs}.")
-        middle = median(seconds[name])
+    for name, runner in runners.items():
+        ratios = (
+            f"{runners[base].median / runner.median:.2f}" if base in runners else ""
+            for base in _BASELINES
+        )
+        # A cached run's first update also fills the cache, which is work and not set-up.
+        usual = runners.get("frostline", runner) if name == "cached" else runner
         lines.append(
-            f"| `{workload}` | {name} | {middle:.2f} "
-            f"| {min(seconds[name]):.2f} to {max(seconds[name]):.2f} "
-            f"| {median(seconds['plain']) / middle:.2f} "
-            f"| {max(0, median(run['first'] for run in done) - middle):.1f} "
-            f"| {max(run['megabytes'] for run in done):.0f} |"
+            f"| `{workload}` | {name} | {runner.median:.3g} "
+            f"| {min(runner.seconds):.3g} to {max(runner.seconds):.3g} | {' | '.join(ratios)} "
+            f"| {max(0, runner.first - usual.median):.1f} | {runner.megabytes:.0f} |"
         )
     return lines
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", action="append", choices=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--updates", type=int, help="timed in each round: 4 long ones, or 16 short")
+    parser.add_argument("--workload", action="append", choices=list(RACES))
+    parser.add_argument("--contender", action="append", help="beside plain, in place of the usual")
+    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--write", action="store_true", help=f"put table and chart in {page.PATH}")
     options = parser.parse_args()
     table = [
-        "| Workload | Contender | Update, s | Range, s | Times plain | Set-up, s | Peak MB |",
-        "|---|---|---|---|---|---|---|",
+        "| Workload | Contender | Update, s | Range, s | x plain | x tuned | Set-up, s | Peak MB |",
+        "|---|---|---|---|---|---|---|---|",
     ]
-    for workload in options.workload or WORKLOADS:
-        usual = 4 if workload in ("yolov2", "resnet50") else 16
-        table += rows(workload, options.rounds, options.updates or usual)
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
-    print("\n".join(table))
+    speeds = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for workload in options.workload or RACES:
+            usual, rounds = RACES[workload]
+            names = ["plain", *options.contender] if options.contender else list(usual)
+            runners = measure(workload, names, options.rounds or rounds, Path(folder))
+            table += rows(workload, runners)
+            print(*rows(workload, runners), sep="\n", file=sys.stderr)
+            plain = runners["plain"].median
+            speeds[workload] = {name: plain / runner.median for name, runner in runners.items()}
+    page.show("compare", [page.hardware(), "", *table], options.write)
+    if options.write:
+        page.draw(speeds)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""Time one contender on one workload, in a process of its own, and print the figures as JSON."""
+"""One contender on one workload, in a process of its own.
+
+It makes a first update and saves what that changed. Then it makes one more for each line that it
+reads, and answers each with a line of JSON.
+"""
 
 import json
 import resource
@@ -9,95 +13,125 @@ from functools import partial
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 import frostline as fl
 from benchmarks.workloads import WORKLOADS, Workload
+from frostline.fast.memory import keep_freed_memory
+from frostline.nn.clock import Moment
 
-RATE, MOMENTUM, DECAY = 1e-4, 0.9, 5e-4
-
-
-def _mask(survival: float, per_sample: bool, module: nn.Module, args: Any, y: Tensor) -> Tensor:
-    """As torchvision's `stochastic_depth` does it."""
-    kept = y.new_empty(len(y) if per_sample else 1, 1, 1, 1).bernoulli_(survival)
-    return y * kept.div_(survival)
+RATE, MOMENTUM, DECAY = 1e-3, 0.9, 5e-4
+Update = Callable[[], None]
 
 
-def plain(work: Workload, fused: bool | None = None) -> Callable[[], float]:
+def _mask(kept: Tensor, module: nn.Module, args: Any, y: Tensor) -> Tensor:
+    return y * kept
+
+
+def _masking(work: Workload) -> Callable[[int], None]:
+    """Stochastic depth as torchvision does it, but with the draws that frostline makes."""
+    rule, count = work.depth, len(work.batches[0][0])
+    blocks = list(work.model.get_submodule("blocks")) if rule else []
+    masks = [torch.ones(count if rule.per_sample else 1, 1, 1, 1) for _ in blocks]
+    for block, mask in zip(blocks, masks, strict=True):
+        block.bn2.register_forward_hook(partial(_mask, mask))
+
+    def draw(step: int) -> None:
+        for k, mask in enumerate(masks):
+            survival = 1 - (k + 1) / len(masks) * (1 - rule.survival)
+            moment = Moment(0, step, f"blocks.{k}", 0, ())
+            places = range(count) if rule.per_sample else [None]
+            kept = [moment.uniform(place) < survival for place in places]
+            mask.copy_(torch.tensor(kept).view(mask.shape) / survival)
+
+    return draw
+
+
+def plain(work: Workload, wrap: Callable[[nn.Module], Any] | None = None, **options: Any) -> Update:
     """Eager PyTorch, with `requires_grad_(False)` and `eval()` on the frozen part."""
     work.model.train()
     for name in work.frozen:
         work.model.get_submodule(name).requires_grad_(False).eval()
-    if rule := work.depth:
-        blocks = work.model.get_submodule("blocks")
-        for k, block in enumerate(blocks, 1):
-            survival = 1 - k / len(blocks) * (1 - rule.survival)
-            block.bn2.register_forward_hook(partial(_mask, survival, rule.per_sample))
+    draw, steps = _masking(work), iter(range(sys.maxsize))
     live = [p for p in work.model.parameters() if p.requires_grad]
     groups = [
         {"params": [p for p in live if p.ndim > 1], "weight_decay": DECAY},
         {"params": [p for p in live if p.ndim == 1]},
     ]
-    optimizer = torch.optim.SGD(groups, lr=RATE, momentum=MOMENTUM, fused=fused)
+    optimizer = torch.optim.SGD(groups, lr=RATE, momentum=MOMENTUM, **options)
+    forward = wrap(work.model) if wrap else work.model
 
-    def update() -> float:
-        total = 0.0
+    def update() -> None:
+        draw(next(steps))
         for images, targets in work.batches:
-            loss = work.loss(work.model, images, targets) / len(work.batches)
-            loss.backward()
-            total += loss.item()
+            (work.loss(forward, images, targets) / len(work.batches)).backward()
         optimizer.step()
         optimizer.zero_grad()
-        return total
 
     return update
 
 
-def by_hand(work: Workload) -> Callable[[], float]:
-    """Plain, with channels-last weights and images, and a fused optimizer."""
+def tuned(work: Workload) -> Update:
+    """Plain, with channels-last weights and images, a fused optimizer and `torch.compile`."""
     layout = torch.channels_last
     work.model.to(memory_format=layout)
     work.batches = [(x.contiguous(memory_format=layout), y) for x, y in work.batches]
-    return plain(work, fused=True)
+    return plain(work, torch.compile, fused=True)
 
 
-def frostline(work: Workload) -> Callable[[], float]:
+def frostline(work: Workload, **options: Any) -> Update:
     optimizer = fl.SGD(lr=RATE, momentum=MOMENTUM, weight_decay=DECAY)
     rules = [fl.Freeze(*work.frozen) if work.frozen else [], work.depth or []]
-    engine = fl.Engine(work.model, [rules, fl.Optimize("*", optimizer)])
+    engine = fl.Engine(work.model, [rules, fl.Optimize("*", optimizer)], **options)
 
-    def update() -> float:
-        total = 0.0
-        for images, targets in work.batches:
-            loss = work.loss(engine, images, targets)
-            engine.backward(loss)
-            total += loss.item() / len(work.batches)
+    def update() -> None:
+        for number, (images, targets) in enumerate(work.batches, 1):
+            engine.backward(work.loss(engine, images, targets), last=number == len(work.batches))
         engine.step()
-        return total
 
     return update
 
 
-CONTENDERS = {"plain": plain, "channels-last": by_hand, "frostline": frostline}
+def distributed(work: Workload) -> Update:
+    torch.distributed.init_process_group("gloo")
+    return plain(work, nn.parallel.DistributedDataParallel)
 
 
-def main(workload: str, contender: str, updates: int) -> None:
+CONTENDERS: dict[str, Callable[[Workload], Update]] = {
+    "plain": plain,
+    "tuned": tuned,
+    "frostline": frostline,
+    "cached": partial(frostline, cache="memory"),
+    "compiled": partial(frostline, compile=True),
+    "unhurried": partial(frostline, fast=False),
+    "ddp": distributed,
+}
+
+
+def _timed(update: Update) -> float:
+    started = time.perf_counter()
+    update()
+    return time.perf_counter() - started
+
+
+def main(workload: str, contender: str, changes: str) -> None:
+    if contender != "unhurried" and contender != "ddp":
+        keep_freed_memory()  # The fast path does this for its whole process.
     torch.manual_seed(0)
     work = WORKLOADS[workload]()
+    save_file({n: p.detach().contiguous() for n, p in work.model.named_parameters()}, f"{changes}.0")
     started = time.perf_counter()
     update = CONTENDERS[contender](work)
-    losses, marks = [update()], [time.perf_counter()]
-    for _ in range(updates):
-        losses.append(update())
-        marks.append(time.perf_counter())
-    figures = {
-        "first": marks[0] - started,
-        "seconds": [marks[n + 1] - marks[n] for n in range(updates)],
-        "losses": [] if work.depth else losses,  # The contenders draw differently.
-        "megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-    }
-    print(json.dumps(figures))
+    seconds = time.perf_counter() - started + _timed(update)
+    save_file({n: p.detach().contiguous() for n, p in work.model.named_parameters()}, f"{changes}.1")
+    while True:
+        megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        print(json.dumps({"seconds": seconds, "megabytes": megabytes}), flush=True)
+        if not sys.stdin.readline():
+            return
+        seconds = _timed(update)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+    main(*sys.argv[1:])

@@ -33,12 +33,12 @@ def _settle(model: nn.Module, images: Tensor) -> nn.Module:
     return model
 
 
-def resnet50() -> Workload:
-    """224 x 224, batch 32; `layer4` and the head train."""
+def resnet50(*more: str) -> Workload:
+    """224 x 224, batch 32; `layer4` and the head train, unless `more` is frozen."""
     images, classes = torch.randn(32, 3, 224, 224), torch.randint(10, (32,))
     return Workload(
         _settle(ResNet50(), images[:2]),
-        ["conv1", "bn1", "layer1", "layer2", "layer3"],
+        ["conv1", "bn1", "layer1", "layer2", "layer3", *more],
         [(images, classes)],
         lambda forward, x, y: F.cross_entropy(forward(x), y),
     )
@@ -98,6 +98,7 @@ def full() -> Workload:
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "yolov2": yolov2,
     "resnet50": resnet50,
+    "probe": partial(resnet50, "layer4"),
     "depth": partial(depth, per_sample=False),
     "depth-by-sample": partial(depth, per_sample=True),
     "full": full,

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from frostline import schedules
     from frostline.engine.engine import Engine
     from frostline.errors import FrostlineError, FrostlineWarning, FrozenChangedError
+    from frostline.fast.caching.settings import Cache
     from frostline.formats.loading import load
     from frostline.nn.clock import Clock
     from frostline.nn.dropblock import DropBlock
@@ -51,6 +52,7 @@ __all__ = [
     "AdamW",
     "AddDropBlock",
     "Autocast",
+    "Cache",
     "Clip",
     "Clock",
     "DropBlock",
@@ -88,6 +90,7 @@ _HOMES = {
     "engine.engine": ("Engine",),
     "errors": ("FrostlineError", "FrostlineWarning", "FrozenChangedError"),
     "formats.loading": ("load",),
+    "fast.caching.settings": ("Cache",),
     "nn.clock": ("Clock",),
     "nn.dropblock": ("DropBlock",),
     "nn.graph": ("Graph",),

@@ -103,6 +103,25 @@ def train(
     processes: Annotated[
         int, typer.Option(min=1, metavar="N", help="Share each update among N processes.")
     ] = 1,
+    cache: Annotated[
+        str,
+        typer.Option(metavar="WHERE", help="For frozen features: auto, off, memory or a folder."),
+    ] = "auto",
+    cache_gb: Annotated[
+        float | None, typer.Option(metavar="GB", help="The most that the cache may hold.")
+    ] = None,
+    cache_half: Annotated[
+        bool, typer.Option("--cache-half", help="Cache in half precision, which is lossy.")
+    ] = False,
+    views: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Fix N augmentations an image, so the cache can hit."
+        ),
+    ] = None,
+    compile: Annotated[
+        bool, typer.Option("--compile", help="Put what trains through torch.compile.")
+    ] = False,
     seed: Seed = 0,
     device: Device = "auto",
     fast: Fast = True,
@@ -118,12 +137,23 @@ def train(
     chosen = selectors(freeze or [])
     train(
         Request(
-            net=net, data=data, weights=weights, freeze=chosen, steps=steps, clear=clear, seed=seed
+            net=net,
+            data=data,
+            weights=weights,
+            freeze=chosen,
+            steps=steps,
+            clear=clear,
+            seed=seed,
+            views=views,
         ),
         out,
         device=device,
         fast=fast,
         resume=resume,
+        cache=cache,
+        cache_gb=cache_gb,
+        cache_half=cache_half,
+        compile=compile,
         checkpoint_every=checkpoint_every,
         validate_every=validate_every,
     ).show(as_json)

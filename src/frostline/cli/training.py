@@ -12,6 +12,7 @@ from frostline.data.prefetch import spare_cores
 from frostline.engine.devices import choose_device
 from frostline.engine.engine import Engine
 from frostline.engine.parallel.replicas import Replicas
+from frostline.fast.caching.settings import Cache
 from frostline.formats.darknet.rules import rules
 from frostline.formats.loading import load, training_job
 from frostline.formats.request import Request
@@ -39,10 +40,16 @@ def train(
     device: str = "auto",
     fast: bool = True,
     resume: bool = False,
+    cache: str = "auto",
+    cache_gb: float | None = None,
+    cache_half: bool = False,
+    compile: bool = False,
     make_job: Callable[[Request], Job] = training_job,
     **changes: Any,
 ) -> Outcome:
     """`changes` replace fields of the job, unless they are None."""
+    place = "memory" if cache == "auto" else cache
+    kept = None if cache == "off" else Cache(place, gigabytes=cache_gb, half=cache_half)
     where, replicas = choose_device(device), Replicas.join()
     with replicas.together():
         first_step = replicas.led("starting a run", lambda: _first_step(out, resume))
@@ -60,13 +67,12 @@ def train(
         if isinstance(rule, Freeze):
             say(f"  {rule!r}")
     try:
-        result = run(
-            job, Setting(out=out, seed=request.seed, device=where, fast=fast, resume=resume)
-        )
+        setting = Setting(out=out, seed=request.seed, device=where, fast=fast, resume=resume)
+        result = run(job, replace(setting, cache=kept, if_it_pays=cache == "auto", compile=compile))
     except (KeyboardInterrupt, Terminated) as stop:
         final = out / job.final_name
-        kept = f" The weights so far are in {final}." if final.exists() else ""
-        say(f"Interrupted.{kept} The same command with --resume goes on.")
+        so_far = f" The weights so far are in {final}." if final.exists() else ""
+        say(f"Interrupted.{so_far} The same command with --resume goes on.")
         sys.exit(stop.code if isinstance(stop, Terminated) else INTERRUPTED)
     return _outcome(result, out)
 

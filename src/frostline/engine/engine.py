@@ -15,6 +15,7 @@ from frostline.codecs.files import PathLike
 from frostline.engine.additions import Additions
 from frostline.engine.cautions import warn_of_leftover_freezes, warn_of_unstored_statistics
 from frostline.engine.checkpoint import Checkpoint
+from frostline.engine.compiling import Compiler
 from frostline.engine.cost import outline, zeros_for
 from frostline.engine.devices import choose_device
 from frostline.engine.executor import Executor, Inputs
@@ -28,6 +29,8 @@ from frostline.engine.saving import Saver
 from frostline.engine.update import Update
 from frostline.engine.witness import Witness
 from frostline.errors import PlanError, TrainingError, warn
+from frostline.fast.caching.features import Features
+from frostline.fast.caching.settings import Cache, as_cache
 from frostline.nn.clock import Clock
 from frostline.optim.updater import Updater
 from frostline.plan import arguments
@@ -58,7 +61,10 @@ class Engine:
             engine.step()
 
     `seed` keys the draws of stochastic depth and DropBlock. `fast=False` runs every layer as it is
-    written. `device` moves the model, and then each call's tensors, there. `probe` is an input (a
+    written. `cache` keeps the frozen part's outputs, in `"memory"` or a folder. `compile` puts what
+    trains through `torch.compile`.
+
+    `device` moves the model, and then each call's tensors, there. `probe` is an input (a
     tensor, a tuple or a dict of keywords) on which the ledger checks that frozen modules keep their
     function. `steps` starts the count of updates somewhere other than 0.
 
@@ -73,6 +79,8 @@ class Engine:
         *,
         seed: int = 0,
         fast: bool = True,
+        cache: Cache | PathLike | None = None,
+        compile: bool | str = False,
         device: str | torch.device | None = None,
         probe: Any = None,
         steps: int = 0,
@@ -81,6 +89,8 @@ class Engine:
         model = as_module(model)
         seed = arguments.count("Engine", "seed", seed)
         steps = arguments.count("Engine", "steps", steps)
+        if (cache := as_cache(cache)) and not fast:
+            raise PlanError("The cache is part of the fast path. Leave out cache= or fast=False.")
         self._device = None if device is None else choose_device(device)
         if self._device is not None:
             model.to(self._device)
@@ -95,6 +105,8 @@ class Engine:
         self._updater = Updater(planner, fast)
         self._updater.forget_gradients()
         self._executor = Executor(inventory, planner.decide(steps), additions, fast)
+        self._executor.features = Features(cache) if cache else None
+        self._executor.compiler = Compiler(inventory, compile) if compile else None
         probe = None if probe is None else self._placed(Inputs.of(probe)).map(_kept)
         self._witness = Witness(self._executor, planner.certain(steps), probe, steps)
         self._last_inputs = None if probe is None else outline(probe)

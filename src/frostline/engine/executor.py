@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +12,16 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_map_only
 
 from frostline.engine.additions import Additions
+from frostline.engine.compiling import Compiler
 from frostline.engine.guard import Copy, Guard
 from frostline.engine.interceptor import Interceptor
 from frostline.engine.modes import Modes
+from frostline.fast.caching.features import Crossing, Features, Survey
+from frostline.fast.caching.tape import CachingTape
+from frostline.fast.caching.unloaded import Unloaded
 from frostline.fast.layout import Layouts, is_large_batch
 from frostline.fast.path import FastPath
-from frostline.fast.tape import tensors_in
+from frostline.fast.tape import Tape, tensors_in
 from frostline.plan.decision import Plan
 from frostline.plan.inventory import Inventory
 from frostline.plan.seeding import seeded
@@ -55,10 +59,15 @@ class Executor:
         self._has_scripts = any(isinstance(m, ScriptModule) for m in inventory.modules.values())
         self.fast = FastPath() if fast and not self.is_compiled else None
         additions.bind_clock()
+        self.features: Features | None = None
+        self.compiler: Compiler | None = None
+        self.plan = plan
         inventory.model.train()
         self.apply(plan)
 
     def apply(self, plan: Plan) -> None:
+        if self.features and self.plan.lasting != plan.lasting:
+            self.features.store.turn_over()
         self.plan = plan
         self.modes.apply(plan)
         self.additions.apply(plan.additions)
@@ -76,6 +85,8 @@ class Executor:
         self.guard = Guard(self.inventory, dict.fromkeys(self.plan.frozen) | rows, resting)
         if self.fast:
             self.fast.follow(slots[name].tensor for name in self.plan.frozen)
+        if (rewritten := list(rewritten)) and self.features:
+            self.features.store.turn_over()
         self.forget(rewritten)
 
     def forget(self, changed: Iterable[str]) -> None:
@@ -84,9 +95,11 @@ class Executor:
 
     def forward(self, inputs: Inputs) -> Any:
         plan = self.plan
-        if not (plan.frozen or plan.evaluating or plan.parts or self._may_gain(inputs)):
+        with self.compiler.serving(plan) if self.compiler else nullcontext():
+            if plan.frozen or plan.evaluating or plan.parts or self._may_gain(inputs):
+                return self._intercepted(inputs, self.guard, fast=True, features=self.features)
+            inputs = self._loaded(inputs, None)
             return self.inventory.model(*inputs.args, **inputs.kwargs)
-        return self._intercepted(inputs, self.guard, fast=True)
 
     def backward(self, loss: Tensor, made_under: Plan) -> None:
         """Activation checkpointing calls modules again. They must be in the modes of the forward
@@ -112,25 +125,55 @@ class Executor:
 
     def inspect(self, inputs: Inputs, fast: bool) -> None:
         """A pass of our own, which leaves no trace in the model or the random generators."""
+        with self.modes.evaluating():
+            self._traceless(inputs, fast, 0, None)
+
+    def survey(self, inputs: Inputs, seed: int) -> list[Crossing]:
+        """What a cache would hold after this training pass. It moves the clock."""
+        self._traceless(inputs.map(Tensor.clone), True, seed, found := Survey())
+        return found.crossings
+
+    def _traceless(self, inputs: Inputs, fast: bool, seed: int, survey: Survey | None) -> None:
         slots = self.inventory.slots
         guard = Guard(self.inventory, dict.fromkeys(slots), set())
         devices = {slot.tensor.device for slot in slots.values()}
         eager = torch.compiler.set_stance("force_eager") if self.is_compiled else nullcontext()
-        with self.modes.evaluating(), seeded(0, devices), eager:
-            self._intercepted(inputs, guard, fast)
+        with seeded(seed, devices), eager:
+            self._intercepted(inputs, guard, fast, survey)
+
+    def _loaded(self, inputs: Inputs, tape: Tape | None) -> Inputs:
+        if not any(isinstance(value, Unloaded) for value in inputs.args):
+            return inputs
+        device = next(iter(self.inventory.parameters.values())).device
+
+        def load(batch: Unloaded) -> Tensor:
+            is_lazy = isinstance(tape, CachingTape) and not self.guard.is_idle
+            return (
+                cast(CachingTape, tape).stand_in(batch, device)
+                if is_lazy
+                else batch.whole().to(device)
+            )
+
+        return Inputs(tree_map_only(Unloaded, load, inputs.args), inputs.kwargs)
 
     def _may_gain(self, inputs: Inputs) -> bool:
         """With nothing frozen, only convolutions on large batches of images have a faster way."""
         if self.fast is None or not self._has_convolutions or not torch.is_grad_enabled():
             return False
+        if self.compiler:
+            return False
         return any(map(is_large_batch, tensors_in((*inputs.args, *inputs.kwargs.values()))))
 
-    def _intercepted(self, inputs: Inputs, guard: Guard, fast: bool) -> Any:
-        tape = self.fast.tape() if fast and self.fast else None
+    def _intercepted(
+        self, inputs: Inputs, guard: Guard, fast: bool, features: Features | Survey | None
+    ) -> Any:
+        tape = self.fast.tape(features) if fast and self.fast else None
         layouts = Layouts(may_turn=not self._has_scripts) if tape else None
         with self.modes.during_pass(), guard.protecting():
+            inputs = self._loaded(inputs, tape)
             with Interceptor(guard, tape, layouts):
                 output = self.inventory.model(*inputs.args, **inputs.kwargs)
+            del inputs  # Or a batch that was never needed would now be loaded.
             if tape and layouts:
                 tape.finish()
                 layouts.finish()

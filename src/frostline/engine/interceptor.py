@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from frostline.engine.guard import Guard
 from frostline.engine.writes import QUERIES, written_by
 from frostline.fast.layout import Layouts
-from frostline.fast.tape import Deferred, Tape
+from frostline.fast.tape import Deferred, Tape, tensors_in
 from frostline.plan.inventory import address
 
 
@@ -16,6 +16,17 @@ class Interceptor(TorchFunctionMode):
     def __init__(self, guard: Guard, tape: Tape | None, layouts: Layouts | None) -> None:
         super().__init__()
         self._guard, self._tape, self._layouts = guard, tape, layouts
+
+    def hand_over(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Make these ordinary tensors, for code that will run out of our sight."""
+        with torch._C.DisableTorchFunction():
+            if self._tape:
+                args, kwargs = self._tape.supply(args, kwargs)
+                for tensor in tensors_in((*args, *kwargs.values())):
+                    self._tape.before_write(address(tensor), is_frozen=False)
+            if self._layouts:
+                self._layouts.hand_over(args, kwargs)
+        return args, kwargs
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -35,5 +46,7 @@ class Interceptor(TorchFunctionMode):
                 tape.before_write(memory, is_frozen)
         args, kwargs = self._guard.for_autograd(args, kwargs)
         result = self._layouts.call(func, args, kwargs) if self._layouts else func(*args, **kwargs)
+        if tape:
+            tape.note_result((*args, *kwargs.values()), result)
         # An in-place call returns its own argument, also where that is a stand-in for the value.
         return given[0] if args and result is args[0] and isinstance(given[0], Deferred) else result

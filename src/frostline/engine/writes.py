@@ -16,8 +16,9 @@ QUERIES = frozenset(
         torch.is_floating_point,
         *(
             getattr(Tensor, name).__get__
-            for name in ("shape", "ndim", "dtype", "device", "is_cuda", "requires_grad", "grad_fn")
+            for name in ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn")
         ),
+        *(Tensor.is_cuda.__get__, Tensor.is_cpu.__get__, Tensor.is_nested.__get__),  # type: ignore[attr-defined]
     )
 )
 

@@ -71,6 +71,11 @@ class Layouts:
             self._turned[id(result)] = weakref.ref(result)
         return result
 
+    def hand_over(self, args: Any, kwargs: dict[str, Any]) -> None:
+        for tensor in tensors_in((*args, *kwargs.values())):
+            if (known := self._turned.get(id(tensor))) and known() is tensor:
+                self._turn_back(tensor)
+
     def finish(self) -> None:
         """Turn back all that Python code still holds. What autograd alone holds may stay."""
         for reference in list(self._turned.values()):

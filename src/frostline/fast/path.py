@@ -5,6 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from frostline.fast.caching.features import Features, Survey
+from frostline.fast.caching.recipes import bytes_digest, digest_of
+from frostline.fast.caching.tape import CachingTape
 from frostline.fast.folds import Folds
 from frostline.fast.tape import Tape
 
@@ -14,16 +17,29 @@ class FastPath:
         self._frozen: dict[int, Tensor] = {}
         self._folds = Folds()
         self._shapes: dict[Any, Any] = {}
+        self._digests: dict[int, str] = {}
 
     def follow(self, frozen: Iterable[Tensor]) -> None:
         """Take note of what is frozen now."""
         # A subclass, such as a quantised weight, may mean anything.
         self._frozen = {id(t): t for t in frozen if type(t.data) is Tensor}
         self._folds.doubt_all_but(self._frozen)
+        self._digests = {key: known for key, known in self._digests.items() if key in self._frozen}
 
     def forget(self, changed: Iterable[Tensor]) -> None:
         """These have new values."""
-        self._folds.forget({id(tensor) for tensor in changed})
+        keys = {id(tensor) for tensor in changed}
+        self._folds.forget(keys)
+        for key in keys & self._digests.keys():
+            del self._digests[key]
 
-    def tape(self) -> Tape:
-        return Tape(self._frozen, self._folds, self._shapes)
+    def tape(self, features: Features | Survey | None = None) -> Tape:
+        parts = self._frozen, self._folds, self._shapes
+        return CachingTape(*parts, features, self._describe) if features else Tape(*parts)
+
+    def _describe(self, tensor: Tensor) -> str:
+        if (known := self._digests.get(id(tensor))) is None:
+            known = digest_of(tensor.shape, tensor.stride(), tensor.dtype, bytes_digest(tensor))
+            if id(tensor) in self._frozen:
+                self._digests[id(tensor)] = known
+        return known

@@ -32,10 +32,30 @@ class Node:
     operands: tuple["Node", ...] = ()
     value: Tensor | None = None
     holder: weakref.ref[Any] | None = None
+    # The rest is for the cache.
+    recipe: Any = None
+    dtype: Any = None
+    device: Any = None
+    axis: int = 0
+    samples: int = field(init=False)
+    """How many lie along the `axis`; 0 for a value that all share."""
+    strides: tuple[int, ...] | None = None
+    """With two samples, where `channels_last` does not say enough."""
+    base: "Node | None" = None
+    """What it is a view of."""
+    has_views: bool = False
+
+    def __post_init__(self) -> None:
+        self.samples = self.shape[0] if self.shape else 0
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether no other value shares its memory."""
+        return self.base is None and not self.has_views
 
 
 @dataclass(slots=True)
-class _Step:
+class Step:
     result: Node
     run: Callable[..., Tensor]
     operands: tuple[Node, ...]
@@ -43,7 +63,7 @@ class _Step:
 
 
 @dataclass(slots=True)
-class _Fused:
+class Fused:
     """A convolution, and what has been absorbed after it so far."""
 
     conv: Convolution
@@ -57,6 +77,11 @@ class _Fused:
     def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
         assert self.fold is not None
         return self.fold(x, addend, self.rectifier, finite=self.finite, reuse=self.reuse)
+
+    def as_written(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        y = self.conv(x) if self.norm is None else self.norm(self.conv(x))
+        y = y if addend is None else y + addend
+        return y if self.rectifier is None else self.rectifier(y)
 
     def absorb(self, node: Node) -> bool:
         operation = node.operation
@@ -78,38 +103,45 @@ def evaluate(nodes: Sequence[Node], wanted: Collection[Node], folds: Folds) -> d
     """Values of the `wanted` among `nodes`, which are in order and share one batch size."""
     given = {s: s.value for node in nodes for s in node.operands if s.value is not None}
     like = next(iter(given.values()))
-    steps = _fuse(nodes, wanted)
+    steps = arrange(nodes, wanted)
     finite = like.is_cpu and all(bool(value.sum().isfinite()) for value in given.values())
     for step in steps:
-        if isinstance(step.run, _Fused):
+        if isinstance(step.run, Fused):
             step.run.fold = folds.get(step.run.conv, step.run.norm)
             step.run.finite = finite = finite and step.run.fold.is_finite
-    last_use = {node: step for step in steps for node in (*step.operands, step.result)}
-    for node, step in last_use.items():
-        step.released.append(node)
-        if isinstance(step.run, _Fused) and step.operands[1:] == (node,):
-            step.run.reuse = node not in (*given, *wanted, step.operands[0])
     return _Runner(_stages(steps, like), wanted, len(like)).results()
 
 
-def _fuse(nodes: Sequence[Node], wanted: Collection[Node]) -> list[_Step]:
+def arrange(nodes: Sequence[Node], wanted: Collection[Node]) -> list[Step]:
+    """Fuse, and work out when each value is done with."""
+    steps = _fuse(nodes, wanted)
+    spare = {step.result for step in steps if step.result.is_alone}.difference(wanted)
+    last_use = {node: step for step in steps for node in (*step.operands, step.result)}
+    for node, step in last_use.items():
+        step.released.append(node)
+        if isinstance(step.run, Fused) and step.operands[1:] == (node,):
+            step.run.reuse = node in spare and node is not step.operands[0]
+    return steps
+
+
+def _fuse(nodes: Sequence[Node], wanted: Collection[Node]) -> list[Step]:
     readers = Counter([*wanted, *(operand for node in nodes for operand in node.operands)])
-    steps: dict[Node, _Step] = {}
+    steps: dict[Node, Step] = {}
     for node in nodes:
         for operand in node.operands:
             before = steps.get(operand) if readers[operand] == 1 else None
-            if before and isinstance(before.run, _Fused) and before.run.absorb(node):
+            if before and isinstance(before.run, Fused) and before.run.absorb(node):
                 others = (other for other in node.operands if other is not operand)
-                steps[node] = _Step(node, before.run, (*steps.pop(operand).operands, *others))
+                steps[node] = Step(node, before.run, (*steps.pop(operand).operands, *others))
                 break
         else:
             is_conv = isinstance(node.operation, Convolution)
-            run = _Fused(node.operation) if is_conv else node.operation
-            steps[node] = _Step(node, run, node.operands)
+            run = Fused(node.operation) if is_conv else node.operation
+            steps[node] = Step(node, run, node.operands)
     return list(steps.values())
 
 
-def _stages(steps: list[_Step], like: Tensor) -> list[tuple[int, list[_Step]]]:
+def _stages(steps: list[Step], like: Tensor) -> list[tuple[int, list[Step]]]:
     """Runs of steps, each with its slice size. Maps shrink with depth, so the slices grow, and
     the large kernels of late layers are read less often."""
     if not like.is_cpu:
@@ -126,7 +158,7 @@ def _stages(steps: list[_Step], like: Tensor) -> list[tuple[int, list[_Step]]]:
 
 class _Runner:
     def __init__(
-        self, stages: list[tuple[int, list[_Step]]], wanted: Collection[Node], count: int
+        self, stages: list[tuple[int, list[Step]]], wanted: Collection[Node], count: int
     ) -> None:
         self._stages, self._wanted, self._count = stages, wanted, count
         self._results: dict[Node, Tensor] = {}
@@ -150,7 +182,7 @@ class _Runner:
             return parts[0]
         return {node: torch.cat([part[node] for part in parts]) for node in parts[0]}
 
-    def _run(self, step: _Step, values: dict[Node, Tensor], low: int, high: int) -> None:
+    def _run(self, step: Step, values: dict[Node, Tensor], low: int, high: int) -> None:
         for operand in step.operands:
             if operand.value is not None and operand not in values:
                 values[operand] = operand.value[low:high].contiguous(memory_format=CHANNELS_LAST)

@@ -9,7 +9,8 @@ nobody reads is never computed.
 
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -75,7 +76,7 @@ class Tape:
         self._pending: list[Node] = []
         self._read: set[int] = set()
 
-    def record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    def record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What to return in place of running `func`, or None if it must run now."""
         if not self._pending and func is not F.conv2d:
             return None
@@ -90,17 +91,10 @@ class Tape:
             return None
         operands = tuple(self._node_of(operand) for operand in call.operands)
         node = Node(shape, _is_channels_last(call, operands), call.operation, operands)
-        self._pending.append(node)
-        if call.in_place:
-            node.holder, operands[0].holder = operands[0].holder, None
-            deferred: Any = first
-        else:
-            deferred = Tensor._make_wrapper_subclass(
-                Deferred, shape, dtype=first.dtype, device=first.device
-            )
-            node.holder = weakref.ref(deferred)
-        deferred._node, deferred._tape = node, self
-        return deferred
+        return self._hand_out(node, first.dtype, first.device, first if call.in_place else None)
+
+    def note_result(self, args: Iterable[Any], result: Any) -> None:
+        """Of a call that was not recorded."""
 
     def supply(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Compute the recorded values among the arguments of a call that is about to run."""
@@ -123,21 +117,44 @@ class Tape:
 
     def finish(self) -> None:
         """Compute all that anybody still holds."""
-        self._compute([node for node in self._pending if _is_held(node)])
+        self._compute([node for node in self._pending if is_held(node)])
         self._pending, self._read = [], set()
+
+    def _hand_out(
+        self, node: Node, dtype: torch.dtype, device: torch.device, in_place: Any = None
+    ) -> Tensor:
+        """A stand-in for the node. A call `in_place` passes on that of its first operand."""
+        self._pending.append(node)
+        node.dtype, node.device, deferred = dtype, device, in_place
+        if deferred is None:
+            deferred = Tensor._make_wrapper_subclass(
+                Deferred, node.shape, dtype=dtype, device=device
+            )
+            node.holder = weakref.ref(deferred)
+        else:
+            node.holder, deferred._node.holder = deferred._node.holder, None
+        deferred._node, deferred._tape = node, self
+        return deferred
+
+    def _may_defer(self, device: torch.device) -> bool:
+        return (
+            not torch.is_autocast_enabled(device.type)
+            and not torch._C._are_functorch_transforms_active()
+            and not inside_autograd_function()
+        )
 
     def _accepts(self, call: Call) -> bool:
         first = call.operands[0] if call.operands else None
         if not isinstance(first, Tensor) or first.dtype not in _DTYPES or first.ndim != 4:
             return False
-        waiting = [isinstance(t, Deferred) and t._node.value is None for t in call.operands]
+        waiting = [is_waiting(t) for t in call.operands]
         if not (waiting[0] if call.in_place else any(waiting)) and not isinstance(
             call.operation, Convolution
         ):
             return False
-        for operand, is_waiting in zip(call.operands, waiting, strict=True):
+        for operand, waits in zip(call.operands, waiting, strict=True):
             ordinary = type(operand) is Tensor and operand.layout == torch.strided
-            if not (is_waiting or ordinary) or operand.requires_grad or operand.is_nested:
+            if not (waits or ordinary) or operand.requires_grad or operand.is_nested:
                 return False
             if operand.ndim != 4 or len(operand) != len(first) or not operand.numel():
                 return False
@@ -149,9 +166,7 @@ class Tape:
                 t.dtype == first.dtype and t.device == first.device
                 for t in (*call.operands, *constants)
             )
-            and not torch.is_autocast_enabled(first.device.type)
-            and not torch._C._are_functorch_transforms_active()
-            and not inside_autograd_function()
+            and self._may_defer(first.device)
         )
 
     def _shape_of(self, call: Call) -> torch.Size | None:
@@ -183,7 +198,7 @@ class Tape:
         if not targets:
             return
         now = ancestors(targets, _waiting_operands)
-        held = [node for node in self._pending if _is_held(node)]
+        held = [node for node in self._pending if is_held(node)]
         later = ancestors(held, lambda node: () if node in now else _waiting_operands(node)) - now
         wanted = now.intersection([*targets, *held, *(s for n in later for s in n.operands)])
         batches: dict[Any, list[Node]] = {}
@@ -197,22 +212,33 @@ class Tape:
                 )
                 batches.setdefault(origin[node], []).append(node)
         for (_, _, device), nodes in batches.items():
-            with (
-                torch._C.DisableTorchFunction(),
-                torch.inference_mode(False),
-                torch.no_grad(),
-                torch.autocast(device.type, enabled=False),
-            ):
+            with quietly(device):
                 results = evaluate(nodes, wanted.intersection(nodes), self._folds)
                 for node, value in results.items():
                     self._read.add(address(value))
-                    _deliver(node, value.detach())
+                    deliver(node, value.detach())
         self._pending = [node for node in self._pending if node in later]
         if not self._pending:
             self._read.clear()
 
 
-def _is_held(node: Node) -> bool:
+@contextmanager
+def quietly(device: torch.device) -> Iterator[None]:
+    """For work of our own in the middle of the model's."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        yield
+
+
+def is_waiting(tensor: Tensor) -> TypeGuard[Deferred]:
+    return isinstance(tensor, Deferred) and tensor._node.value is None
+
+
+def is_held(node: Node) -> bool:
     return node.holder is not None and node.holder() is not None
 
 
@@ -228,7 +254,7 @@ def _is_channels_last(call: Call, operands: tuple[Node, ...]) -> bool:
     return all(node.channels_last for node in operands)
 
 
-def _deliver(node: Node, value: Tensor) -> None:
+def deliver(node: Node, value: Tensor) -> None:
     """Give a node its value, and make the `Deferred` that stood for it that very tensor."""
     deferred = node.holder() if node.holder else None
     node.value, node.operands, node.holder = value, (), None

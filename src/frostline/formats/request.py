@@ -17,6 +17,8 @@ class Request:
     """Stop this many updates after the run's first, with the schedule as it is."""
     clear: bool = False
     seed: int = 0
+    views: int | None = None
+    """Give each image this many augmentations, the same throughout the run."""
     workers: int = 0
     """Threads that may load batches."""
     first_step: int | None = None

@@ -31,6 +31,8 @@ class Outcome(NamedTuple):
         """Always new memory, since an activation may follow in place."""
         if self.value is None:
             return shortcut.clone()
+        if self.rows is None and self.divisor == 1:
+            return shortcut + self.value
         return add_to(shortcut, self.rows, self.value, self.divisor)
 
     def padded(self, shape: Sequence[int], like: Tensor) -> Tensor:

@@ -14,9 +14,10 @@ from torch.utils._pytree import tree_leaves
 
 from frostline.engine.executor import Inputs
 from frostline.errors import PlanError, warn
+from frostline.fast.caching.unloaded import Unloaded
 from frostline.plan.seeding import Stream, derived
 from frostline.proof.digests import checksum
-from frostline.run.feeds import Batch, Position, Turn
+from frostline.run.feeds import Batch, Position, Repeats, Turn
 
 _END = object()
 
@@ -38,16 +39,26 @@ class Epochs:
         self._data, self._epochs, self._accumulate, self._seed = data, epochs, accumulate, seed
         self._opened: Iterator[Any] | None = None
         self._dealt = 0
+        self._first_item: Any = None
 
     def first(self) -> Batch:
         items = self._items(0)
         if (item := next(items, _END)) is _END:
             raise _no_batches(0, 0)
-        self._opened = chain([item], items)
+        self._opened, self._first_item = chain([item], items), item
         with closing(self._load(iter([Ticket(0, 0, item, None)]))) as turns:
             batch = next(turns).batch
         assert batch is not None
         return batch
+
+    def repeats(self, first: Batch, world: int) -> Repeats | str:
+        if not isinstance(self._data, list | tuple):
+            return "there is no telling whether this kind of data repeats"
+        return self._in_passes_of(len(self._data), first, world)
+
+    def _in_passes_of(self, batches: int, first: Batch, world: int) -> Repeats:
+        per_update = min(batches, self._accumulate * world) * first.size
+        return Repeats(batches * first.size, per_update, with_replacement=False)
 
     def turns(self, start: Position, rank: int, world: int) -> Generator[Turn, None, None]:
         """A start without an epoch is reached by dealing as many updates."""
@@ -129,6 +140,7 @@ def as_batch(item: Any, origin: str) -> Batch:
 def mark_of(batch: Batch) -> str:
     """Tells one batch from another."""
     leaves = tree_leaves((batch.inputs.args, batch.inputs.kwargs))
+    leaves = [leaf.whole() if isinstance(leaf, Unloaded) else leaf for leaf in leaves]
     return f"{derived(*(checksum(leaf) for leaf in leaves if isinstance(leaf, Tensor))):x}"
 
 

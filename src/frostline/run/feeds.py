@@ -1,5 +1,6 @@
 """Where a run's batches come from. A feed can start at any update, and give any rank its share."""
 
+import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
@@ -28,11 +29,29 @@ class Turn(NamedTuple):
     """If this ends an update, where the next one starts."""
 
 
+class Repeats(NamedTuple):
+    """Of data whose inputs come back with the very same bytes."""
+
+    distinct: int
+    per_update: int
+    with_replacement: bool
+
+    def share(self, updates: float, world: int) -> float:
+        """Of a rank's samples, how many it will have seen before."""
+        passes = max(1e-9, updates * self.per_update / self.distinct)
+        if self.with_replacement or world > 1:
+            return 1 + math.expm1(-passes / world) / (passes / world)
+        return max(0, 1 - 1 / passes)
+
+
 class Feed(Protocol):
     def first(self) -> Batch:
         """The first batch of all, whatever the rank. Asked for once, before `turns`."""
 
     def turns(self, start: Position, rank: int, world: int) -> Generator[Turn, None, None]: ...
+
+    def repeats(self, first: Batch, world: int) -> Repeats | str:
+        """Or else why they do not."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +66,13 @@ class Drawn:
     """The most at once. Batches are smaller if that gives every process the same number."""
     first_step: int = 0
     workers: int = 0
+    distinct: int | None = None
+    """How many different inputs there are, unless augmentation makes each one new."""
+
+    def repeats(self, first: Batch, world: int) -> Repeats | str:
+        if self.distinct is None:
+            return "augmentation makes every input new"
+        return Repeats(self.distinct, self.samples, with_replacement=True)
 
     def first(self) -> Batch:
         return self.make(self.first_step, range(min(self.batch, self.samples)))

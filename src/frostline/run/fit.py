@@ -14,6 +14,7 @@ from frostline.engine.devices import choose_device
 from frostline.engine.engine import as_module
 from frostline.engine.parallel.replicas import Replicas
 from frostline.errors import PlanError
+from frostline.fast.caching.settings import Cache, as_cache
 from frostline.plan import arguments
 from frostline.plan.phases import Phase, require_phase
 from frostline.plan.rules import Rule, Rules, flatten
@@ -44,6 +45,8 @@ def fit(
     seed: int = 0,
     device: str | torch.device | None = None,
     fast: bool = True,
+    cache: Cache | PathLike | None = "auto",
+    compile: bool | str = False,
     progress: bool = True,
 ) -> Result:
     """Train `model` by `rules`, for `steps` updates or `epochs` passes, whichever ends first.
@@ -55,7 +58,8 @@ def fit(
     `validate(engine)` returns a dict of scores; it runs in evaluation mode, at the end and every
     `validate_every` updates. `out` is a new folder for the weights, checkpoints, metrics and
     ledger, which `frostline verify` reads. It has the last `keep` checkpoints, and the one with the
-    `best` score. `resume` goes on from the last. `device` is CUDA when there is one.
+    `best` score. `resume` goes on from the last. `cache` is as for `Engine`; by default it
+    is in memory, if that pays. `device` is CUDA when there is one.
 
     Under `torchrun`, give every rank all of the data. Each takes `accumulate` batches an update.
     """
@@ -75,6 +79,8 @@ def fit(
         raise PlanError("fit: resume=True needs the run's folder. Give it as out=.")
     if best is not None and (validate is None or not isinstance(best, str)):
         raise PlanError(f'fit: best must name a score of validate, as "top1" does; got {best!r}.')
+    if_it_pays = isinstance(cache, str) and cache == "auto"
+    cache = Cache() if if_it_pays else as_cache(cache)
     folder, where = None if out is None else Path(out), choose_device(device)
     replicas = Replicas.join()
     with replicas.together():
@@ -109,6 +115,9 @@ def fit(
             progress=progress,
             resume=resume,
             keep=keep,
+            cache=cache,
+            if_it_pays=if_it_pays,
+            compile=compile,
         ),
     )
 

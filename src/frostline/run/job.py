@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from frostline.engine.engine import Engine
+from frostline.fast.caching.settings import Cache
 from frostline.plan.rules import Rule
 from frostline.run.feeds import Feed
 
@@ -37,6 +38,8 @@ class Job:
     first_step: int = 0
     last_step: int | None = None
     """If it is known."""
+    planned_step: int | None = None
+    """Where it would end if it were not stopped early."""
     validate: Validate | None = None
     """Runs on every rank, and rank 0's scores count."""
     validate_every: int | None = None
@@ -65,6 +68,10 @@ class Setting:
     resume: bool = False
     keep: int = 2
     """How many of the latest checkpoints."""
+    cache: Cache | None = None
+    if_it_pays: bool = False
+    """Whether the cache is used only then."""
+    compile: bool | str = False
 
 
 @dataclass(frozen=True)

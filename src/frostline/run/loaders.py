@@ -7,7 +7,7 @@ augmentation does not depend on which rank or worker makes it.
 
 import copy
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sized
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from frostline.errors import some
 from frostline.plan.seeding import Stream, derived, seeded
-from frostline.run.epochs import Epochs, Ticket, as_batch, origin
-from frostline.run.feeds import Turn
+from frostline.run.epochs import Epochs, Ticket, as_batch, mark_of, origin
+from frostline.run.feeds import Batch, Repeats, Turn
 
 _BATCHES_AT_ONCE = 256
 _SAMPLES_NAMED = 32
@@ -55,6 +55,16 @@ class LoaderEpochs(Epochs):
             prefetch_factor=data.prefetch_factor,
             persistent_workers=data.persistent_workers,
         )
+
+    def repeats(self, first: Batch, world: int) -> Repeats | str:
+        """Found by loading the first batch again with other seeds, in a loader of its own."""
+        if not isinstance(self._sampler, Sized):
+            return super().repeats(first, world)
+        twin = LoaderEpochs(self._given, 1, 1, self._seed + 1, world)
+        (again,) = twin._load(iter([Ticket(0, 0, self._first_item, None)]))
+        if again.batch is None or mark_of(again.batch) != mark_of(first):
+            return "augmentation makes every input new"
+        return self._in_passes_of(len(self._sampler), first, world)
 
     def _go_to(self, epoch: int) -> None:
         """A sampler may carry state from one pass to the next."""

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -15,6 +15,7 @@ from frostline.engine.checkpoint import Checkpoint
 from frostline.engine.engine import Engine
 from frostline.errors import PlanError, TrainingError, nearest
 from frostline.plan.seeding import seeded
+from frostline.run.caching import Advisor
 from frostline.run.feeds import Batch, Position, Turn
 from frostline.run.folder import RunFolder
 from frostline.run.job import Job, Loss
@@ -33,10 +34,12 @@ class Loop:
         folder: RunFolder | None,
         reporter: Reporter,
         facts: Mapping[str, Any],
+        advisor: Advisor | None,
     ) -> None:
         """`facts` go into each checkpoint. Their `batch` is the size of the first."""
         self._job, self._engine, self._device = job, engine, device
         self._folder, self._reporter, self._facts = folder, reporter, facts
+        self._advisor = advisor
         self._position: Position = {"draws": 0}
         self._validated_at: int | None = None
         self.loss = math.nan
@@ -51,6 +54,8 @@ class Loop:
             self._validate_if_due()
         with closing(job.feed.turns(self._position, replicas.rank, replicas.world)) as turns:
             while job.last_step is None or engine.steps < job.last_step:
+                if self._advisor and (decision := self._advisor.follow()):
+                    self._reporter.note(decision)
                 started = time.perf_counter()
                 if (first := next(turns, None)) is None:
                     break
@@ -69,7 +74,7 @@ class Loop:
         if job.validate is None or self._validated_at == engine.steps:
             return
         # With generators of its own, so that how often we validate cannot change the training.
-        with torch.no_grad(), seeded(engine._clock.seed, [self._device]):
+        with torch.no_grad(), seeded(engine._clock.seed, [self._device]), self._validating():
             scores = job.validate(engine.eval())
         engine.train()
         self.scores = engine._replicas.led("validating", lambda: _as_numbers(scores))
@@ -143,6 +148,17 @@ class Loop:
                 "the weights. Check those samples, or lower the learning rate."
             )
         return loss
+
+    @contextmanager
+    def _validating(self) -> Iterator[None]:
+        """The advisor has judged the training data alone."""
+        executor = self._engine._executor
+        features = executor.features
+        executor.features = None if self._advisor else features
+        try:
+            yield
+        finally:
+            executor.features = features
 
     def _validate_if_due(self) -> None:
         if self._job.validate_every and self._engine.steps % self._job.validate_every == 0:

@@ -10,6 +10,7 @@ from frostline.engine.engine import Engine
 from frostline.engine.parallel.replicas import Replicas
 from frostline.errors import warn
 from frostline.plan.seeding import derived, seeded
+from frostline.run.caching import Advisor
 from frostline.run.claim import claiming
 from frostline.run.epochs import mark_of
 from frostline.run.folder import RunFolder
@@ -33,9 +34,15 @@ def run(job: Job, setting: Setting) -> Result:
             job.rules,
             seed=setting.seed,
             fast=setting.fast,
+            cache=None if setting.if_it_pays else setting.cache,
+            compile=setting.compile,
             device=setting.device,
             probe=first.inputs if job.probe is None else job.probe,
             steps=job.first_step,
+        )
+        is_advised = setting.if_it_pays and setting.fast
+        advisor = (
+            Advisor(job, engine, setting.cache, first) if setting.cache and is_advised else None
         )
         del first
         stack.enter_context(closing(engine))
@@ -46,11 +53,16 @@ def run(job: Job, setting: Setting) -> Result:
         reporter = Reporter(engine.steps, job.last_step, setting.progress and replicas.leads)
         if setting.resume:
             _announce(reporter, saved, facts)
-        loop = Loop(job, engine, setting.device, folder, reporter, facts)
+        if setting.cache and not setting.if_it_pays:
+            lossy = ", in half precision (lossy)" if setting.cache.half else ""
+            reporter.note(f"Cache on: in {setting.cache.place}{lossy}.")
+        loop = Loop(job, engine, setting.device, folder, reporter, facts, advisor)
         with listening() as asked:
             with reporter:
                 stop = loop.train(saved, asked)
             loop.finish()
+            if features := engine._executor.features:
+                reporter.note(features.summary())
             replicas.exchange("finishing")
         if stop:
             raise stop_for(stop, engine.steps)

@@ -1,0 +1,51 @@
+"""What a user says about the cache."""
+
+import os
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from frostline.codecs.files import PathLike
+from frostline.errors import PlanError
+from frostline.plan import arguments
+
+_MOST_IN_MEMORY, _MOST_ON_DISK = 4.0, 20.0
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Keep the frozen part's outputs in `"memory"` or in a folder, up to so many `gigabytes`.
+
+    `half` stores them in 16 bits. That is lossy: it changes them by up to 5e-4 of their scale.
+    """
+
+    place: PathLike = "memory"
+    _: KW_ONLY
+    gigabytes: float | None = None
+    half: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.place, str | os.PathLike) or self.place in ("", "auto", "off"):
+            raise PlanError(
+                f'cache must be None, "memory", a folder or an fl.Cache, got {self.place!r}.'
+            )
+        if self.gigabytes is not None:
+            arguments.amount("Cache", "gigabytes", self.gigabytes, may_be_zero=False)
+
+    @property
+    def _in_memory(self) -> bool:
+        return self.place == "memory"
+
+    @property
+    def _budget(self) -> int:
+        """In bytes. The processes of a machine share a quarter of its memory."""
+        if self.gigabytes is not None:
+            return int(self.gigabytes * 1e9)
+        if not self._in_memory:
+            return int(_MOST_ON_DISK * 1e9)
+        pages = os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**21
+        share = pages * 4096 // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return min(int(_MOST_IN_MEMORY * 1e9), share)
+
+
+def as_cache(value: Any) -> Cache | None:
+    return value if value is None or isinstance(value, Cache) else Cache(value)
