@@ -120,11 +120,15 @@ def main(workload: str, contender: str, changes: str) -> None:
         keep_freed_memory()  # The fast path does this for its whole process.
     torch.manual_seed(0)
     work = WORKLOADS[workload]()
-    save_file({n: p.detach().contiguous() for n, p in work.model.named_parameters()}, f"{changes}.0")
+    save_file(
+        {n: p.detach().contiguous() for n, p in work.model.named_parameters()}, f"{changes}.0"
+    )
     started = time.perf_counter()
     update = CONTENDERS[contender](work)
     seconds = time.perf_counter() - started + _timed(update)
-    save_file({n: p.detach().contiguous() for n, p in work.model.named_parameters()}, f"{changes}.1")
+    save_file(
+        {n: p.detach().contiguous() for n, p in work.model.named_parameters()}, f"{changes}.1"
+    )
     while True:
         megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         print(json.dumps({"seconds": seconds, "megabytes": megabytes}), flush=True)

@@ -35,14 +35,22 @@ def milliseconds(work: Callable[[], object]) -> float:
 
 
 def times(layers: int) -> list[float]:
-    model, x = nn.Sequential(nn.Sequential(*(layer() for _ in range(layers))), head()), torch.ones(2, 4, 8, 8)
+    model, x = (
+        nn.Sequential(nn.Sequential(*(layer() for _ in range(layers))), head()),
+        torch.ones(2, 4, 8, 8),
+    )
     made: list[fl.Engine] = []
-    planning = milliseconds(lambda: made.append(fl.Engine(model, [TRAIN, fl.Freeze("0")], cache="memory")))
+    planning = milliseconds(
+        lambda: made.append(fl.Engine(model, [TRAIN, fl.Freeze("0")], cache="memory"))
+    )
     return [planning, *(milliseconds(lambda: made[0](x)) for _ in range(2))]
 
 
 def by_depth() -> list[str]:
-    table = ["| Frozen layers | Planning, ms | First pass, ms | A pass that hits, ms |", "|---|---|---|---|"]
+    table = [
+        "| Frozen layers | Planning, ms | First pass, ms | A pass that hits, ms |",
+        "|---|---|---|---|",
+    ]
     for layers in (100, 300, 1000):
         least = map(min, zip(*(times(layers) for _ in range(5)), strict=True))
         table.append(f"| {layers:,} | {' | '.join(f'{ms:.0f}' for ms in least)} |")
@@ -62,8 +70,22 @@ def by_updates() -> list[str]:
         return {}
 
     with tempfile.TemporaryDirectory() as out:
-        options: dict[str, Any] = {"validate": note, "validate_every": 1000, "checkpoint_every": 100}
-        fl.fit(model, rules, data, F.cross_entropy, steps=5000, out=out, cache="memory", progress=False, **options)
+        options: dict[str, Any] = {
+            "validate": note,
+            "validate_every": 1000,
+            "checkpoint_every": 100,
+        }
+        fl.fit(
+            model,
+            rules,
+            data,
+            F.cross_entropy,
+            steps=5000,
+            out=out,
+            cache="memory",
+            progress=False,
+            **options,
+        )
     return [
         f"| After update | {' | '.join(f'{step:,}' for step in resident)} |",
         "|---" * (1 + len(resident)) + "|",

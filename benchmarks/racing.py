@@ -51,7 +51,8 @@ class Runner:
         """Between their first updates. A masked block decays where a skipped one does not, which
         is far below rounding."""
         start, ours, theirs = (
-            load_file(f"{runner._file}-0.{when}") for runner, when in ((other, 0), (self, 1), (other, 1))
+            load_file(f"{runner._file}-0.{when}")
+            for runner, when in ((other, 0), (self, 1), (other, 1))
         )
         gap = sum(float((ours[name] - theirs[name]).square().sum()) for name in start)
         return (gap / sum(float((theirs[n] - start[n]).square().sum()) for n in start)) ** 0.5

@@ -19,7 +19,8 @@ from frostline.engine.modes import Modes
 from frostline.fast.caching.features import Crossing, Features, Survey
 from frostline.fast.caching.tape import CachingTape
 from frostline.fast.caching.unloaded import Unloaded
-from frostline.fast.layout import Layouts, is_large_batch
+from frostline.fast.layout import is_large_batch
+from frostline.fast.memory import keep_freed_memory
 from frostline.fast.path import FastPath
 from frostline.fast.tape import Tape, tensors_in
 from frostline.plan.decision import Plan
@@ -59,6 +60,8 @@ class Executor:
         self._has_scripts = any(isinstance(m, ScriptModule) for m in inventory.modules.values())
         self.fast = FastPath() if fast and not self.is_compiled else None
         additions.bind_clock()
+        if self.fast:
+            keep_freed_memory()
         self.features: Features | None = None
         self.compiler: Compiler | None = None
         self.plan = plan
@@ -168,7 +171,7 @@ class Executor:
         self, inputs: Inputs, guard: Guard, fast: bool, features: Features | Survey | None
     ) -> Any:
         tape = self.fast.tape(features) if fast and self.fast else None
-        layouts = Layouts(may_turn=not self._has_scripts) if tape else None
+        layouts = self.fast.layouts(may_turn=not self._has_scripts) if self.fast and tape else None
         with self.modes.during_pass(), guard.protecting():
             inputs = self._loaded(inputs, tape)
             with Interceptor(guard, tape, layouts):

@@ -14,6 +14,7 @@ CHANNELS_LAST = torch.channels_last
 
 # oneDNN packs weights for one input shape, and is up to 15 times slower when given another.
 _KEPT_PACKINGS = 4
+_KEPT_TILES = 2
 
 
 def has_channels_last(tensor: Tensor) -> bool:
@@ -49,6 +50,7 @@ class FoldedConvolution:
                 bias = bias + norm.shift
             self._scale, self._bias = scale.to(conv.weight.dtype), bias.to(conv.weight.dtype)
         self._packed: dict[torch.Size, Tensor] = {}
+        self._transformed: dict[int, Tensor] = {}
 
     @cached_property
     def is_finite(self) -> bool:
@@ -69,8 +71,8 @@ class FoldedConvolution:
         x = x.contiguous(memory_format=CHANNELS_LAST)
         if not has_onednn(x):
             y = F.conv2d(x, self._weight, self._bias, *self._conv.geometry)
-        elif finite and winograd.pays(self._conv, x):
-            y = winograd.convolve(x, self._transformed, self._bias)
+        elif finite and (side := winograd.tile_for(self._conv, x)):
+            return self._by_tiles(x, side, addend, rectifier)
         elif rectifier and finite and (addend is None or not rectifier.slope):
             return self._onednn(x, addend, rectifier, reuse)
         else:
@@ -106,9 +108,25 @@ class FoldedConvolution:
     def _weight(self) -> Tensor:
         return self._fold()
 
-    @cached_property
-    def _transformed(self) -> Tensor:
-        return winograd.transform(self._fold()).mT.contiguous().mT  # As its product reads it.
+    def _by_tiles(
+        self, x: Tensor, side: int, addend: Tensor | None, rectifier: Rectifier | None
+    ) -> Tensor:
+        def finish(values: Tensor, place: Any, out: Tensor) -> None:
+            if addend is not None:
+                values += addend.permute(0, 2, 3, 1)[place]
+            if rectifier is None:
+                out.copy_(values)
+            elif rectifier.slope:
+                torch.ops.aten.leaky_relu.out(values, rectifier.slope, out=out)
+            else:
+                torch.clamp_min(values, 0, out=out)
+
+        if side not in self._transformed:
+            if len(self._transformed) == _KEPT_TILES:
+                del self._transformed[next(iter(self._transformed))]
+            # With filters last in memory, as the product reads them.
+            self._transformed[side] = winograd.transform(self._fold().transpose(0, 1), side).mT
+        return winograd.convolve(x, self._transformed[side], self._bias, finish)
 
     def _fold(self) -> Tensor:
         weight = self._conv.weight.detach()

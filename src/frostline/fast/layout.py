@@ -1,7 +1,7 @@
-"""Run narrow trainable layers channels-last, unseen by the model's code.
+"""Run trainable layers channels-last, unseen by the model's code.
 
-On narrow layers oneDNN spends a third of its time reordering row-major images. So such a
-convolution returns channels-last, and functions that do not mind pass that on. Before any other
+oneDNN reorders row-major images for each call, and matrix products and tiles want channels last. So
+a convolution returns that layout, and functions that do not mind pass it on. Before any other
 use, and at the end of the pass, the tensor is given the row-major memory that it would have had.
 No view of it exists by then, since making one is such a use.
 """
@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from frostline.fast import trainable
 from frostline.fast.kernels import CHANNELS_LAST, has_channels_last, has_onednn
 from frostline.fast.tape import tensors_in
+from frostline.fast.transforms import Transforms
 from frostline.nn import samples
 
-_MOST_CHANNELS = 32
 _LEAST_BYTES = 2**19
 
 _INDIFFERENT = frozenset(
@@ -37,9 +37,9 @@ _INDIFFERENT = frozenset(
 class Layouts:
     """The tensors of one forward pass that are channels-last by our choice."""
 
-    def __init__(self, may_turn: bool) -> None:
+    def __init__(self, transforms: Transforms, may_turn: bool) -> None:
         """TorchScript's uses cannot be seen, so a model that has some may not turn any."""
-        self._may_turn = may_turn
+        self._transforms, self._may_turn = transforms, may_turn
         self._turned: dict[int, weakref.ref[Tensor]] = {}
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -62,9 +62,16 @@ class Layouts:
             for tensor in turned:
                 self._turn_back(tensor)
         elif is_conv:
-            x = _shielded(args[0]).contiguous(memory_format=CHANNELS_LAST) if starts else args[0]
-            args = x, _shielded(args[1]), *args[2:]
-        result = trainable.convolve(args, kwargs) if is_conv else func(*args, **kwargs)
+            x = (
+                trainable.shielded(args[0]).contiguous(memory_format=CHANNELS_LAST)
+                if starts
+                else args[0]
+            )
+            args = x, *args[1:]
+        if is_conv:
+            result = trainable.convolve(args, kwargs, self._transforms, is_turned=passes_on)
+        else:
+            result = func(*args, **kwargs)
         if passes_on and isinstance(result, Tensor) and not (args and result is args[0]):
             if result._is_view():
                 return result.contiguous()
@@ -102,7 +109,7 @@ def _gains(args: tuple[Any, ...]) -> bool:
         return False
     x, weight = args[:2]
     trains = x.requires_grad or weight.requires_grad
-    return trains and x.shape[1] <= _MOST_CHANNELS and is_large_batch(x)
+    return trains and is_large_batch(x)
 
 
 def _is_row_major(tensor: Tensor) -> bool:
@@ -111,11 +118,6 @@ def _is_row_major(tensor: Tensor) -> bool:
     return (
         is_dense and tensor.is_contiguous() and not (tensor.ndim == 4 and has_channels_last(tensor))
     )
-
-
-def _shielded(tensor: Tensor) -> Tensor:
-    """The same values, whose gradient comes back row-major."""
-    return tensor.reshape(-1).view(tensor.shape) if tensor.requires_grad else tensor
 
 
 def _row_major(gradient: Tensor | None) -> Tensor | None:

@@ -9,7 +9,9 @@ from frostline.fast.caching.features import Features, Survey
 from frostline.fast.caching.recipes import bytes_digest, digest_of
 from frostline.fast.caching.tape import CachingTape
 from frostline.fast.folds import Folds
+from frostline.fast.layout import Layouts
 from frostline.fast.tape import Tape
+from frostline.fast.transforms import Transforms
 
 
 class FastPath:
@@ -18,11 +20,13 @@ class FastPath:
         self._folds = Folds()
         self._shapes: dict[Any, Any] = {}
         self._digests: dict[int, str] = {}
+        self._transforms = Transforms()
 
     def follow(self, frozen: Iterable[Tensor]) -> None:
         """Take note of what is frozen now."""
         # A subclass, such as a quantised weight, may mean anything.
         self._frozen = {id(t): t for t in frozen if type(t.data) is Tensor}
+        self._transforms.drop(self._frozen.values())
         self._folds.doubt_all_but(self._frozen)
         self._digests = {key: known for key, known in self._digests.items() if key in self._frozen}
 
@@ -36,6 +40,9 @@ class FastPath:
     def tape(self, features: Features | Survey | None = None) -> Tape:
         parts = self._frozen, self._folds, self._shapes
         return CachingTape(*parts, features, self._describe) if features else Tape(*parts)
+
+    def layouts(self, may_turn: bool) -> Layouts:
+        return Layouts(self._transforms, may_turn)
 
     def _describe(self, tensor: Tensor) -> str:
         if (known := self._digests.get(id(tensor))) is None:

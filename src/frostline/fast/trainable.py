@@ -9,29 +9,40 @@ from torch import Tensor, nn
 from frostline.fast import winograd
 from frostline.fast.kernels import has_channels_last, has_onednn
 from frostline.fast.operations import Convolution, understand
+from frostline.fast.transforms import Transforms
 from frostline.nn.autograd_state import saved_tensor_hooks
 
+_NARROW = 32 * 32 * 9  # Weights.
 _WIDE = 256
 _SMALL_MAP = 16 * 16
 _TINY_MAP = 4 * 4
 _LONGEST_VECTOR = 16
 
 
-def convolve(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """`F.conv2d(*args, **kwargs)`, with its result in the layout that it would have had."""
-    is_narrow = len(args) > 1 and isinstance(args[1], Tensor) and args[1].numel() < _WIDE * _WIDE
+def convolve(
+    args: tuple[Any, ...], kwargs: dict[str, Any], transforms: Transforms, is_turned: bool
+) -> Tensor:
+    """`F.conv2d(*args, **kwargs)`, with its result in the layout that it would have had. If the
+    images are channels-last by our choice, the weight's gradient still comes back row-major."""
+    is_narrow = len(args) > 1 and isinstance(args[1], Tensor) and args[1].numel() < _NARROW
     call = None if is_narrow else understand(F.conv2d, args, kwargs)
     if call and isinstance(conv := call.operation, Convolution):
         x = call.operands[0]
         if _is_ordinary(x, conv) and is_unobserved():
             channels_last = has_channels_last(x) or has_channels_last(conv.weight)
-            if winograd.pays(conv, x, trainable=True):
-                return winograd.Trainable.apply(x, conv.weight, conv.bias, channels_last)
+            if side := winograd.tile_for(conv, x, trainable=True):
+                how = transforms.get(conv.weight, side), channels_last
+                return winograd.Trainable.apply(x, conv.weight, conv.bias, *how)
             if _is_mostly_weights(conv, x):
                 return _by_patches(conv, x, channels_last)
             if _is_one_product(conv, x):
                 return _as_product(conv, x, channels_last)
-    return conv2d(*args, **kwargs)
+    return conv2d(*((args[0], shielded(args[1]), *args[2:]) if is_turned else args), **kwargs)
+
+
+def shielded(tensor: Tensor) -> Tensor:
+    """The same values, whose gradient comes back row-major."""
+    return tensor.reshape(-1).view(tensor.shape) if tensor.requires_grad else tensor
 
 
 def conv2d(*args: Any, **kwargs: Any) -> Tensor:
@@ -65,10 +76,37 @@ def _as_product(conv: Convolution, x: Tensor, channels_last: bool) -> Tensor:
     if conv.stride != (1, 1):
         x = x[:, :, :: conv.stride[0], :: conv.stride[1]]
     if channels_last:
-        return F.linear(x.permute(0, 2, 3, 1).contiguous(), matrix, conv.bias).permute(0, 3, 1, 2)
+        return _Product.apply(x.contiguous(memory_format=torch.channels_last), matrix, conv.bias)
     y = matrix @ x.transpose(0, 1).flatten(1)
     y = y if conv.bias is None else y + conv.bias[:, None]
     return y.view(-1, len(x), *x.shape[2:]).transpose(0, 1).contiguous()
+
+
+class _Product(torch.autograd.Function):
+    """`F.linear` over the channels of channels-last images, whose result is no view."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, matrix)
+        shape, layout = (len(x), len(matrix), *x.shape[2:]), torch.channels_last
+        y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
+        torch.mm(_cells(x), matrix.T, out=_cells(y))
+        return y if bias is None else y.add_(bias[:, None, None])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, matrix), cells, wanted = ctx.saved_tensors, _cells(grad), ctx.needs_input_grad
+        shape = len(x), *x.shape[2:], -1
+        with torch.autocast("cpu", enabled=False):
+            return (
+                (cells @ matrix).view(shape).permute(0, 3, 1, 2) if wanted[0] else None,
+                cells.T @ _cells(x) if wanted[1] else None,
+                cells.sum(0) if wanted[2] else None,
+            )
+
+
+def _cells(images: Tensor) -> Tensor:
+    return images.permute(0, 2, 3, 1).reshape(-1, images.shape[1])
 
 
 def _is_mostly_weights(conv: Convolution, x: Tensor) -> bool:

@@ -1,94 +1,115 @@
-"""3 x 3 convolution by Winograd's F(4x4, 3x3), as three matrix products.
+"""3 x 3 convolution with stride 1 and padding 1, by Winograd's method, for float32 on a CPU.
 
-A 4 x 4 tile of output takes 36 multiplications for each pair of channels, in place of 144. The
-transforms cost the same for any number of filters, so it pays only on wide layers. The error is
-about 5e-5 of the output's scale.
+A tile of m x m outputs takes (m + 2)^2 multiplications for each pair of channels, in place of
+9 m^2. The transforms cost the same for any number of filters, so it pays only on wide layers. Work
+goes band by band, each small enough to stay in cache from the first transform to the last.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from frostline.fast import tiles
 from frostline.fast.operations import Convolution
+from frostline.fast.tiles import Band, Sparse
 
-_LEAST_CHANNELS = 128
-_LEAST_TILES = 32  # With fewer, reading the transformed weights takes longer than using them.
-_FILTERS_AT_ONCE = 128
-_MOST_BYTES = 30 * 2**20  # Larger blocks come fresh from the system each time, page by page.
-_MOST_WASTE = 1.5  # Tiles overhang a map whose sides are not multiples of 4.
+_LEAST_CHANNELS = 32
+_LEAST_FLOPS = 5e7
+_MOST_WEIGHT_BYTES = 140 * 2**20
+_BAND_BYTES = 6 * 2**20
+_LEAST_TILES_IN_BAND = 192
+_PIECE_BYTES = 14 * 2**20
 
-# Interpolation at 0, 1, -1, 2, -2 and infinity.
-_DATA = (
-    (4, 0, -5, 0, 1, 0),
-    (0, -4, -4, 1, 1, 0),
-    (0, 4, -4, -1, 1, 0),
-    (0, -2, -1, 2, 1, 0),
-    (0, 2, -1, -2, 1, 0),
-    (0, 4, 0, -5, 0, 1),
-)
-_KERNEL = (
-    (1 / 4, 0, 0),
-    (-1 / 6, -1 / 6, -1 / 6),
-    (-1 / 6, 1 / 6, -1 / 6),
-    (1 / 24, 1 / 12, 1 / 6),
-    (1 / 24, -1 / 12, 1 / 6),
-    (0, 0, 1),
-)
-_RESULT = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1))
-_POINT_ONE = 7  # The point (1, 1) enters every output of a tile with factor 1, as a bias does.
+# Costs, in multiplications of a large matrix product.
+_TERM = 4.5  # A term of a transform, for one channel.
+_IDLE_TILES = 18, 35  # Reading a weight, and also transforming it and its gradient.
+_DIRECT = 0.8  # What it must beat.
 
 
-def _along_both_axes(rows: tuple[tuple[float, ...], ...]) -> Tensor:
-    matrix = torch.tensor(rows, dtype=torch.float64, device="cpu")
-    return torch.kron(matrix, matrix).float()
+def tile_for(conv: Convolution, x: Tensor, trainable: bool = False) -> int:
+    """The side of the tile that costs least, or 0 if a direct convolution does."""
+    fits = conv.weight.shape[2:] == (3, 3) and conv.geometry == ((1, 1), (1, 1), (1, 1), 1)
+    # The transforms would magnify the error of reduced-precision products.
+    onednn: Any = torch.backends.mkldnn
+    if not fits or {onednn.matmul.fp32_precision, onednn.conv.fp32_precision} - {"none", "ieee"}:
+        return 0
+    return _cheapest(x.shape, len(conv.weight), trainable)
 
 
-_DATA_2D, _KERNEL_2D, _RESULT_2D = map(_along_both_axes, (_DATA, _KERNEL, _RESULT))
+@lru_cache(maxsize=1024)
+def _cheapest(shape: torch.Size, filters: int, trainable: bool) -> int:
+    count, channels, rows, columns = shape
+    pairs, idle = channels * filters, _IDLE_TILES[trainable]
+    if min(channels, filters) < _LEAST_CHANNELS or 18 * shape.numel() * filters < _LEAST_FLOPS:
+        return 0
+    costs = {0: 9 * pairs * (count * rows * columns + 2 * idle) * _DIRECT}
+    for side in tiles.POINTS:
+        data, _, result = map(np.count_nonzero, tiles.algorithm(side))
+        number, points = count * -(-rows // side) * -(-columns // side), (side + 2) ** 2
+        terms = (data * channels + result * filters) * (2 * side + 2)
+        if 4 * points * pairs <= _MOST_WEIGHT_BYTES:
+            costs[side] = points * pairs * (number + idle) + _TERM * terms * number
+    return min(costs, key=costs.__getitem__)
 
 
-def pays(conv: Convolution, x: Tensor, trainable: bool = False) -> bool:
-    """For float32 on a CPU. A trainable layer has more to transform, and cannot be sliced."""
-    count, _, rows, columns = x.shape
-    tiles = -(-rows // 4) * -(-columns // 4)
-    return (
-        conv.weight.shape[2:] == (3, 3)
-        and conv.geometry == ((1, 1), (1, 1), (1, 1), 1)
-        and min(conv.weight.shape[:2]) >= _LEAST_CHANNELS * (1 + trainable)
-        and count * tiles >= _LEAST_TILES * (1 + trainable)
-        and count * tiles * max(conv.weight.shape[:2]) * 36 * 4 <= _MOST_BYTES
-        and 16 * tiles <= _MOST_WASTE * rows * columns
-        # The transforms would magnify the error of reduced-precision products.
-        and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
-    )
+def transform(weight: Tensor, side: int, out: Tensor | None = None) -> Tensor:
+    """`[filter, channel, 3, 3]` to `[point, filter, channel]`."""
+    kernel, (filters, channels) = _kernel(side), weight.shape[:2]
+    out = weight.new_empty(len(kernel), filters, channels) if out is None else out
+    flat = weight.detach().reshape(filters, channels, 9)
+    for part in _pieces(out.shape):
+        by_tap = _transposed(flat[part])
+        out[:, part] = (_spreading(side, len(by_tap)) @ by_tap).view(len(kernel), -1, channels)
+    return out
 
 
-def transform(weight: Tensor, flipped: bool = False, out: Tensor | None = None) -> Tensor:
-    """`[filter, channel, 3, 3]` to `[36, filter, channel]`."""
-    kernel = _KERNEL_2D.flip(1) if flipped else _KERNEL_2D
-    return torch.mm(kernel, weight.reshape(-1, 9).T, out=out).view(36, *weight.shape[:2])
-
-
-def convolve(x: Tensor, transformed: Tensor, bias: Tensor | None) -> Tensor:
-    """With stride 1 and padding 1. The result is channels-last."""
-    products = torch.bmm(_from_image(x), transformed.mT)
-    return _to_image(products, bias, x, channels_last=True)
+def convolve(
+    x: Tensor,
+    transformed: Tensor,
+    bias: Tensor | None,
+    finish: Callable[[Tensor, Any, Tensor], object] | None = None,
+) -> Tensor:
+    """The result is channels-last. `finish(values, place, out)` may do more on the way of a band
+    into its place."""
+    (points, filters, channels), side = transformed.shape, _side_of(transformed)
+    images, y = x.permute(0, 2, 3, 1).contiguous(), _empty(x, filters)
+    for chosen, band in _bands(x.shape, filters, side):
+        inputs = band.data.spread(images[chosen]).view(points, -1, channels)
+        products = torch.bmm(inputs, transformed.mT)
+        if bias is not None:
+            products[side + 3] += bias  # The point (1, 1) enters each output with factor 1.
+        values = band.result.gather(products)
+        place = chosen, band.result.rows
+        out = y.permute(0, 2, 3, 1)[place]
+        if finish:
+            finish(values.view(out.shape), place, out)
+        else:
+            out.copy_(values.view(out.shape))
+    return y
 
 
 class Trainable(torch.autograd.Function):
-    """The same with both gradients. Weights are transformed a few filters at a time and not kept:
-    whole, they are four times the layer's size, and fresh memory is slower than the transform."""
+    """With both gradients, as the transpose of the same steps. So they share the transformed
+    weights with the forward pass, and the transformed gradient with each other."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, last: bool) -> Tensor:
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        transformed: Tensor,
+        channels_last: bool,
+    ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        tiles = _from_image(x)
-        products = tiles.new_empty(36, tiles.shape[1], len(weight))
-        for part, scratch in _parts(weight):
-            products[:, :, part] = torch.bmm(tiles, transform(weight[part], out=scratch).mT)
-        return _to_image(products, bias, x, last)
+        ctx.transformed = transformed
+        y = convolve(x, transformed, bias)
+        return y if channels_last else y.contiguous()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -97,65 +118,96 @@ class Trainable(torch.autograd.Function):
         if torch.is_grad_enabled():  # A gradient of this gradient is to follow.
             geometry = (1, 1), (1, 1), (1, 1), False, (0, 0), 1
             backward = torch.ops.aten.convolution_backward
-            return *backward(grad, x, weight, weight.shape[:1], *geometry, wanted), None
+            return *backward(grad, x, weight, weight.shape[:1], *geometry, wanted), None, None
         with torch.autocast("cpu", enabled=False):
-            return (
-                _input_gradient(grad, x, weight) if wanted[0] else None,
-                _weight_gradient(grad, x, weight) if wanted[1] else None,
-                grad.sum((0, 2, 3)) if wanted[2] else None,
-                None,
-            )
+            of_x, of_weight = _gradients(grad, x, ctx.transformed, *wanted[:2])
+            return of_x, of_weight, grad.sum((0, 2, 3)) if wanted[2] else None, None, None
 
 
-def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    tiles = _from_image(grad)
-    products = tiles.new_zeros(36, tiles.shape[1], weight.shape[1])
-    for part, scratch in _parts(weight):
-        products.baddbmm_(tiles[:, :, part], transform(weight[part], flipped=True, out=scratch))
-    return _to_image(products, None, x, channels_last=not x.is_contiguous())
+def _gradients(
+    grad: Tensor, x: Tensor, transformed: Tensor, for_x: bool, for_weight: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    (points, filters, channels), side = transformed.shape, _side_of(transformed)
+    images, grads = (t.permute(0, 2, 3, 1).contiguous() for t in (x, grad))
+    bands = list(_bands(x.shape, filters, side))
+    overlaps = bands[0][1].result.rows.stop < x.shape[2]
+    of_x = (_empty(x, channels).zero_() if overlaps else _empty(x, channels)) if for_x else None
+    of_weight = x.new_empty(filters, channels, 3, 3) if for_weight else None
+    pieces = list(_pieces(transformed.shape))
+    sums: list[Tensor] = []
+    for number, (chosen, band) in enumerate(bands, 1):
+        outputs = band.result.spread(grads[chosen]).view(points, -1, filters)
+        if of_x is not None:
+            place = of_x.permute(0, 2, 3, 1)[chosen, band.data.rows]
+            values = band.data.gather(torch.bmm(outputs, transformed)).view(place.shape)
+            place.add_(values) if overlaps else place.copy_(values)
+        if of_weight is None:
+            continue
+        inputs = band.data.spread(images[chosen]).view(points, -1, channels)
+        for at, part in enumerate(pieces):
+            factors = outputs[:, :, part].mT, inputs
+            total = torch.bmm(*factors) if number == 1 else sums[at].baddbmm_(*factors)
+            if number == len(bands):
+                by_tap = _spreading(side, total.shape[1]).transposed @ total
+                of_weight[part].view(-1, channels, 9).copy_(
+                    _transposed(by_tap.view(-1, 9, channels))
+                )
+            elif number == 1:
+                sums.append(total)
+    return of_x.contiguous() if of_x is not None and x.is_contiguous() else of_x, of_weight
 
 
-def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    inputs = _from_image(x)
-    outputs = _from_image(grad, _RESULT_2D.T, margin=0)
-    result = weight.new_empty(weight.shape)
-    for part, scratch in _parts(weight):
-        torch.bmm(outputs[:, :, part].mT, inputs, out=scratch.view(36, -1, weight.shape[1]))
-        # Five times as quick as the product that would give the result's layout directly.
-        result[part].view(-1, 9).copy_((_KERNEL_2D.T @ scratch).T)
-    return result
+def _bands(shape: torch.Size, filters: int, side: int) -> Iterator[tuple[slice, Band]]:
+    """Of equal size, as far as can be. A band must have enough tiles to be worth reading the
+    weights for."""
+    count, channels, rows, columns = shape
+    down, across = -(-rows // side), -(-columns // side)
+    most = max(_LEAST_TILES_IN_BAND, _BAND_BYTES // (4 * (side + 2) ** 2 * (channels + filters)))
+    images = -(-count // -(-count // max(1, most // (down * across))))
+    height = -(-down // -(-down * across // most)) if down * across > 1.5 * most else down
+    for start in range(0, count, images):
+        stop = min(count, start + images)
+        for top in range(0, down, height):
+            chosen = range(top, min(down, top + height))
+            yield slice(start, stop), tiles.band(side, stop - start, (rows, columns), chosen)
 
 
-def _parts(weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """A few filters at a time, with room for their transform, which the next few reuse."""
-    room = weight.new_empty(36 * _FILTERS_AT_ONCE * weight.shape[1])
-    for start in range(0, len(weight), _FILTERS_AT_ONCE):
-        count = min(_FILTERS_AT_ONCE, len(weight) - start)
-        yield slice(start, start + count), room[: 36 * count * weight.shape[1]].view(36, -1)
+def _pieces(shape: torch.Size) -> Iterator[slice]:
+    """A few filters at a time, so that their transforms stay in cache."""
+    points, filters, channels = shape
+    count = 2 ** max(4, (_PIECE_BYTES // (4 * points * channels)).bit_length() - 1)
+    return (slice(start, start + count) for start in range(0, filters, count))
 
 
-def _from_image(image: Tensor, matrix: Tensor = _DATA_2D, margin: int = 1) -> Tensor:
-    """`[36, tile, channel]`. In memory each tile stays together, so it is transformed in cache."""
-    _, channels, rows, columns = image.shape
-    around = 0, 0, margin, margin + -columns % 4, margin, margin + -rows % 4
-    side = 4 + 2 * margin
-    padded = F.pad(image.permute(0, 2, 3, 1).contiguous(), around)
-    tiles = padded.unfold(1, side, 4).unfold(2, side, 4).permute(0, 1, 2, 4, 5, 3)
-    tiles = tiles.reshape(-1, side * side, channels)
-    return torch.bmm(matrix.expand(len(tiles), -1, -1), tiles).transpose(0, 1)
+@cache
+def _kernel(side: int) -> tiles.Matrix:
+    along = tiles.algorithm(side).kernel
+    return np.kron(along, along)
 
 
-def _to_image(products: Tensor, bias: Tensor | None, like: Tensor, channels_last: bool) -> Tensor:
-    (count, _, rows, columns), (_, tiles, channels) = like.shape, products.shape
-    down, across = -(-rows // 4), -(-columns // 4)
-    if bias is not None:
-        products[_POINT_ONE] += bias
-    y = torch.bmm(_RESULT_2D.expand(tiles, -1, -1), products.transpose(0, 1))
-    y = y.view(count, down, across, 4, 4, channels).transpose(2, 3)
-    shape = count, channels, 4 * down, 4 * across
-    image = torch.empty(shape, dtype=y.dtype, device=y.device, memory_format=torch.channels_last)
-    image.permute(0, 2, 3, 1).view(y.shape).copy_(y)
-    if channels_last and image.shape[2:] == (rows, columns):
-        return image
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    return image[:, :, :rows, :columns].clone(memory_format=layout)
+@lru_cache(maxsize=64)
+def _spreading(side: int, filters: int) -> Sparse:
+    """From `[filter, tap]` to `[point, filter]`."""
+    kernel = _kernel(side)
+    order = np.arange(len(kernel) * filters).reshape(len(kernel), filters).T.ravel()
+    return Sparse.repeating(kernel, filters, order)
+
+
+def _transposed(matrices: Tensor) -> Tensor:
+    """`matrices.mT.contiguous()`, three times as fast: a channel shuffle is a transpose."""
+    count, rows, columns = matrices.shape
+    pixels = matrices.reshape(1, count, 1, -1).permute(0, 3, 1, 2)
+    return (
+        torch.native_channel_shuffle(pixels, rows).permute(0, 2, 3, 1).reshape(count, columns, rows)
+    )
+
+
+def _side_of(transformed: Tensor) -> int:
+    return math.isqrt(len(transformed)) - 2
+
+
+def _empty(like: Tensor, channels: int) -> Tensor:
+    shape = len(like), channels, *like.shape[2:]
+    return torch.empty(
+        shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last
+    )

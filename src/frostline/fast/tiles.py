@@ -1,0 +1,133 @@
+"""Winograd's transforms between channels-last images and tiles, as sparse matrices.
+
+`embedding_bag` is PyTorch's quick sparse product. One along the rows and one along the columns take
+in the padding, the overlap of tiles and the cropping, with no copy for any of them.
+"""
+
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Matrix = NDArray[np.float64]
+
+POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 1, -1, 2, -0.5), 5: (0, 1, -1, 2, -2, 0.5)}
+"""By the side of a tile of output. The last point of each is infinity."""
+
+
+class Algorithm(NamedTuple):
+    """Along one axis, with a row for each point."""
+
+    data: Matrix
+    kernel: Matrix
+    result: Matrix
+
+
+@cache
+def algorithm(side: int) -> Algorithm:
+    """By Toom and Cook's interpolation."""
+    points = np.array(POINTS[side], dtype=np.float64)
+    others = [np.delete(points, number) for number in range(len(points))]
+    data = [*(np.append(np.poly(rest)[::-1], 0) for rest in others), np.poly(points)[::-1]]
+    gaps = np.array([np.prod(point - rest) for point, rest in zip(points, others, strict=True)])
+
+    def powers(count: int) -> Matrix:
+        return np.vander(points, count, increasing=True)
+
+    kernel = np.vstack([powers(3) / gaps[:, None], np.eye(3)[-1]])
+    return Algorithm(np.array(data), kernel, np.vstack([powers(side), np.eye(side)[-1]]))
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse:
+    rows: NDArray[Any]
+    columns: NDArray[Any]
+    values: Matrix
+    shape: tuple[int, int]
+
+    @classmethod
+    def repeating(cls, matrix: Matrix, count: int, order: NDArray[Any] | None = None) -> "Sparse":
+        """So many copies along the diagonal. `order` has the place of each row."""
+        (rows, columns), (height, width) = matrix.nonzero(), matrix.shape
+        starts = np.arange(count)[:, None]
+        placed = (rows + height * starts).ravel()
+        return cls(
+            placed if order is None else order[placed],
+            (columns + width * starts).ravel(),
+            np.tile(matrix[rows, columns], count),
+            (height * count, width * count),
+        )
+
+    @cached_property
+    def transposed(self) -> "Sparse":
+        return Sparse(self.columns, self.rows, self.values, self.shape[::-1])
+
+    def __matmul__(self, dense: Tensor) -> Tensor:
+        columns, starts, values = self._by_row
+        table = dense.reshape(self.shape[1], -1)
+        return torch.embedding_bag(table, columns, starts, False, 0, False, values, True)[0]
+
+    @cached_property
+    def _by_row(self) -> tuple[Tensor, ...]:
+        order = np.argsort(self.rows, kind="stable")
+        starts = np.searchsorted(self.rows[order], np.arange(self.shape[0] + 1))
+        parts = self.columns[order].astype(np.int32), starts.astype(np.int32)
+        return *map(torch.from_numpy, parts), torch.from_numpy(
+            self.values[order].astype(np.float32)
+        )
+
+
+class Transform(NamedTuple):
+    down: Sparse
+    across: Sparse
+    rows: slice
+    """Those of each image that it touches."""
+
+    def spread(self, images: Tensor) -> Tensor:
+        """`[image, row, column, channel]` to a row for each point of each tile."""
+        return self.across @ (self.down @ images[:, self.rows])
+
+    def gather(self, tiles: Tensor) -> Tensor:
+        """Its transpose, which gives the `rows` of all images, one after another."""
+        return self.down.transposed @ (self.across.transposed @ tiles)
+
+
+class Band(NamedTuple):
+    """The same rows of tiles in each of some images."""
+
+    data: Transform
+    result: Transform
+
+
+@lru_cache(maxsize=256)
+def band(side: int, images: int, size: tuple[int, int], rows: range) -> Band:
+    """Tiles lie `[point, tile, channel]`."""
+    points, columns = side + 2, range(-(-size[1] // side))
+    count = images * len(rows)
+    order = np.arange(count * len(columns) * points**2)
+    order = order.reshape(points, points, count, -1).transpose(2, 0, 3, 1).ravel()
+
+    def transform(matrix: Matrix, margin: int) -> Transform:
+        down, touched = _along(matrix, side, margin, rows, size[0])
+        across, _ = _along(matrix, side, margin, columns, size[1])
+        return Transform(
+            Sparse.repeating(down, images), Sparse.repeating(across, count * points, order), touched
+        )
+
+    return Band(transform(algorithm(side).data, 1), transform(algorithm(side).result, 0))
+
+
+def _along(
+    matrix: Matrix, side: int, margin: int, tiles: range, length: int
+) -> tuple[Matrix, slice]:
+    points, width = matrix.shape
+    whole = np.zeros((len(tiles) * points, len(tiles) * side + 2 * margin))
+    for tile in range(len(tiles)):
+        whole[tile * points : (tile + 1) * points, tile * side : tile * side + width] = matrix
+    first = tiles.start * side - margin
+    start, stop = max(0, first), min(length, first + whole.shape[1])
+    return whole[:, start - first : stop - first], slice(start, stop)
