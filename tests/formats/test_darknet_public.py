@@ -44,7 +44,7 @@ def test_a_step(name, tmp_path):
         data = draw_set(tmp_path / "set", ["disc", "cross"], train=4, valid=1, seed=0)
         data.write_text("train=train.txt\n")
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Frozen layers .* no file|.*never replaces")
+        warnings.filterwarnings("ignore", "Frozen layers .* no file")
         made = job(Request(net=tmp_path / "net.cfg", data=data))
     engine, batch = fl.Engine(made.model, made.rules), made.feed.first()
     training = {n: p for n, p in made.model.named_parameters() if p.requires_grad}

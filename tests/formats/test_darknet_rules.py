@@ -152,6 +152,28 @@ def test_ema_alpha_averages_the_convolutions_from_half_way(tmp_path):
         assert_near(average, shadow[name])
 
 
+def test_ema_alphas_average_replaces_the_weights_1000_updates_before_the_end(tmp_path):
+    net, data, histories = NET.replace("=8", "=2006"), [batch() for _ in range(5)], []
+    for key in ("ema_alpha=0", "ema_alpha=0.75"):
+        torch.manual_seed(0)
+        network = load(tmp_path, net, key, PLAIN, PLAIN, "dont_update=1", END)
+        engine, objective = fl.Engine(network, rules(network), steps=1002), Objective(network)
+        held, history = state(network.get_submodule("1")), []
+        for x, target in data:
+            engine.backward(objective(engine(x, outputs=objective.outputs), target))
+            engine.step()
+            history.append(network.get_parameter("0.conv.weight").detach().clone())
+        assert state(network.get_submodule("1")) == held
+        histories.append(history)
+    plain, averaged = histories  # After updates 1003 to 1007.
+    assert all(map(torch.equal, plain[:3], averaged[:3]))
+    shadow = plain[0]
+    for weights in plain[1:4]:
+        shadow = 0.75 * shadow + 0.25 * weights
+    assert_near(averaged[3], shadow)
+    assert torch.equal(engine.averaged().get_parameter("0.conv.weight"), averaged[4])
+
+
 @pytest.mark.parametrize(
     ("end", "output", "factor", "reported"),
     [

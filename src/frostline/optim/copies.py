@@ -1,7 +1,8 @@
 """Wider copies of parameters: masters and moving averages. Each is made at its parameter's first
 update, and changes only with it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -32,18 +33,31 @@ class Averages:
         self.values: dict[str, Tensor] = {}
 
     def before_update(self, name: str, tensor: Tensor, step: int) -> None:
-        if name in self._rules and name not in self.values and step >= self._rules[name].since:
+        if (rule := self._rules.get(name)) is None:
+            return
+        if rule.until is not None and step >= rule.until:
+            self.values.pop(name, None)
+        elif name not in self.values and step >= rule.since:
             wide = torch.promote_types(tensor.dtype, torch.float32)
             self.values[name] = tensor.detach().to(wide, copy=True)
 
-    def after_update(self, name: str, tensor: Tensor, frozen: Rows | None) -> None:
+    def after_update(self, name: str, tensor: Tensor, frozen: Rows | None, step: int) -> None:
         if name not in self.values:
             return
-        average = self.values[name]
-        kept = None if frozen is None else frozen.read(average)
-        average.lerp_(tensor.detach().to(average.dtype), 1 - self._rules[name].decay)
-        if frozen is not None and kept is not None:
-            frozen.write(average, kept)
+        rule, average, live = self._rules[name], self.values[name], tensor.detach()
+        with _keeping(average, frozen):
+            average.lerp_(live.to(average.dtype), 1 - rule.decay)
+        if step + 1 == rule.until:
+            with _keeping(live, frozen):
+                live.copy_(average)
 
     def restore(self, values: Mapping[str, Tensor]) -> None:
         self.values = {name: value for name, value in values.items() if name in self._rules}
+
+
+@contextmanager
+def _keeping(tensor: Tensor, rows: Rows | None) -> Iterator[None]:
+    kept = None if rows is None else rows.read(tensor)
+    yield
+    if rows is not None and kept is not None:
+        rows.write(tensor, kept)

@@ -71,7 +71,7 @@ class Updater:
             self.averages.before_update(name, tensor, steps)
         self._optimize(targets, assignments, rates, frozen_rows)
         for name, tensor in targets.items():
-            self.averages.after_update(name, tensor, frozen_rows.get(name))
+            self.averages.after_update(name, tensor, frozen_rows.get(name), steps)
             if tensor is not parameters[name]:
                 parameters[name].detach().copy_(tensor)
                 tensor.grad = None

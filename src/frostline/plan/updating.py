@@ -79,17 +79,23 @@ class UpdateUnreached(WholeRun):
 
 class EMA(WholeRun):
     """Keep a moving average of these parameters, for `engine.averaged()`. It starts from their
-    values after `since` updates."""
+    values after `since` updates. Update number `until` puts it in their place, and ends it."""
 
     def __init__(
-        self, selector: Selector | str = "*", *, decay: float = 0.999, since: int = 0
+        self,
+        selector: Selector | str = "*",
+        *,
+        decay: float = 0.999,
+        since: int = 0,
+        until: int | None = None,
     ) -> None:
         self.selector = as_selector(selector)
         self.decay = arguments.fraction("EMA", "decay", decay)
         self.since = arguments.count("EMA", "since", since)
+        self.until = None if until is None else arguments.count("EMA", "until", until, since + 1)
 
     def __repr__(self) -> str:
-        return call_text(self, self.selector, decay=None, since=0)
+        return call_text(self, self.selector, decay=None, since=0, until=None)
 
 
 class Autocast(WholeRun):

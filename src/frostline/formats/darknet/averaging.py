@@ -1,4 +1,4 @@
-"""`ema_alpha`: a moving average of the convolutions, over the second half of the schedule."""
+"""`ema_alpha`: a moving average of the convolutions, which replaces them shortly before the end."""
 
 from collections.abc import Iterator
 
@@ -7,6 +7,8 @@ from frostline.formats.darknet.network import Network
 from frostline.plan.rules import Rule
 from frostline.plan.selectors import select
 from frostline.plan.updating import EMA
+
+_UPDATES_AFTERWARDS = 1000
 
 
 def averaging(network: Network) -> Iterator[Rule]:
@@ -19,5 +21,11 @@ def averaging(network: Network) -> Iterator[Rule]:
         chosen |= "*.norm"
         for index in (index for index, kind in enumerate(kinds) if kind == ("connected", True)):
             chosen &= ~select(str(index))
-    warn(f"{net.where('ema_alpha')} gives an average beside the weights, and never replaces them.")
-    yield EMA(chosen, decay=decay, since=net.integer("max_batches", 0) // 2)
+    length = net.integer("max_batches", 0)
+    since, until = length // 2, length - _UPDATES_AFTERWARDS
+    if until <= since:
+        warn(
+            f"{net.where('ema_alpha')} never replaces the weights, as that takes max_batches above "
+            f"{2 * _UPDATES_AFTERWARDS}. The average is only saved beside them."
+        )
+    yield EMA(chosen, decay=decay, since=since, until=until if until > since else None)
