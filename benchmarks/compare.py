@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import page
-from benchmarks.racing import SAME_UPDATE, Runner, race
+from benchmarks.racing import Runner, race
 
 _BASELINES = "plain", "tuned"
 RACES = {  # The contenders, and the timed rounds.
@@ -22,13 +22,22 @@ RACES = {  # The contenders, and the timed rounds.
 def measure(workload: str, names: list[str], rounds: int, folder: Path) -> dict[str, Runner]:
     runners = {name: Runner(workload, name, folder) for name in names}
     # Skipping samples changes what batch norm sees, so there masking is another computation.
-    for runner in runners.values() if workload != "depth-by-sample" else ():
-        distance = runner.distance_from(runners["plain"])
-        print(f"{workload}: {runner.name} is {distance:.1e} from plain", file=sys.stderr)
-        if not distance <= SAME_UPDATE:
-            sys.exit(f"{workload}: {runner.name} does not make the update that plain makes.")
+    if workload != "depth-by-sample":
+        require_same_update(workload, runners, folder)
     race(runners.values(), rounds)
     return runners
+
+
+def require_same_update(workload: str, runners: dict[str, Runner], folder: Path) -> None:
+    """Rounding flips a few rectifiers, and each flip changes gradients by far more than rounding.
+    So the yardstick is how far plain's own update moves when its input is shaken by 1e-5."""
+    (shaken := Runner(workload, "shaken", folder)).close()
+    allowed = max(1e-3, 2 * shaken.distance_from(runners["plain"]))
+    for name, runner in list(runners.items())[1:]:
+        distance = runner.distance_from(runners["plain"])
+        print(f"{workload}: {name} is {distance:.1e} from plain, of {allowed:.1e}", file=sys.stderr)
+        if not distance <= allowed:
+            sys.exit(f"{workload}: {name} does not make the update that plain makes.")
 
 
 def rows(workload: str, runners: dict[str, Runner]) -> list[str]:

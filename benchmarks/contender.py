@@ -80,6 +80,11 @@ def tuned(work: Workload) -> Update:
     return plain(work, torch.compile, fused=True)
 
 
+def shaken(work: Workload) -> Update:
+    work.batches = [(x + 1e-5 * torch.randn_like(x), y) for x, y in work.batches]
+    return plain(work)
+
+
 def frostline(work: Workload, **options: Any) -> Update:
     optimizer = fl.SGD(lr=RATE, momentum=MOMENTUM, weight_decay=DECAY)
     rules = [fl.Freeze(*work.frozen) if work.frozen else [], work.depth or []]
@@ -101,6 +106,7 @@ def distributed(work: Workload) -> Update:
 CONTENDERS: dict[str, Callable[[Workload], Update]] = {
     "plain": plain,
     "tuned": tuned,
+    "shaken": shaken,
     "frostline": frostline,
     "cached": partial(frostline, cache="memory"),
     "compiled": partial(frostline, compile=True),

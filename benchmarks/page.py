@@ -15,8 +15,9 @@ _COLOURS = {"plain": "#b0b0b0", "tuned": "#6b6b6b", "frostline": "#4a9fd8", "cac
 def hardware() -> str:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    vectors = torch.backends.cpu.get_cpu_capability()
     return (
-        f"{named[1] if named else platform.processor()} ({torch.backends.cpu.get_cpu_capability()}), "
+        f"{named[1] if named else platform.processor()} ({vectors}), "
         f"{os.cpu_count()} cores, {torch.get_num_threads()} threads, PyTorch {torch.__version__}."
     )
 

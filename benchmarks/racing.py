@@ -11,9 +11,6 @@ from statistics import median
 
 from safetensors.torch import load_file
 
-SAME_UPDATE = 0.02
-"""Of the update's length. Rounding flips a few rectifiers, and a deep network magnifies that."""
-
 
 class Runner:
     def __init__(

@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -7,21 +8,27 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import frostline as fl
-from frostline.fast import winograd
+from frostline.fast import tiles, winograd
 from tests.fast.test_fast_path import Kernels
 from tests.support import TRAIN_ALL, assert_near, scramble
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 5, 7, 7), (3, 70, 13, 6), (1, 3, 8, 17)])
-def test_values_and_gradients_against_float64(shape, layout):
+@pytest.mark.parametrize("side", tiles.POINTS)
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 1, 1, 1), (2, 5, 7, 7), (3, 70, 13, 6), (1, 3, 8, 17), (2, 9, 61, 75), (25, 8, 15, 15)],
+)
+def test_values_and_gradients_against_float64(shape, side, layout, monkeypatch):
+    monkeypatch.setattr(winograd, "_BAND_BYTES", 0)
+    monkeypatch.setattr(winograd, "_PIECE_BYTES", 0)
     x = torch.randn(shape).contiguous(memory_format=layout)
     ours = [t.requires_grad_() for t in (x, torch.randn(131, shape[1], 3, 3), torch.randn(131))]
     exact = [t.detach().double().requires_grad_() for t in ours]
-    got, want = winograd.Trainable.apply(*ours, False), F.conv2d(*exact, padding=1)
+    transformed = winograd.transform(ours[1], side)
+    got, want = winograd.Trainable.apply(*ours, transformed, False), F.conv2d(*exact, padding=1)
     grad = torch.randn_like(got)
     assert_near(got, want, 5e-5)
-    assert_near(winograd.convolve(x, winograd.transform(ours[1]), ours[2]), want, 5e-5)
     wanted = torch.autograd.grad(want, exact, grad.double())
     for found, right in zip(torch.autograd.grad(got, ours, grad), wanted, strict=True):
         assert_near(found, right, 5e-5)
@@ -63,7 +70,8 @@ def test_wide_layers_take_it_and_agree_with_pytorch(use):
         ((256, 300, 1), {"bias": False}, (5, 7)),
         ((256, 300, 1), {"stride": 2}, (5, 7)),
         ((256, 300, 1), {"stride": (1, 3)}, (5, 7)),
-        ((512, 520, 3), {"padding": 1}, (3, 5)),
+        ((128, 130, 3), {"padding": 1}, (3, 5)),
+        ((128, 130, 3), {"padding": 1, "stride": 2}, (8, 5)),
     ],
 )
 def test_wide_layers_on_small_maps_are_one_product(arguments, options, sides, layout):
@@ -81,3 +89,17 @@ def test_wide_layers_on_small_maps_are_one_product(arguments, options, sides, la
     wanted = torch.autograd.grad(want.square().sum(), [x, *twin.parameters()])
     for found, right in zip(ours, wanted, strict=True):
         assert_near(found, right)
+
+
+def test_weights_are_transformed_once_an_update_and_follow_any_write():
+    model, x = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1)), torch.randn(8, 64, 16, 16)
+    engine = fl.Engine(model, [TRAIN_ALL])
+    with mock.patch.object(winograd, "transform", wraps=winograd.transform) as transform:
+        for _ in range(2):
+            for _ in range(3):
+                engine.backward(engine(x).square().mean())
+            engine.step()
+        assert transform.call_count == 2
+    engine(x)
+    model[0].weight.data.neg_()
+    assert_near(engine(x), model(x), 5e-5)

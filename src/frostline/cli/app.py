@@ -21,7 +21,12 @@ app = typer.Typer(
 )
 
 Net = Annotated[Path, typer.Argument(metavar="NET", help="A Darknet .cfg or a Caffe .prototxt.")]
-Data = Annotated[Path | None, typer.Option(metavar="FILE", help="A Darknet .data file.")]
+Data = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="A Darknet .data file; for Caffe, an LMDB or a list of images."
+    ),
+]
 Weights = Annotated[
     Path, typer.Option(metavar="FILE", help="A .weights or .caffemodel file, or a checkpoint.")
 ]

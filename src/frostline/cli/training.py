@@ -60,8 +60,8 @@ def train(
     processes = f" in {replicas.world} processes" if replicas.world > 1 else ""
     each = f", of {job.feed.samples} images each" if isinstance(job.feed, Drawn) else ""
     say(
-        f"Training {request.net.name} on {where}{processes}: updates {job.first_step + 1} to "
-        f"{job.last_step}{each}."
+        f"Training {request.net.name} on {where}{processes}: updates {job.first_step + 1} "
+        f"{f'to {job.last_step}' if job.last_step else 'until it is stopped'}{each}."
     )
     for rule in job.rules:
         if isinstance(rule, Freeze):

@@ -34,6 +34,11 @@ class _Looks:
     saturation: float = 1.0
     exposure: float = 1.0
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether an image always gives the same picture."""
+        return (self.flip, self.hue, self.saturation, self.exposure) == (False, 0, 1, 1)
+
     def _mirrors(self, random: Generator) -> bool:
         return self.flip and random.random() < 0.5
 
@@ -83,6 +88,10 @@ class Augmentation(_Looks):
     letter_box: bool = False
     mosaic_bound: bool = False
     most_labels: int = 200
+
+    @property
+    def is_fixed(self) -> bool:
+        return super().is_fixed and (self.jitter, self.resize) == (0, 1)
 
     def __call__(
         self, pixels: Pixels, boxes: Boxes, size: Size, random: Generator

@@ -3,6 +3,7 @@
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from frostline.engine.executor import Executor
 from frostline.engine.modes import is_pinned
 from frostline.errors import some, warn
 from frostline.plan.decision import Plan, Planner
@@ -42,3 +43,9 @@ def warn_of_extra_state(inventory: Inventory) -> None:
             f"Checkpoints hold parameters and buffers, but not the get_extra_state() of "
             f"{some(keepers)}. Save that yourself."
         )
+
+
+def warn_of_idle_cache(executor: Executor, planner: Planner) -> None:
+    if executor.features and (executor.fast is None or planner.autocast):
+        why = "Autocast" if planner.autocast else "a model that is already compiled"
+        warn(f"The cache does not work with {why}, and stays empty. Leave out one of the two.")

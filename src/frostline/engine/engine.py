@@ -13,7 +13,11 @@ from torch import Tensor, nn
 
 from frostline.codecs.files import PathLike
 from frostline.engine.additions import Additions
-from frostline.engine.cautions import warn_of_leftover_freezes, warn_of_unstored_statistics
+from frostline.engine.cautions import (
+    warn_of_idle_cache,
+    warn_of_leftover_freezes,
+    warn_of_unstored_statistics,
+)
 from frostline.engine.checkpoint import Checkpoint
 from frostline.engine.compiling import Compiler
 from frostline.engine.cost import outline, zeros_for
@@ -107,6 +111,7 @@ class Engine:
         self._executor = Executor(inventory, planner.decide(steps), additions, fast)
         self._executor.features = Features(cache) if cache else None
         self._executor.compiler = Compiler(inventory, compile) if compile else None
+        warn_of_idle_cache(self._executor, planner)
         probe = None if probe is None else self._placed(Inputs.of(probe)).map(_kept)
         self._witness = Witness(self._executor, planner.certain(steps), probe, steps)
         self._last_inputs = None if probe is None else outline(probe)

@@ -87,6 +87,7 @@ def explain(
         "flops": _total(costs.values()) if costs else None,
         "flops_expected": expected if costs else None,
         "flops_if_all_trained": _total(full.values()) if costs else None,
+        "cache": executor.features and executor.features.facts(),
         "notes": [
             *outlook.notes(data),
             *_obstacles(layers, spent),
@@ -160,7 +161,7 @@ def _obstacles(layers: list[Layer], spent: dict[str, list[Cost]]) -> Iterator[st
         yield (
             f"Gradients pass through {len(blocked)} frozen layers, from {blocked[0].name} on, "
             f"because {cause}. That costs {_amount(sum(b.backward_flops or 0 for b in blocked))} "
-            "FLOPs and keeps them off the fast path."
+            "FLOPs and keeps them off the fast path and out of the cache."
         )
 
 
@@ -176,6 +177,8 @@ def _fast_path_notes(executor: Executor) -> Iterator[str]:
         "Frozen convolutions that need no gradient take the fast path. The model's Python code, "
         "with its control flow and randomness, runs eagerly on every call."
     )
+    if executor.features:
+        yield executor.features.summary()
     frozen = [name for name in modules if name in plan.evaluating]
     if hooked := [n for n in frozen if has_users_hooks(modules[n])]:
         yield (

@@ -8,7 +8,7 @@ No view of it exists by then, since making one is such a use.
 
 import sys
 import weakref
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from frostline.nn import samples
 
 _LEAST_BYTES = 2**19
 
+_MEANS = frozenset((torch.mean, Tensor.mean, F.adaptive_avg_pool2d))
 _INDIFFERENT = frozenset(
     (
         *(F.conv2d, F.batch_norm, F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d),
@@ -46,10 +47,14 @@ class Layouts:
         is_conv = func is F.conv2d
         if not self._turned and not is_conv:
             return func(*args, **kwargs)
+        keeps = _is_mean_over_map(func, args, kwargs) if func in _MEANS else None
+        if keeps is not None and args and self._is_turned(args[0]) and trainable.is_unobserved():
+            mean = args[0].permute(0, 2, 3, 1).mean((1, 2))  # Its gradient is channels-last.
+            return mean[:, :, None, None].clone() if keeps else mean
         passes_on = func in _INDIFFERENT and "out" not in kwargs and "memory_format" not in kwargs
         turned = []
         for tensor in tensors_in((*args, *kwargs.values())):
-            if (known := self._turned.get(id(tensor))) and known() is tensor:
+            if self._is_turned(tensor):
                 turned.append(tensor)
             elif passes_on:
                 # One that we did not turn would get a channels-last gradient.
@@ -80,7 +85,7 @@ class Layouts:
 
     def hand_over(self, args: Any, kwargs: dict[str, Any]) -> None:
         for tensor in tensors_in((*args, *kwargs.values())):
-            if (known := self._turned.get(id(tensor))) and known() is tensor:
+            if self._is_turned(tensor):
                 self._turn_back(tensor)
 
     def finish(self) -> None:
@@ -90,12 +95,17 @@ class Layouts:
                 self._turn_back(tensor)
         self._turned.clear()
 
+    def _is_turned(self, tensor: Tensor) -> bool:
+        known = self._turned.get(id(tensor))
+        return known is not None and known() is tensor
+
     def _turn_back(self, tensor: Tensor) -> None:
         if self._turned.pop(id(tensor), None):
             tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
             if tensor.grad_fn is not None:
                 tensor.register_hook(_row_major)
                 tensor.grad_fn.register_prehook(_channels_last)
+                tensor.grad_fn.register_hook(partial(_passed_on, tensor.shape))
 
 
 def is_large_batch(x: Tensor) -> bool:
@@ -130,6 +140,36 @@ def _channels_last(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None,
         g.contiguous(memory_format=CHANNELS_LAST) if g is not None and g.ndim == 4 else g
         for g in gradients
     )
+
+
+def _passed_on(
+    shape: torch.Size, gradients: tuple[Tensor | None, ...], received: object
+) -> tuple[Tensor | None, ...]:
+    """An activation that saved its result gives the layout that this has now."""
+    return tuple(
+        _channels_last((g,))[0] if g is not None and g.shape == shape else g for g in gradients
+    )
+
+
+def _is_mean_over_map(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:
+    """None if it is not; else whether it keeps the two dimensions."""
+    given = [*args[1:], *kwargs.values()]
+    if func is F.adaptive_avg_pool2d and given in ([1], [(1, 1)], [[1, 1]]):
+        return True
+    is_mean = func in (torch.mean, Tensor.mean) and list(kwargs) in (
+        [],
+        ["keepdim"],
+        ["dim"],
+        ["dim", "keepdim"],
+    )
+    if (
+        is_mean
+        and given
+        and isinstance(given[0], tuple | list)
+        and [d % 4 for d in given[0]] == [2, 3]
+    ):
+        return bool(given[1:] and given[1])
+    return None
 
 
 def _holders(reference: weakref.ref[Tensor]) -> int:

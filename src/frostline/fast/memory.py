@@ -18,5 +18,5 @@ def keep_freed_memory() -> None:
     """Unless the user has tuned the allocator."""
     if platform.libc_ver()[0] == "glibc" and not any(name in os.environ for name in _THEIRS):
         tune = ctypes.CDLL(None).mallopt
-        tune(_MMAP_THRESHOLD, int(os.environ.get("XM", 32)) * 2**20)
+        tune(_MMAP_THRESHOLD, 32 * 2**20)
         tune(_TRIM_THRESHOLD, 2**30)

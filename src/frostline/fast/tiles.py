@@ -15,7 +15,7 @@ from torch import Tensor
 
 Matrix = NDArray[np.float64]
 
-POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 1, -1, 2, -0.5), 5: (0, 1, -1, 2, -2, 0.5)}
+POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 1, -1, 0.5, -0.5), 5: (0, 1, -1, 2, -2, 0.5)}
 """By the side of a tile of output. The last point of each is infinity."""
 
 
@@ -68,7 +68,7 @@ class Sparse:
 
     def __matmul__(self, dense: Tensor) -> Tensor:
         columns, starts, values = self._by_row
-        table = dense.reshape(self.shape[1], -1)
+        table = dense.detach().reshape(self.shape[1], -1).contiguous()
         return torch.embedding_bag(table, columns, starts, False, 0, False, values, True)[0]
 
     @cached_property
@@ -119,6 +119,30 @@ def band(side: int, images: int, size: tuple[int, int], rows: range) -> Band:
         )
 
     return Band(transform(algorithm(side).data, 1), transform(algorithm(side).result, 0))
+
+
+@lru_cache(maxsize=64)
+def patches(images: int, size: tuple[int, int], side: int, stride: tuple[int, int]) -> Sparse:
+    """From cells to those around each place of a kernel, which is centred on them."""
+    cells = np.arange(images * size[0] * size[1]).reshape(images, *size)
+    padded = np.pad(cells, ((0, 0), *[(side // 2,) * 2] * 2), constant_values=-1)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (side, side), (1, 2))
+    sources = windows[:, :: stride[0], :: stride[1]].ravel()
+    inside = np.flatnonzero(sources >= 0)
+    return Sparse(inside, sources[inside], np.ones(len(inside)), (len(sources), cells.size))
+
+
+def transposed(matrices: Tensor) -> Tensor:
+    """`matrices.mT.contiguous()`, three times as fast: a channel shuffle is a transpose."""
+    count, rows, columns = matrices.shape
+    pixels = matrices.reshape(1, count, 1, -1).permute(0, 3, 1, 2)
+    return (
+        torch.native_channel_shuffle(pixels, rows).permute(0, 2, 3, 1).reshape(count, columns, rows)
+    )
+
+
+def empty_images(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu", memory_format=torch.channels_last)
 
 
 def _along(

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from frostline.fast import winograd
 from frostline.fast.kernels import has_channels_last, has_onednn
 from frostline.fast.operations import Convolution, understand
+from frostline.fast.products import Product
 from frostline.fast.transforms import Transforms
 from frostline.nn.autograd_state import saved_tensor_hooks
 
 _NARROW = 32 * 32 * 9  # Weights.
 _WIDE = 256
 _SMALL_MAP = 16 * 16
-_TINY_MAP = 4 * 4
 _LONGEST_VECTOR = 16
 
 
@@ -33,10 +33,9 @@ def convolve(
             if side := winograd.tile_for(conv, x, trainable=True):
                 how = transforms.get(conv.weight, side), channels_last
                 return winograd.Trainable.apply(x, conv.weight, conv.bias, *how)
-            if _is_mostly_weights(conv, x):
-                return _by_patches(conv, x, channels_last)
-            if _is_one_product(conv, x):
-                return _as_product(conv, x, channels_last)
+            if _is_mostly_weights(conv, x) or _is_one_product(conv, x):
+                y = Product.apply(x, conv.weight, conv.bias, conv.stride)
+                return y if channels_last else y.contiguous()
     return conv2d(*((args[0], shielded(args[1]), *args[2:]) if is_turned else args), **kwargs)
 
 
@@ -71,60 +70,16 @@ def _is_one_product(conv: Convolution, x: Tensor) -> bool:
     )
 
 
-def _as_product(conv: Convolution, x: Tensor, channels_last: bool) -> Tensor:
-    matrix = conv.weight.flatten(1)
-    if conv.stride != (1, 1):
-        x = x[:, :, :: conv.stride[0], :: conv.stride[1]]
-    if channels_last:
-        return _Product.apply(x.contiguous(memory_format=torch.channels_last), matrix, conv.bias)
-    y = matrix @ x.transpose(0, 1).flatten(1)
-    y = y if conv.bias is None else y + conv.bias[:, None]
-    return y.view(-1, len(x), *x.shape[2:]).transpose(0, 1).contiguous()
-
-
-class _Product(torch.autograd.Function):
-    """`F.linear` over the channels of channels-last images, whose result is no view."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, matrix)
-        shape, layout = (len(x), len(matrix), *x.shape[2:]), torch.channels_last
-        y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
-        torch.mm(_cells(x), matrix.T, out=_cells(y))
-        return y if bias is None else y.add_(bias[:, None, None])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, matrix), cells, wanted = ctx.saved_tensors, _cells(grad), ctx.needs_input_grad
-        shape = len(x), *x.shape[2:], -1
-        with torch.autocast("cpu", enabled=False):
-            return (
-                (cells @ matrix).view(shape).permute(0, 3, 1, 2) if wanted[0] else None,
-                cells.T @ _cells(x) if wanted[1] else None,
-                cells.sum(0) if wanted[2] else None,
-            )
-
-
-def _cells(images: Tensor) -> Tensor:
-    return images.permute(0, 2, 3, 1).reshape(-1, images.shape[1])
-
-
 def _is_mostly_weights(conv: Convolution, x: Tensor) -> bool:
-    """A very wide 3 x 3 layer on a tiny map, where oneDNN's time goes into reordering them."""
+    """A wide 3 x 3 layer with a small result, where oneDNN's time goes into reordering them."""
+    (down, across), (rows, columns) = conv.stride, x.shape[2:]
     return (
         conv.weight.shape[2:] == (3, 3)
-        and conv.geometry == ((1, 1), (1, 1), (1, 1), 1)
-        and min(conv.weight.shape[:2]) >= 2 * _WIDE
+        and conv.geometry[1:] == ((1, 1), (1, 1), 1)
+        and min(conv.weight.shape[:2]) >= _WIDE // 2
         and x.numel() > 0
-        and x.shape[2] * x.shape[3] <= _TINY_MAP
+        and -(-rows // down) * -(-columns // across) <= _SMALL_MAP // 4
     )
-
-
-def _by_patches(conv: Convolution, x: Tensor, channels_last: bool) -> Tensor:
-    patches = F.unfold(x, 3, padding=1).mT.flatten(0, 1)
-    y = F.linear(patches, conv.weight.flatten(1), conv.bias).view(len(x), *x.shape[2:], -1)
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    return y.permute(0, 3, 1, 2).clone(memory_format=layout)
 
 
 def _is_ordinary(x: Tensor, conv: Convolution) -> bool:

@@ -16,12 +16,13 @@ from torch import Tensor
 
 from frostline.fast import tiles
 from frostline.fast.operations import Convolution
+from frostline.fast.products import differentiable_gradients
 from frostline.fast.tiles import Band, Sparse
 
 _LEAST_CHANNELS = 32
 _LEAST_FLOPS = 5e7
 _MOST_WEIGHT_BYTES = 140 * 2**20
-_BAND_BYTES = 6 * 2**20
+_BAND_BYTES = 5 * 2**20
 _LEAST_TILES_IN_BAND = 192
 _PIECE_BYTES = 14 * 2**20
 
@@ -63,7 +64,7 @@ def transform(weight: Tensor, side: int, out: Tensor | None = None) -> Tensor:
     out = weight.new_empty(len(kernel), filters, channels) if out is None else out
     flat = weight.detach().reshape(filters, channels, 9)
     for part in _pieces(out.shape):
-        by_tap = _transposed(flat[part])
+        by_tap = tiles.transposed(flat[part])
         out[:, part] = (_spreading(side, len(by_tap)) @ by_tap).view(len(kernel), -1, channels)
     return out
 
@@ -77,13 +78,16 @@ def convolve(
     """The result is channels-last. `finish(values, place, out)` may do more on the way of a band
     into its place."""
     (points, filters, channels), side = transformed.shape, _side_of(transformed)
-    images, y = x.permute(0, 2, 3, 1).contiguous(), _empty(x, filters)
-    for chosen, band in _bands(x.shape, filters, side):
+    images, bands = x.permute(0, 2, 3, 1).contiguous(), list(_bands(x.shape, filters, side))
+    y = tiles.empty_images(len(x), filters, *x.shape[2:])
+    for chosen, band in bands:
         inputs = band.data.spread(images[chosen]).view(points, -1, channels)
         products = torch.bmm(inputs, transformed.mT)
         if bias is not None:
             products[side + 3] += bias  # The point (1, 1) enters each output with factor 1.
         values = band.result.gather(products)
+        if len(bands) == 1 and not finish:
+            return _whole(values, x)
         place = chosen, band.result.rows
         out = y.permute(0, 2, 3, 1)[place]
         if finish:
@@ -115,10 +119,8 @@ class Trainable(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         wanted = ctx.needs_input_grad[:3]
-        if torch.is_grad_enabled():  # A gradient of this gradient is to follow.
-            geometry = (1, 1), (1, 1), (1, 1), False, (0, 0), 1
-            backward = torch.ops.aten.convolution_backward
-            return *backward(grad, x, weight, weight.shape[:1], *geometry, wanted), None, None
+        if torch.is_grad_enabled():
+            return *differentiable_gradients(grad, x, weight, (1, 1), wanted), None, None
         with torch.autocast("cpu", enabled=False):
             of_x, of_weight = _gradients(grad, x, ctx.transformed, *wanted[:2])
             return of_x, of_weight, grad.sum((0, 2, 3)) if wanted[2] else None, None, None
@@ -131,7 +133,9 @@ def _gradients(
     images, grads = (t.permute(0, 2, 3, 1).contiguous() for t in (x, grad))
     bands = list(_bands(x.shape, filters, side))
     overlaps = bands[0][1].result.rows.stop < x.shape[2]
-    of_x = (_empty(x, channels).zero_() if overlaps else _empty(x, channels)) if for_x else None
+    of_x = tiles.empty_images(*x.shape) if for_x else None
+    if of_x is not None and overlaps:
+        of_x.zero_()
     of_weight = x.new_empty(filters, channels, 3, 3) if for_weight else None
     pieces = list(_pieces(transformed.shape))
     sums: list[Tensor] = []
@@ -140,7 +144,10 @@ def _gradients(
         if of_x is not None:
             place = of_x.permute(0, 2, 3, 1)[chosen, band.data.rows]
             values = band.data.gather(torch.bmm(outputs, transformed)).view(place.shape)
-            place.add_(values) if overlaps else place.copy_(values)
+            if len(bands) == 1:
+                of_x = _whole(values, x)
+            else:
+                (place.add_ if overlaps else place.copy_)(values)
         if of_weight is None:
             continue
         inputs = band.data.spread(images[chosen]).view(points, -1, channels)
@@ -150,7 +157,7 @@ def _gradients(
             if number == len(bands):
                 by_tap = _spreading(side, total.shape[1]).transposed @ total
                 of_weight[part].view(-1, channels, 9).copy_(
-                    _transposed(by_tap.view(-1, 9, channels))
+                    tiles.transposed(by_tap.view(-1, 9, channels))
                 )
             elif number == 1:
                 sums.append(total)
@@ -182,7 +189,7 @@ def _pieces(shape: torch.Size) -> Iterator[slice]:
 @cache
 def _kernel(side: int) -> tiles.Matrix:
     along = tiles.algorithm(side).kernel
-    return np.kron(along, along)
+    return np.kron(along, along).astype(np.float64)
 
 
 @lru_cache(maxsize=64)
@@ -193,21 +200,10 @@ def _spreading(side: int, filters: int) -> Sparse:
     return Sparse.repeating(kernel, filters, order)
 
 
-def _transposed(matrices: Tensor) -> Tensor:
-    """`matrices.mT.contiguous()`, three times as fast: a channel shuffle is a transpose."""
-    count, rows, columns = matrices.shape
-    pixels = matrices.reshape(1, count, 1, -1).permute(0, 3, 1, 2)
-    return (
-        torch.native_channel_shuffle(pixels, rows).permute(0, 2, 3, 1).reshape(count, columns, rows)
-    )
-
-
 def _side_of(transformed: Tensor) -> int:
     return math.isqrt(len(transformed)) - 2
 
 
-def _empty(like: Tensor, channels: int) -> Tensor:
-    shape = len(like), channels, *like.shape[2:]
-    return torch.empty(
-        shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last
-    )
+def _whole(values: Tensor, like: Tensor) -> Tensor:
+    """As images, with no copy, and not as a view that autograd would have to track."""
+    return values.view(len(like), *like.shape[2:], -1).permute(0, 3, 1, 2).data

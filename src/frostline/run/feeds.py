@@ -71,7 +71,7 @@ class Drawn:
 
     def repeats(self, first: Batch, world: int) -> Repeats | str:
         if self.distinct is None:
-            return "augmentation makes every input new"
+            return "augmentation makes every input new; see --views"
         return Repeats(self.distinct, self.samples, with_replacement=True)
 
     def first(self) -> Batch:

@@ -69,10 +69,9 @@ class Features:
 
     def summary(self) -> str:
         place = f"{self.cache.place}{' (half precision, lossy)' * self.cache.half}"
-        return (
-            f"The cache in {place} holds {self.store.used / 1e6:,.0f} of "
-            f"{self.store.budget / 1e6:,.0f} MB, and has had {self.hits:,} hits and {self.misses:,} misses."
-        )
+        size = f"{self.store.used / 1e6:,.0f} of {self.store.budget / 1e6:,.0f} MB"
+        counts = f"{self.hits:,} hits and {self.misses:,} misses"
+        return f"The cache in {place} holds {size}, and has had {counts}."
 
     def _is_half(self, batch: Tensor) -> bool:
         return self.cache.half and batch.dtype in (torch.float32, torch.float64)

@@ -22,10 +22,11 @@ from frostline.formats.darknet.detector import Detector
 from frostline.formats.darknet.network import Network
 from frostline.formats.darknet.objective import Objective
 from frostline.run.feeds import Batch, Drawn
+from frostline.run.views import Views
 from frostline.tasks.classes import targets
 from frostline.tasks.heads import Truth
 
-_SAMPLES, _SIZES = 1, 2  # Separate random streams.
+_SAMPLES, _SIZES, _VIEWS = 1, 2, 3  # Separate random streams.
 _UPDATES_PER_SIZE = 10
 _LAST_UPDATES_AT_FULL_SIZE = 100
 
@@ -39,12 +40,25 @@ class Batches(ABC, Generic[D]):
 
     def __init__(self, network: Network, seed: int, first_step: int) -> None:
         self._network, self._seed, self._first_step = network, seed, first_step
-        self._sizes = {"samples": network.batch, "batch": network.mini_batch}
+        self._is_fixed = False
         self.objective = Objective(network)
 
-    def feed(self, data: D, workers: int) -> Drawn:
-        make = partial(self.batch, data)
-        return Drawn(make=make, **self._sizes, first_step=self._first_step, workers=workers)
+    def feed(self, data: D, workers: int, views: int | None = None) -> Drawn:
+        """With `views`, each image has so many augmentations, drawn once."""
+        make, distinct = partial(self.batch, data), None
+        if views := 1 if self._is_fixed else views:
+            make = partial(self._of_views, data, views, Views(partial(self._view, data)))
+            first = self._first_step
+            sizes = {self.size(step) for step in range(first, first + 1000, _UPDATES_PER_SIZE)}
+            distinct = len(data) * views * len(sizes)
+        return Drawn(
+            make=make,
+            samples=self._network.batch,
+            batch=self._network.mini_batch,
+            first_step=self._first_step,
+            workers=workers,
+            distinct=distinct,
+        )
 
     def size(self, step: int) -> Size:
         """The input's width and height after `step` updates."""
@@ -53,25 +67,49 @@ class Batches(ABC, Generic[D]):
     def batch(self, data: D, step: int, positions: range) -> Batch:
         """Images are drawn with replacement, as in Darknet, which has no epochs."""
         width, height = size = self.size(step)
-        before = step * self._network.batch
         images = np.empty((len(positions), height, width, self._network.channels), np.float32)
-        labels, names = [], []
-        for slot, position in enumerate(positions):
-            random = np.random.default_rng([self._seed, _SAMPLES, before + position])
-            images[slot], own, indices = self._sample(data, size, random)
-            labels.append(own)
-            names += [str(data.paths[index]) for index in indices]
+        about = []
+        for slot, random in enumerate(self._streams(step, positions)):
+            images[slot], *rest = self._sample(data, size, random, None)
+            about.append(rest)
         # Left in the decoder's layout, which is channels-last.
-        pictures = torch.from_numpy(images).permute(0, 3, 1, 2)
+        return self._batch(
+            data, torch.from_numpy(images).permute(0, 3, 1, 2), about, step, positions
+        )
+
+    def _of_views(self, data: D, count: int, views: Views, step: int, positions: range) -> Batch:
+        width, height = size = self.size(step)
+        streams = self._streams(step, positions)
+        names = [(int(r.integers(len(data))), int(r.integers(count)), size) for r in streams]
+        pictures, about = views.batch(names, (self._network.channels, height, width))
+        return self._batch(data, pictures, about, step, positions)
+
+    def _view(self, data: D, name: tuple[int, int, Size]) -> tuple[Picture, Any]:
+        index, view, size = name
+        random = np.random.default_rng([self._seed, _VIEWS, index, view])
+        picture, *rest = self._sample(data, size, random, index)
+        return picture, rest
+
+    def _streams(self, step: int, positions: range) -> list[Generator]:
+        before = step * self._network.batch
+        return [np.random.default_rng([self._seed, _SAMPLES, before + at]) for at in positions]
+
+    def _batch(
+        self, data: D, pictures: Any, about: list[Any], step: int, positions: range
+    ) -> Batch:
+        """`about` has each sample's labels, and the images that it was made of."""
+        names = [str(data.paths[index]) for _, indices in about for index in indices]
+        seen = step * self._network.batch + positions.stop
         return Batch(
             Inputs((pictures,), {"outputs": self.objective.outputs}),
-            self._targets(labels, size, before + positions.stop),
+            self._targets([labels for labels, _ in about], self.size(step), seen),
             len(positions),
             some(dict.fromkeys(names), len(names)),
         )
 
     @abstractmethod
-    def _sample(self, data: D, size: Size, random: Generator) -> _Sample: ...
+    def _sample(self, data: D, size: Size, random: Generator, index: int | None) -> _Sample:
+        """Of the image at `index`, or of one that is drawn."""
 
     @abstractmethod
     def _targets(self, labels: list[Any], size: Size, seen: int) -> Truth | Tensor: ...
@@ -91,6 +129,7 @@ class BoxBatches(Batches[DetectionSet]):
         )
         mixup = net.integer("mixup", 0, most=1)
         self._joined = 4 if net.flag("mosaic") else 2 if mixup else 1
+        self._is_fixed = self._joined == 1 and self._augment.is_fixed
         spread = head.number("random", 0, least=0, most=10)
         if 0 < spread < 0.1:
             raise head.error("random", "is out of range. Use 0, 1, or a factor such as 1.5.")
@@ -116,10 +155,13 @@ class BoxBatches(Batches[DetectionSet]):
         width, height = (int(scale * side / self._grain + 1.5) * self._grain for side in sides)
         return sides if scale < 1 and (width > sides[0] or height > sides[1]) else (width, height)
 
-    def _sample(self, data: DetectionSet, size: Size, random: Generator) -> _Sample:
+    def _sample(
+        self, data: DetectionSet, size: Size, random: Generator, index: int | None
+    ) -> _Sample:
         count = self._joined if self._joined > 1 and random.random() < 0.5 else 1
         indices = [int(random.integers(len(data))) for _ in range(count)]
-        samples = [(data.pixels(index), data.boxes[index]) for index in indices]
+        indices[0] = indices[0] if index is None else index
+        samples = [(data.pixels(number), data.boxes[number]) for number in indices]
         if count == 1:
             return *self._augment(*samples[0], size, random), indices
         join = self._augment.mosaic if count == 4 else self._augment.mixup
@@ -145,8 +187,10 @@ class ClassBatches(Batches[ClassificationSet]):
         self._smoothing = net.number("label_smooth_eps", 0, least=0, most=1)
         self._network.require_room(self._network.size)
 
-    def _sample(self, data: ClassificationSet, size: Size, random: Generator) -> _Sample:
-        index = int(random.integers(len(data)))
+    def _sample(
+        self, data: ClassificationSet, size: Size, random: Generator, index: int | None
+    ) -> _Sample:
+        index = int(random.integers(len(data))) if index is None else index
         return self._augment(data.pixels(index), size, random), data.kinds[index], [index]
 
     def _targets(self, labels: list[tuple[int, ...]], size: Size, seen: int) -> Tensor:
