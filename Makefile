@@ -14,7 +14,7 @@ demo: setup
 	$(BIN)/frostline demo
 
 test: setup
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .
@@ -23,5 +23,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 bench: setup
-	$(BIN)/python -m benchmarks.compare
-	$(BIN)/python -m benchmarks.switching
+	$(BIN)/python -m benchmarks.compare --write
+	$(BIN)/python -m benchmarks.processes --write
+	$(BIN)/python -m benchmarks.growth --write
+	$(BIN)/python -m benchmarks.switching --write

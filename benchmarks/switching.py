@@ -1,5 +1,6 @@
 """What going back to a known plan costs, beside one step of ResNet-18 at 112 x 112, batch 32."""
 
+import sys
 import time
 from collections.abc import Callable
 from statistics import mean, median
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import frostline as fl
+from benchmarks import page
 from benchmarks.models import resnet18
 
 TRUNK = ["stem", "blocks"]
@@ -47,11 +49,12 @@ def main() -> None:
         return spent / 2
 
     step = median(timed(lambda: update(32, 112)) for _ in range(7))
-    print(f"One step with nothing frozen: {step * 1000:.0f} ms\n")
-    print("| Switch | First, ms | Later, mean ms | Share of a step |\n|---|---|---|---|")
+    table = [f"| Switch | First, ms | Later, mean ms | Share of a step of {step:.2f} s |"]
+    table.append("|---|---|---|---|")
     for name, cycle in (("Into a phase and out", by_phase), ("`freeze` or `unfreeze`", by_hand)):
         first, later = cycle(), mean(cycle() for _ in range(CYCLES))
-        print(f"| {name} | {first * 1000:.0f} | {later * 1000:.1f} | {later / step:.2%} |")
+        table.append(f"| {name} | {first * 1000:.0f} | {later * 1000:.1f} | {later / step:.2%} |")
+    page.show("switching", table, "--write" in sys.argv)
 
 
 if __name__ == "__main__":

@@ -106,6 +106,7 @@ def verify(folder: Path) -> Outcome:
             ("  probe", v.probe),
             ("  files", f"{len(v.files)} read again, all as the ledger recorded them"),
         ]
+        rows += [("  resumed", f"{v.resumed} time{'s' * (v.resumed > 1)}")] if v.resumed else []
         for label, counts in (("  phases", v.phases), ("  skipped", v.skipped)):
             if counts:
                 rows.insert(

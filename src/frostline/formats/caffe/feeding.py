@@ -21,7 +21,7 @@ from frostline.formats.caffe.sources import Sample, open_source
 from frostline.formats.caffe.transform import Transform
 from frostline.formats.caffe.weights import is_checkpoint
 
-_ORDER, _START, _SAMPLES = 1, 2, 3  # Separate random streams.
+_ORDER, _START, _SAMPLES, _VIEWS = 1, 2, 3, 4  # Separate random streams.
 _CHUNK = 64
 
 
@@ -61,6 +61,8 @@ class Taken(NamedTuple):
 class Reader(Protocol):
     batch_size: int
     tops: Sequence[str]
+    views: int | None
+    """How many forms a sample takes; None if there is no end to them."""
 
     def __len__(self) -> int: ...
 
@@ -104,6 +106,16 @@ class Feed:
                     f"images, or a .safetensors file with the tensors {some(feeder.block['top'])}.",
                 )
         self.batch_size = self.readers[0].batch_size
+
+    def fix_views(self, count: int) -> None:
+        for reader in self.readers:
+            reader.views = reader.views or count
+
+    @property
+    def distinct(self) -> int | None:
+        """How many different inputs there are."""
+        counts = [len(reader) * (reader.views or 0) for reader in self.readers]
+        return max(counts) if all(counts) else None
 
     def batch(self, number: int) -> Taken:
         """One pass. Each layer has its own batch size."""
@@ -150,6 +162,7 @@ class _Images:
             )
         self.batch_size = images[0]
         self._transform = Transform(feeder.block, layout.phase_of(feeder.block) == "TRAIN")
+        self.views = None if self._transform.is_random else 1
         # Read here, so that a bad mean is one problem and not each image's.
         mean_size = self._transform.mean.shape[1:]
         size = mean_size if self._transform.settings["mean_file"] else images[2:]
@@ -168,13 +181,17 @@ class _Images:
         return len(self._source)
 
     def take(self, positions: Sequence[int]) -> list[Tensor]:
-        samples, transform = self._source.read(self._indices(positions)), self._transform
+        indices, transform = self._indices(positions), self._transform
+        samples = self._source.read(indices)
         _, channels, *sides = self._shapes[0]
         # Channels-last, which halves the time of narrow convolutions and of pooling on a CPU.
         images = np.empty((len(samples), *sides, channels), np.float32).transpose(0, 3, 1, 2)
         for slot, (position, sample) in enumerate(zip(positions, samples, strict=True)):
             self._require_fit(sample)
             random = self._random(_SAMPLES, position) if transform.is_random else None
+            if random and self.views:
+                view = int(random.integers(self.views))
+                random = self._random(_VIEWS, indices[slot] * self.views + view)
             images[slot] = transform(sample.image, random)
         labels = torch.tensor([sample.label for sample in samples], dtype=torch.float32)
         trailing = self._shapes[1][1:] if len(self._shapes) > 1 else ()
@@ -245,6 +262,7 @@ class _Rows:
         self._origin, self._rows = f"{path}, {shown(name)}", found.view(-1, *shape[1:])
         self.batch_size = shape[0]
         self.tops: Sequence[str] = [top]
+        self.views: int | None = 1
 
     def __len__(self) -> int:
         return len(self._rows)

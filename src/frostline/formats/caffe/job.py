@@ -32,8 +32,11 @@ def job(request: Request) -> Job:
             f'at least net: "{request.net.name}", base_lr, lr_policy and max_iter.'
         )
     settings, problems = solver.settings, Problems()
-    last, iter_size = solver.extent()
-    last, seed = min(last, request.steps or last), request.seed + max(0, settings["random_seed"])
+    planned, iter_size = solver.extent()
+    last, seed = (
+        min(planned, request.steps or planned),
+        request.seed + max(0, settings["random_seed"]),
+    )
     files = [require_file(request.weights, "weights file")] if request.weights else solver.weights()
     layout = lay_out(train, request.data)
     with seeded(seed):
@@ -48,6 +51,8 @@ def job(request: Request) -> Job:
         feed.survey(problems, last * iter_size)
     tests.survey(problems, last)
     problems.require_none()
+    if request.views:
+        feed.fix_views(request.views)
     if files and not is_resumed and Replicas.join().leads:
         print(*loaded.lines(), sep="\n", file=sys.stderr, flush=True)
     return Job(
@@ -59,6 +64,7 @@ def job(request: Request) -> Job:
         write_final=lambda path, _: net.save(path),
         probe=probe(layout),
         last_step=last,
+        planned_step=planned,
         validate=tests.run if tests.nets else None,
         validate_every=settings["test_interval"] or None,
         after_update=partial(write_if_due, settings, net),

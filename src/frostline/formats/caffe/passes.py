@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
@@ -48,10 +49,11 @@ def passes(layout: Layout, feed: Feed, iter_size: int, workers: int) -> Passes:
         number = step * iter_size + positions[0]
         return batch(feed.batch(number)[0], number * size)
 
+    feeding = partial(Passes, samples=iter_size * size, batch=size, distinct=feed.distinct)
     if _is_mean_over_samples(layout):
-        return Passes(make=part, samples=iter_size * size, batch=size, workers=workers, whole=None)
+        return feeding(make=part, workers=workers, whole=None)
     whole = Drawn(make=one_pass, samples=iter_size, batch=1, workers=workers)
-    return Passes(make=one_pass, samples=iter_size * size, batch=size, whole=whole)
+    return feeding(make=one_pass, whole=whole)
 
 
 def _is_mean_over_samples(layout: Layout) -> bool:
