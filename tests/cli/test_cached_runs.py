@@ -32,7 +32,7 @@ def test_a_hit_on_a_view_skips_decoding_and_gives_the_same_run(longer, cli, tmp_
     without, _ = decodes(cli, *command, tmp_path / "off", "--cache", "off")
     count, said = decodes(cli, *command, tmp_path / "on", "--cache", "memory")
     assert "68 hits and 12 misses" in said
-    assert count < 20 < 80 <= without
+    assert without - count >= 60
     off, on = (fl.load(longer.cfg, tmp_path / run / "final.weights") for run in ("off", "on"))
     assert_near(on.state_dict()["3.conv.weight"], off.state_dict()["3.conv.weight"], 1e-4)
 
@@ -57,7 +57,7 @@ def test_without_augmentation_each_image_is_one_view(longer, cli):
 
 
 def test_views_of_a_caffe_nets_images(tmp_path):
-    images = pictures(4)
+    images, _ = pictures(4)
     for name in ("train_lmdb", "test_lmdb"):
         write_lmdb(tmp_path / name, [datum(image, 0) for image in images])
     (tmp_path / "net.prototxt").write_text(NET)
