@@ -17,7 +17,12 @@ from frostline.run.loop import Loop
 SPENT: Counter[str] = Counter()
 PARTS = {
     "loading": [(Batches, "batch"), (Batches, "_of_views"), (Batches, "_view")],
-    "frozen part": [(Tape, "_compute"), (CachingTape, "_compute"), (Tape, "record"), (CachingTape, "record")],
+    "frozen part": [
+        (Tape, "_compute"),
+        (CachingTape, "_compute"),
+        (Tape, "record"),
+        (CachingTape, "record"),
+    ],
     "trainable part": [(Engine, "__call__"), (Engine, "backward")],
     "loss": [(Loop, "_loss")],
     "update": [(Engine, "_step")],

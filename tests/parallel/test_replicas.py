@@ -355,3 +355,37 @@ def apart(rank):
 
 def test_an_engine_can_stay_out():
     assert results(2, apart)[0] == (1, False)
+
+
+def written_outside(rank):
+    model = net()
+    model.register_buffer("centre", torch.zeros(3))
+    engine, seen = fl.Engine(model, [TRAIN_ALL]), []
+    model.head.bias.data.add_(rank)
+    for step, (x, y) in enumerate(batches(3)):
+        output = engine(x)
+        model.centre.data.add_(rank * step + 1)
+        engine.backward(F.cross_entropy(output, y))
+        engine.step()
+        seen.append(state(model))
+    return seen, model.centre.tolist()
+
+
+def test_writes_outside_the_forward_pass_do_not_split_the_ranks():
+    ours, theirs = results(2, written_outside)
+    assert ours == theirs
+    assert ours[1] == [3, 3, 3]
+
+
+def restarted(rank):
+    steps = []
+    for _ in range(2):
+        time.sleep(0.3 * rank)
+        train(engine := fl.Engine(net(), [TRAIN_ALL]), batches(1))
+        steps.append(engine.steps)
+        dist.destroy_process_group()
+    return steps
+
+
+def test_a_store_that_an_earlier_attempt_has_used_is_no_obstacle():
+    assert results(2, restarted) == [[1, 1], [1, 1]]

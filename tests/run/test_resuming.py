@@ -1,9 +1,11 @@
 import errno
 import json
+import multiprocessing
 import os
 import random
 import shutil
 import signal
+import subprocess
 from unittest import mock
 
 import numpy as np
@@ -342,3 +344,98 @@ def test_stored_runs_resume(tiny, cli, tmp_path, version):
     result = cli("train", tiny.cfg, "--data", tiny.data, "--out", run, "--resume", "--json")
     assert (result.data["steps"], "Resuming after update 6." in result.err) == (8, True)
     assert cli("verify", run, "--json").data["ok"]
+
+
+def test_a_run_of_epochs_ends_with_its_data_whatever_the_batching(tmp_path):
+    fit(tmp_path, 7, batches(5), accumulate=1)
+    fit(tmp_path, None, batches(5), accumulate=5, epochs=2)
+    assert [line["images"] for line in metrics(tmp_path)] == [4] * 7 + [12]
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        self.calls += self.training
+        return x.flatten(1) + self.calls
+
+
+def test_a_buffer_outside_the_state_dict_and_a_shared_generator_resume_exactly(tmp_path):
+    def run(out, steps):
+        data = DATA["own generator"]()
+        validate = {"validate": lambda _: {"n": len(list(data))}, "validate_every": 2}
+        return fit(out, steps, data, network=edited(flat=Counting()), **validate)[1]
+
+    run(tmp_path / "run", 4)
+    assert run(tmp_path / "run", 9) == run(tmp_path / "whole", 9)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (
+            {"rules": [TRAIN_ALL, fl.Freeze("stem", when=lambda step: step < 1)]},
+            "answers otherwise",
+        ),
+        ({"data": [(x, (y + 1) % 3) for x, y in batches(8)]}, "will differ"),
+        ({"data": batches(8)[:7]}, "another start or length"),
+    ],
+)
+def test_what_may_be_meant_is_a_warning(tmp_path, change, words):
+    given = {"data": batches(8), "rules": [TRAIN_ALL, fl.Freeze("stem", when=lambda step: True)]}
+    fit(tmp_path, 2, **given)
+    with pytest.warns(fl.FrostlineWarning, match=words):
+        fit(tmp_path, 3, **given | change)
+
+
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
+    network = model()
+    before = state(network)
+    with pytest.raises(fl.FrostlineError, match=r"update 1 the gradient of neck.* samples \d"):
+        fit(None, network=network, loss=lambda out, _: (0 * out).sqrt().sum(), resume=False)
+    assert state(network) == before
+
+
+@pytest.mark.parametrize("name", ["final.safetensors", "average.safetensors"])
+def test_a_kill_as_a_result_is_replaced_is_no_breach(tmp_path, cli, name):
+    def replace(path, target):
+        if target.name == name:
+            raise ZeroDivisionError
+        return os.rename(path, target)  # noqa: PTH104
+
+    fit(tmp_path, 2)
+    with mock.patch("pathlib.Path.replace", replace), pytest.raises(ZeroDivisionError):
+        fit(tmp_path, 4)
+    assert cli("verify", tmp_path).status == 0
+    with pytest.raises(ZeroDivisionError):
+        fit(tmp_path, loss=crash_at(0))
+    assert (cli("verify", tmp_path).status, list(tmp_path.glob(".*"))) == (0, [])
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize("dataset", [Noisy, Streamed])
+def test_loader_workers_outlast_a_signal_to_every_process(tmp_path, dataset):
+    def loss(output, target):
+        workers = " ".join(str(worker.pid) for worker in multiprocessing.active_children())
+        subprocess.run(["sh", "-c", f"kill -TERM {os.getpid()} {workers}"], check=True)
+        return F.cross_entropy(output, target)
+
+    with pytest.raises(SystemExit):
+        fit(tmp_path, data=DataLoader(dataset(), 2, num_workers=1), loss=loss, accumulate=6)
+    assert [line["images"] for line in metrics(tmp_path)] == [12]
+
+
+def test_hashing_leaves_a_buffer_free_to_be_resized():
+    class Observer(nn.Linear):
+        def forward(self, x):
+            self.seen.resize_(len(x)).fill_(1)
+            return super().forward(x)
+
+    observer = Observer(2, 2)
+    observer.register_buffer("seen", torch.zeros(1))
+    engine = fl.Engine(observer, [TRAIN_ALL])
+    engine.backward(engine(torch.ones(5, 2)).sum())
+    engine.step()
+    assert observer.seen.tolist() == [1] * 5

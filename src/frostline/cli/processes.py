@@ -37,6 +37,7 @@ def launch(count: int, arguments: Sequence[str], device: str) -> NoReturn:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // count)))
     if loopback := [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback[0])
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")  # To finish the update.
     os.environ[_LAUNCHER] = str(os.getpid())
     logging.disable(logging.ERROR)  # The ranks say what went wrong.
     place = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"

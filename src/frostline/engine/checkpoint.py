@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from frostline.codecs.tensor_files import ELSEWHERE, PRIVATE, read_safetensors, write_safetensors
-from frostline.errors import FormatError, some
+from frostline.errors import FormatError, some, warn
 from frostline.plan import outline
 from frostline.plan.decision import Planner
 from frostline.plan.seeding import Generators, as_tensor, as_text
@@ -26,7 +26,7 @@ _OPTIMIZER = f"{PRIVATE}optimizer/"
 _COPIES = f"{PRIVATE}copies/"
 _RANDOM = f"{PRIVATE}random/"
 _FACTS = ("steps", "seed", "manual", "frozen", "optimizers")
-_LATER_FACTS = ("thaws", "loss_scale", "rules", "rates", "ledger", "run")
+_LATER_FACTS = ("thaws", "loss_scale", "rules", "rates", "answers", "ledger", "run")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +49,7 @@ class Checkpoint:
     rules: list[str] | None = None
     """Format 1 does not have them, nor what follows."""
     rates: dict[str, list[float | None]] = field(default_factory=dict)
+    answers: list[tuple[str, list[bool]]] = field(default_factory=list)
     ledger: dict[str, Any] = field(default_factory=dict)
     """Its last link, and its counts of phases and skips."""
     run: dict[str, Any] = field(default_factory=dict)
@@ -127,6 +128,15 @@ class Checkpoint:
             for name, values in outline.rates_so_far(planner, self.steps).items()
             if not all(map(_are_close, values, self.rates.get(name, ())))
         ]
+
+    def warn_of_other_answers(self, planner: Planner) -> None:
+        """No error, since a `when` may follow something that has moved on."""
+        now = outline.answers_so_far(planner, self.steps)
+        for (rule, before), (same, answers) in zip(self.answers, now, strict=False):
+            if rule == same and before != answers:
+                warn(
+                    f"The when of {rule} now answers otherwise than when the checkpoint was saved."
+                )
 
 
 def _ranked(rules: Sequence[str]) -> list[str]:

@@ -32,7 +32,7 @@ from frostline.engine.precision import Precision, widened
 from frostline.engine.saving import Saver
 from frostline.engine.update import Update
 from frostline.engine.witness import Witness
-from frostline.errors import PlanError, TrainingError, warn
+from frostline.errors import PlanError, TrainingError, some, warn
 from frostline.fast.caching.features import Features
 from frostline.fast.caching.settings import Cache, as_cache
 from frostline.nn.clock import Clock
@@ -307,8 +307,9 @@ class Engine:
         stored = self._inventory.stored()
         return {name: averages.get(id(t), t).to(t.dtype) for name, t in stored.items()}
 
-    def _step(self, notes: Any = None) -> Outcome:
-        """`notes` is plain data for the other ranks."""
+    def _step(self, notes: Any = None, samples: str | None = None) -> Outcome:
+        """`notes` is plain data for the other ranks. If `samples` says where the gradients came
+        from, they must be finite."""
         self._catch_up()
         update, plan, pool, steps = self._update, self._executor.plan, self._pool, self.steps
         self._witness.check_if_due(steps)
@@ -331,11 +332,20 @@ class Engine:
         first, *others = (said["skipped"] for said in heard if said["weight"])
         skipped = [name for name in first if all(name in theirs for theirs in others)]
         rows, clips = update.frozen_rows(plan), update.clips(plan)
+        if samples is not None and (spoilt := self._updater.spoilt(assignments, clips)):
+            self._abandon_update()
+            raise known_to_all(
+                TrainingError(
+                    f"In update {steps + 1} the gradient of {some(spoilt)} is not finite, though "
+                    f"the loss is. The run stops before it reaches the weights. Look for a root or "
+                    f"logarithm of 0, or at the data: {samples}."
+                )
+            )
         if was_made := self._updater.step(steps, update.weight, assignments, rows, clips):
             self._updater.thaws.note(plan.lasting)
             update.settle()
             if pool:
-                pool.share_buffers(heard)
+                pool.share_buffers(heard, steps)
             self._executor.forget(assignments)
             self._witness.count_update(update.phases, skipped)
             self._update = Update(self._inventory, self._executor.plan)

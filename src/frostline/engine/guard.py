@@ -19,7 +19,6 @@ from torch.utils._pytree import tree_map_only
 from frostline.fast.tape import tensors_in
 from frostline.plan.inventory import Inventory, Slot, address
 from frostline.plan.rows import Rows
-from frostline.proof.digests import raw_bytes
 
 
 class Copy(NamedTuple):
@@ -38,10 +37,6 @@ class Copy(NamedTuple):
         memory = slot.tensor.data
         values = memory.clone() if rows is None else rows.read(memory)
         return cls(slot, slot.table[slot.attribute], memory, values, dict(vars(slot.module)), rows)
-
-    def is_current(self) -> bool:
-        now = self.slot.tensor
-        return now.shape == self.values.shape and raw_bytes(now).equal(raw_bytes(self.values))
 
     def put_back(self) -> None:
         if self.slot.table.get(self.slot.attribute) is not self.tensor:

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from frostline.codecs.tensor_bytes import checksum
 from frostline.engine.cautions import warn_of_extra_state
 from frostline.engine.checkpoint import Checkpoint
 from frostline.engine.executor import Executor
@@ -19,6 +21,8 @@ from frostline.plan import outline, seeding
 from frostline.plan.decision import Planner
 from frostline.proof.ledger import Event
 
+_BUFFER = "buffer/"
+
 
 @dataclass
 class Saver:
@@ -28,6 +32,9 @@ class Saver:
     executor: Executor
     witness: Witness
     replicas: Replicas
+
+    def __post_init__(self) -> None:
+        self._at_first = {name: (t.shape, checksum(t)) for name, t in self._unlisted().items()}
 
     def post_generators(self) -> None:
         """Before an exchange. So rank 0 can save without the others, and still have theirs."""
@@ -49,12 +56,13 @@ class Saver:
             optimizers=updater.kinds(),
             thaws=updater.thaws.since,
             loss_scale=updater.scale.state(),
-            copies=updater.copies(),
+            copies=updater.copies() | self._changed_unlisted(),
             model=planner.inventory.stored(),
             state=updater.state(),
             generators=[seeding.capture(self._devices()), *others],
             rules=outline.of_rules(planner),
             rates=outline.rates_so_far(planner, steps),
+            answers=outline.answers_so_far(planner, steps),
             ledger={"link": self.witness.ledger.entries[-1]["link"], **counts},
             run=run,
         ), survey
@@ -86,7 +94,14 @@ class Saver:
         with torch.no_grad():
             for name, tensor in tensors.items():
                 tensor.copy_(saved.model[name])
-        self.updater.restore(saved.state, saved.copies, saved.loss_scale)
+            for name, tensor in self._unlisted().items():
+                if (
+                    value := saved.copies.get(_BUFFER + name)
+                ) is not None and value.shape == tensor.shape:
+                    tensor.copy_(value)
+                    tensors[name] = tensor
+        copies = {key: value for key, value in saved.copies.items() if not key.startswith(_BUFFER)}
+        self.updater.restore(saved.state, copies, saved.loss_scale)
         self.updater.thaws.since = dict(saved.thaws)
         self.clock._seed = saved.seed
         self.clock._set(steps)
@@ -99,6 +114,20 @@ class Saver:
             seeding.restore(saved.generators[rank], self._devices())
         else:
             seeding.seed_all(seeding.derived(saved.seed, steps, rank), self._devices())
+
+    def _unlisted(self) -> dict[str, Tensor]:
+        """Buffers outside the `state_dict`."""
+        slots = self.planner.inventory.slots
+        return {name: slot.tensor for name, slot in slots.items() if not slot.is_stored}
+
+    def _changed_unlisted(self) -> dict[str, Tensor]:
+        """One that has changed its shape is a cache, which its module will fill again."""
+        return {
+            _BUFFER + name: tensor
+            for name, tensor in self._unlisted().items()
+            if (first := self._at_first.get(name))
+            if first[0] == tensor.shape and first[1] != checksum(tensor)
+        }
 
     def _devices(self) -> set[torch.device]:
         return {tensor.device for tensor in self.planner.inventory.parameters.values()}

@@ -140,15 +140,19 @@ class Update:
         for name, more in rows:
             self._rows[name] = more | self._rows.get(name, more)
 
-    def moved(self, plan: Plan) -> list[str]:
-        """The buffers that `settle` will leave changed. Live statistics are taken to be."""
+    def moved_statistics(self, plan: Plan) -> list[str]:
         return [
             name
             for name, slot in self._inventory.slots.items()
-            if not slot.is_parameter and name not in plan.frozen and slot.module in self.reach
-            if slot.role == "statistic"
-            or (name in self._before and not self._before[name].is_current())
+            if slot.role == "statistic" and name not in plan.frozen and slot.module in self.reach
         ]
+
+    def settled(self, name: str) -> Tensor:
+        """The value that `settle` will leave in a buffer."""
+        slot = self._inventory.slots[name]
+        stays = slot.module in self.reach or name not in self._before
+        is_written = not stays and trace_of(slot.tensor) != self._traces[name]
+        return slot.tensor if stays or is_written else self._before[name].values
 
     def assignments(self, plan: Plan) -> dict[str, Assignment]:
         """The parameters to update, each with its optimizer."""

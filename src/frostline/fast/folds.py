@@ -8,9 +8,9 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import xxhash
 from torch import Tensor
 
+from frostline.codecs import tensor_bytes
 from frostline.fast.kernels import FoldedConvolution
 from frostline.fast.operations import Convolution, Normalisation
 
@@ -55,6 +55,4 @@ def _checksum(tensors: Sequence[Tensor]) -> object:
     """On an accelerator folding is the cheaper, so there it equals no other."""
     if not all(tensor.is_cpu for tensor in tensors):
         return object()
-    return [
-        (t.shape, xxhash.xxh3_128_digest(t.detach().contiguous().numpy().data)) for t in tensors
-    ]
+    return [(tensor.shape, tensor_bytes.checksum(tensor)) for tensor in tensors]

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from frostline.codecs.tensor_bytes import checksum
 from frostline.fast.caching.features import Features, Survey
-from frostline.fast.caching.recipes import bytes_digest, digest_of
+from frostline.fast.caching.recipes import digest_of
 from frostline.fast.caching.tape import CachingTape
 from frostline.fast.folds import Folds
 from frostline.fast.layout import Layouts
@@ -46,7 +47,7 @@ class FastPath:
 
     def _describe(self, tensor: Tensor) -> str:
         if (known := self._digests.get(id(tensor))) is None:
-            known = digest_of(tensor.shape, tensor.stride(), tensor.dtype, bytes_digest(tensor))
+            known = digest_of(tensor.shape, tensor.stride(), tensor.dtype, checksum(tensor))
             if id(tensor) in self._frozen:
                 self._digests[id(tensor)] = known
         return known

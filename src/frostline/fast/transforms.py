@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import xxhash
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from frostline.codecs import tensor_bytes
 from frostline.fast import winograd
 
 
 @dataclass
 class _Entry:
-    checksum: bytes = b""
+    checksum: str = ""
     current: dict[int, Tensor] = field(default_factory=dict)
     spare: dict[int, Tensor] = field(default_factory=dict)
     """By the side of the tile. Fresh memory of this size would cost more than the transform."""
@@ -27,7 +27,7 @@ class Transforms:
         if not isinstance(weight, nn.Parameter):
             return winograd.transform(weight, side)
         entry = self._entries.setdefault(weight, _Entry())
-        checksum = xxhash.xxh3_128_digest(weight.detach().contiguous().numpy().data)
+        checksum = tensor_bytes.checksum(weight)
         if checksum != entry.checksum:
             entry.checksum, entry.current, entry.spare = checksum, {}, entry.current
         if side not in entry.current:

@@ -5,7 +5,7 @@ holds no optimizer memory.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -78,6 +78,18 @@ class Updater:
         self.scale.count_success()
         self.forget_gradients()
         return True
+
+    def spoilt(self, names: Iterable[str], clips: Iterable[Clip]) -> list[str]:
+        """Those whose gradient is not finite, where that is no overflow that will be handled."""
+        if self.scale.rule:
+            return []
+        tensors = {n: self._parameters[n] for n in names}
+        found = {n: gradients.elements(t) for n, t in tensors.items() if t.dtype != torch.float16}
+        sums = [values.sum().float() for values in found.values()]
+        if not sums or torch.stack([total.to(sums[0].device) for total in sums]).isfinite().all():
+            return []
+        is_clamped = any(rule.value is not None for rule in clips)
+        return [n for n, g in found.items() if (g.isnan() if is_clamped else ~g.isfinite()).any()]
 
     def rates(self, steps: int, assignments: Mapping[str, Assignment]) -> dict[str, float]:
         rules = {id(given.optimizer): given.optimizer for given in assignments.values()}

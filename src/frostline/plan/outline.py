@@ -72,3 +72,13 @@ def rates_so_far(planner: Planner, step: int) -> dict[str, list[float | None]]:
                         values[number] = given.optimizer.rate(at)
                 found[id(given.optimizer)] = name, values
     return dict(found.values())
+
+
+def answers_so_far(planner: Planner, step: int) -> list[tuple[str, list[bool]]]:
+    """What each `when` that is a function says of a few steps that have passed."""
+    found = []
+    for rule in planner.rules:
+        if isinstance(rule, Freeze) and callable(rule.when) and step:
+            with suppress(Exception):
+                found.append((of_rule(rule), [rule._holds(at) for at in (step // 2, step - 1)]))
+    return found

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from frostline.proof.digests import raw_bytes
+from frostline.codecs.tensor_bytes import raw_bytes
 
 Status = Literal["same", "changed", "shrunk", "reshaped", "only_in_a", "only_in_b"]
 

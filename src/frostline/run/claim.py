@@ -37,7 +37,7 @@ def require_usable(path: Path, resume: bool) -> None:
 def is_scrap(path: Path) -> bool:
     """Left by a write that was cut short."""
     name = path.name
-    is_ours = name.startswith(".") and name.endswith(".partial")
+    is_ours = name.startswith(".pending-") or (name.startswith(".") and name.endswith(".partial"))
     return path.is_file() and (is_ours or (name.startswith(".tmp") and len(name) == 10))
 
 

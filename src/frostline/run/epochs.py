@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from frostline.codecs.tensor_bytes import checksum
 from frostline.engine.executor import Inputs
 from frostline.errors import PlanError, warn
 from frostline.fast.caching.unloaded import Unloaded
 from frostline.plan.seeding import Stream, derived
-from frostline.proof.digests import checksum
 from frostline.run.feeds import Batch, Position, Repeats, Turn
 
 _END = object()
@@ -73,7 +73,7 @@ class Epochs:
             mark = self._mark(head)
             if number == epoch and start.get("mark", mark) != mark:
                 warn(
-                    f"Pass {epoch + 1} of the data starts with another batch than it did before, "
+                    f"Pass {epoch + 1} of the data has another start or length than before, "
                     "so this run will differ from one that never stopped."
                 )
             numbered = islice(enumerate(chain([head], items)), taken, None)
@@ -101,6 +101,11 @@ class Epochs:
     def _go_to(self, epoch: int) -> None:
         if epoch:
             self._opened = None
+            if getattr(self._data, "persistent_workers", False):
+                warn(
+                    "Persistent workers of an iterable data set carry their generators from pass "
+                    "to pass, so this run may differ from one that never stopped."
+                )
 
     def _items(self, epoch: int) -> Iterator[Any]:
         stream = Stream(derived(self._seed, epoch) if epoch else self._seed)
@@ -114,7 +119,8 @@ class Epochs:
             yield item
 
     def _mark(self, item: Any) -> str:
-        return mark_of(as_batch(item, ""))
+        count = len(self._data) if isinstance(self._data, list | tuple) else None
+        return f"{derived(count, mark_of(as_batch(item, ''))):x}"
 
     def _load(self, tickets: Iterator[Ticket]) -> Generator[Turn, None, None]:
         for epoch, number, item, after in tickets:
@@ -139,7 +145,7 @@ def as_batch(item: Any, origin: str) -> Batch:
 
 def mark_of(batch: Batch) -> str:
     """Tells one batch from another."""
-    leaves = tree_leaves((batch.inputs.args, batch.inputs.kwargs))
+    leaves = tree_leaves((batch.inputs.args, batch.inputs.kwargs, batch.targets))
     leaves = [leaf.whole() if isinstance(leaf, Unloaded) else leaf for leaf in leaves]
     return f"{derived(*(checksum(leaf) for leaf in leaves if isinstance(leaf, Tensor))):x}"
 

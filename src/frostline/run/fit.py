@@ -21,7 +21,7 @@ from frostline.plan.rules import Rule, Rules, flatten
 from frostline.run.claim import require_usable
 from frostline.run.epochs import Epochs
 from frostline.run.job import Job, Loss, Result, Setting, Validate
-from frostline.run.loaders import LoaderEpochs, count_batches, is_indexed
+from frostline.run.loaders import LoaderEpochs, count_batches, is_indexed, shielded
 from frostline.run.running import run
 
 
@@ -87,7 +87,7 @@ def fit(
         if folder is not None and replicas.leads:
             require_usable(folder, resume)
         seed = replicas.led("starting a run", lambda: arguments.count("fit", "seed", seed))
-    feed = Epochs(data, epochs, accumulate, seed)
+    feed = Epochs(shielded(data), epochs, accumulate, seed)
     if is_indexed(data):
         feed = LoaderEpochs(cast(DataLoader[Any], data), epochs, accumulate, seed, replicas.world)
 
@@ -99,7 +99,8 @@ def fit(
         phases=cycle,
         final_name="final.safetensors",
         write_final=lambda path, _: write_safetensors(path, _tensors_of(model)),
-        last_step=_last_step(data, steps, epochs, accumulate, replicas.world),
+        last_step=steps,
+        planned_step=_last_step(data, steps, epochs, accumulate, replicas.world),
         best=best,
         validate=validate,
         validate_every=validate_every,

@@ -16,8 +16,8 @@ from frostline.codecs.tensor_files import write_safetensors
 from frostline.engine.engine import Engine
 from frostline.plan.outline import of_rule
 from frostline.proof.digests import file_digest
-from frostline.proof.ledger import Entry
-from frostline.run.history import AVERAGE, FORMAT, LEDGER, METRICS, RECORD
+from frostline.proof.ledger import Entry, Event
+from frostline.run.history import AVERAGE, FORMAT, LEDGER, METRICS, RECORD, pending
 from frostline.run.job import Job
 from frostline.run.shelf import Shelf, name_for
 
@@ -79,10 +79,16 @@ class RunFolder:
         name, steps = self._job.final_name, self._engine.steps
         survey = self._engine._witness.survey(steps)
         if self._engine._planner.averages:
-            write_safetensors(self.path / AVERAGE, self._engine._averaged_tensors())
-            self._ledger.add("files", steps, {}, {}, files=self._digests(AVERAGE))
-        self._job.write_final(self.path / name, steps)
-        self._ledger.add("end", **survey, files=self._digests(name))
+            write_safetensors(pending(self.path / AVERAGE), self._engine._averaged_tensors())
+            self._publish(AVERAGE, "files", step=steps, frozen={}, free={})
+        self._job.write_final(pending(self.path / name), steps)
+        self._publish(name, "end", **survey)
+
+    def _publish(self, name: str, event: Event, **entry: Any) -> None:
+        waiting = pending(self.path / name)
+        self._ledger.add(event, **entry, files={name: file_digest(waiting)})
+        with writing(self.path / name):
+            waiting.replace(self.path / name)
 
     def _record(self) -> dict[str, Any]:
         job, planner = self._job, self._engine._planner
@@ -93,7 +99,7 @@ class RunFolder:
             "torch": torch.__version__,
             "seed": self._engine._clock.seed,
             "first_step": job.first_step,
-            "last_step": job.last_step,
+            "last_step": job.expected_step,
             "processes": self._engine._replicas.world,
             "sources": dict(job.sources),
             "network": job.network and job.network[0],

@@ -62,3 +62,15 @@ def note_files(files: dict[str, Entry], entry: Entry) -> None:
     for name in entry.get("removed", ()):
         files.pop(name, None)
     files.update(dict.fromkeys(entry.get("files", ()), entry))
+
+
+def pending(path: Path) -> Path:
+    """Where a result waits, whole, until the ledger has it. So a kill spoils neither it nor the
+    result that it replaces."""
+    return path.with_name(f".pending-{path.name}")
+
+
+def place_of(folder: Path, name: str, entry: Entry) -> Path:
+    waiting = pending(folder / name)
+    is_it = waiting.is_file() and file_digest(waiting) == entry["files"][name]
+    return waiting if is_it else folder / name

@@ -37,9 +37,9 @@ class Job:
     """The phase of each update, as a cycle."""
     first_step: int = 0
     last_step: int | None = None
-    """If it is known."""
+    """If there is such a limit."""
     planned_step: int | None = None
-    """Where it would end if it were not stopped early."""
+    """Where it should end if it is not stopped early: the end of its schedule, or of its data."""
     validate: Validate | None = None
     """Runs on every rank, and rank 0's scores count."""
     validate_every: int | None = None
@@ -54,6 +54,10 @@ class Job:
     """The keys of that file which may have been edited when the run resumes."""
     sources: Mapping[str, str] = field(default_factory=dict)
     """Where the run's inputs came from, for its record."""
+
+    @property
+    def expected_step(self) -> int | None:
+        return min(filter(None, (self.last_step, self.planned_step)), default=None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,10 @@ augmentation does not depend on which rank or worker makes it.
 """
 
 import copy
-import os
 from collections.abc import Callable, Generator, Iterator, Sized
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
@@ -19,14 +18,18 @@ from frostline.errors import some
 from frostline.plan.seeding import Stream, derived, seeded
 from frostline.run.epochs import Epochs, Ticket, as_batch, mark_of, origin
 from frostline.run.feeds import Batch, Repeats, Turn
+from frostline.run.stopping import outlast_signals
 
 _BATCHES_AT_ONCE = 256
 _SAMPLES_NAMED = 32
 
 
 def is_indexed(data: Any) -> bool:
-    is_stock = isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__
-    return is_stock and not isinstance(data.dataset, IterableDataset)
+    return _is_stock(data) and not isinstance(data.dataset, IterableDataset)
+
+
+def _is_stock(data: Any) -> bool:
+    return isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__
 
 
 def count_batches(data: Any, world: int) -> int:
@@ -41,6 +44,9 @@ class LoaderEpochs(Epochs):
         super().__init__(data, epochs, accumulate, seed)
         self._given, self._stream, self._tickets = data, Stream(seed), _Tickets()
         self._sampler = _index_sampler(data, world)
+        self._generator = data.generator and data.generator.clone_state()
+        if data.generator and data.generator is getattr(data.sampler, "generator", None):
+            self._generator = getattr(self._sampler, "sampler", self._sampler).generator
         self._loader = DataLoader(
             _Batches(data, seed),
             batch_size=None,
@@ -62,7 +68,9 @@ class LoaderEpochs(Epochs):
             return super().repeats(first, world)
         twin = LoaderEpochs(self._given, 1, 1, self._seed + 1, world)
         (again,) = twin._load(iter([Ticket(0, 0, self._first_item, None)]))
-        if again.batch is None or mark_of(again.batch) != mark_of(first):
+        if again.batch is None or mark_of(again.batch._replace(targets=None)) != mark_of(
+            first._replace(targets=None)
+        ):
             return "augmentation makes every input new"
         return self._in_passes_of(len(self._sampler), first, world)
 
@@ -80,7 +88,7 @@ class LoaderEpochs(Epochs):
         with self._stream.drawing():
             indices = iter(self._sampler)
             # The loader itself would draw a seed for its workers here.
-            torch.empty((), dtype=torch.int64).random_(generator=self._given.generator)
+            torch.empty((), dtype=torch.int64).random_(generator=self._generator)
         while True:
             with self._stream.drawing():
                 chunk = list(islice(indices, _BATCHES_AT_ONCE))
@@ -89,7 +97,8 @@ class LoaderEpochs(Epochs):
                 return
 
     def _mark(self, item: Any) -> str:
-        return f"{derived(item):x}" if " at 0x" not in repr(item) else ""
+        count = len(self._given.dataset) if isinstance(self._given.dataset, Sized) else None
+        return f"{derived(count, item if ' at 0x' not in repr(item) else None):x}"
 
     def _load(self, tickets: Iterator[Ticket]) -> Generator[Turn, None, None]:
         self._tickets.waiting = tickets
@@ -136,18 +145,24 @@ class _Batches(Dataset[Any]):
 
 
 def _index_sampler(loader: DataLoader[Any], world: int) -> Any:
-    """A `DistributedSampler` is made to cover the whole set, which is dealt out here."""
+    """A `DistributedSampler` is made to cover the whole set, which is dealt out here. A sampler's
+    generator is copied, so that other loaders that share it cannot move this one."""
     outer: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     inner = getattr(outer, "sampler", outer)
-    if not (isinstance(inner, DistributedSampler) and inner.num_replicas == world > 1):
+    changes: dict[str, Any] = {}
+    if isinstance(inner, DistributedSampler) and inner.num_replicas == world > 1:
+        count = len(cast(Sized, inner.dataset))
+        changes = {"num_replicas": 1, "rank": 0, "num_samples": count, "total_size": count}
+    elif isinstance(getattr(inner, "generator", None), torch.Generator):
+        changes = {"generator": inner.generator.clone_state()}
+    if not changes:
         return outer
-    whole: Any = copy.copy(inner)
-    whole.num_replicas, whole.rank = 1, 0
-    whole.num_samples = whole.total_size = len(whole.dataset)
+    ours = copy.copy(inner)
+    vars(ours).update(changes)
     if outer is inner:
-        return whole
+        return ours
     outer = copy.copy(outer)
-    outer.sampler = whole
+    outer.sampler = ours
     return outer
 
 
@@ -155,8 +170,16 @@ def _as_is(value: Any) -> Any:
     return value
 
 
+def shielded(data: Any) -> Any:
+    """The same data, with workers that outlast a signal to stop."""
+    if not _is_stock(data) or not data.num_workers:
+        return data
+    twin = copy.copy(data)
+    vars(twin).update(worker_init_fn=partial(_start_worker, data.worker_init_fn), _iterator=None)
+    return twin
+
+
 def _start_worker(given: Callable[[int], None] | None, number: int) -> None:
-    if hasattr(os, "setpgid"):
-        os.setpgid(0, 0)  # A signal to the group must leave it alive to finish the update.
+    outlast_signals()
     if given:
         given(number)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from frostline.engine.checkpoint import Checkpoint
 from frostline.engine.engine import Engine
-from frostline.errors import PlanError, TrainingError, nearest
+from frostline.errors import PlanError, TrainingError, nearest, some
 from frostline.plan.seeding import seeded
 from frostline.run.caching import Advisor
 from frostline.run.feeds import Batch, Position, Turn
@@ -40,6 +40,7 @@ class Loop:
         self._job, self._engine, self._device = job, engine, device
         self._folder, self._reporter, self._facts = folder, reporter, facts
         self._advisor = advisor
+        self._origins: list[str] = []
         self._position: Position = {"draws": 0}
         self._validated_at: int | None = None
         self.loss = math.nan
@@ -94,7 +95,9 @@ class Loop:
         loss = job.loss if callable(job.loss) else job.loss[str(phase)]
         with engine.phase(phase) if phase else nullcontext():
             total, images, waiting = self._gather(turns, loss, started)
-            outcome = engine._step(notes=[total, images, asked.number])
+            outcome = engine._step(
+                notes=[total, images, asked.number], samples=some(self._origins, 2)
+            )
         totals, counts, signals = zip(*outcome.notes, strict=True)
         images = sum(counts)
         self.loss = sum(totals) / images
@@ -121,12 +124,14 @@ class Loop:
         """This rank's gradients. Returns its sum of losses, its count of samples, and the seconds
         that it waited for them."""
         engine, total, images, waiting = self._engine, 0.0, 0, 0.0
+        self._origins.clear()
         # Alone, an update of one batch has weight 1, and so the bytes of a plain loop.
         unit = self._facts["batch"] if engine._replicas.world > 1 else 0
         for batch, after in turns:
             waiting += time.perf_counter() - asked
             if batch is not None:
                 unit = unit or batch.size
+                self._origins.append(batch.origin)
                 loss = self._loss(batch, loss_of)
                 engine.backward(loss, weight=batch.size / unit, last=after is not None)
                 total, images = total + float(loss.detach()) * batch.size, images + batch.size

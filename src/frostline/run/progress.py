@@ -44,6 +44,7 @@ class Reporter:
 
     def update(self, step: int, loss: float, rate: float, images: int, seconds: float) -> None:
         """Loss and speed are shown as means over the last few updates."""
+        self._last = self._last and max(self._last, step)
         self._recent.append((loss, images, seconds))
         losses, count, spent = (sum(column) for column in zip(*self._recent, strict=True))
         spent, updates = max(spent, 1e-9), len(self._recent)

@@ -15,7 +15,15 @@ from frostline.errors import FormatError, some, warn
 from frostline.proof.probe import departures
 from frostline.run.claim import is_scrap
 from frostline.run.folder import RunFolder, layers_of
-from frostline.run.history import CHECKPOINTS, FROZEN, LEDGER, METRICS, DamagedError, History
+from frostline.run.history import (
+    CHECKPOINTS,
+    FROZEN,
+    LEDGER,
+    METRICS,
+    DamagedError,
+    History,
+    place_of,
+)
 from frostline.run.job import Job
 from frostline.run.shelf import Shelf
 
@@ -87,6 +95,7 @@ class Resumption:
         ]
         if found := [*self._edits(job), *saved.changes(engine._planner), *found]:
             self._refuse(found)
+        saved.warn_of_other_answers(engine._planner)
         if saved.rules is None:
             warn(f"{self.name} is in format 1, so only its optimizers and freezes can be compared.")
         ours, theirs = (s.get("weights_sha256") for s in (job.sources, record["sources"]))
@@ -101,7 +110,7 @@ class Resumption:
         removed = self.rejected + self._resting_on(broken) + broken
         ledger.entries.append(self.history.entries[-1])
         facts: dict[str, Any] = {"after": entry["link"], "removed": list(dict.fromkeys(removed))}
-        facts |= {"last_step": job.last_step, "processes": engine._replicas.world}
+        facts |= {"last_step": job.expected_step, "processes": engine._replicas.world}
         engine._restore(saved, "resume", **facts)
         moved = departures(entry.get("probe", {}), ledger.entries[-1].get("probe", {}))
         if moved and (job.probe is not None or saved.run.get("data") == data):
@@ -127,6 +136,9 @@ class Resumption:
             for name in damaged:
                 if (folder / name).is_file():
                     (folder / name).replace(folder / f"{name}.damaged")
+            for name, entry in self.shelf.files.items():
+                if (path := place_of(folder, name, entry)) != folder / name:
+                    path.replace(folder / name)
             remove_scraps(folder, self.shelf)
 
     def _edits(self, job: Job) -> Iterator[str]:

@@ -50,7 +50,7 @@ def run(job: Job, setting: Setting) -> Result:
         if out is not None and replicas.leads:
             stack.enter_context(claiming(out, setting.resume))
         folder, saved = (None, None) if out is None else _open(out, job, setting, engine, facts)
-        reporter = Reporter(engine.steps, job.last_step, setting.progress and replicas.leads)
+        reporter = Reporter(engine.steps, job.expected_step, setting.progress and replicas.leads)
         if setting.resume:
             _announce(reporter, saved, facts)
         if setting.cache and not setting.if_it_pays:

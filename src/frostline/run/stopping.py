@@ -1,5 +1,6 @@
 """Ctrl-C and SIGTERM ask a run to stop after its update. A second Ctrl-C stops it at once."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -45,3 +46,18 @@ def listening() -> Iterator[Asked]:
     finally:
         for number in ours:
             signal.signal(number, _USUAL[number])
+
+
+def outlast_signals() -> None:
+    """In a loader's worker, which must live to finish the update. Its parent can still end it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+
+    def wait() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=wait, daemon=True).start()

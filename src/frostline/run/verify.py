@@ -17,7 +17,7 @@ from frostline.proof import ledger
 from frostline.proof.digests import digest, file_digest
 from frostline.proof.ledger import Entry
 from frostline.proof.probe import departures
-from frostline.run.history import LEDGER, RECORD, DamagedError, History
+from frostline.run.history import LEDGER, RECORD, DamagedError, History, place_of
 
 Reopen = Callable[[Path, Path], tuple[nn.Module, Mapping[str, Tensor], Any]]
 """From a network file and weights: the loaded model, the tensors in the file, and the probe."""
@@ -105,7 +105,7 @@ def _summarise(entries: list[Entry], verdict: Verdict) -> None:
 def _check_file(
     folder: Path, name: str, entry: Entry, record: dict[str, Any], reopen: Reopen, verdict: Verdict
 ) -> Iterator[str]:
-    path = folder / name
+    path = place_of(folder, name, entry)
     if not path.is_file():
         yield f"{name} is missing"
         return

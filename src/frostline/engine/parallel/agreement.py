@@ -8,11 +8,11 @@ import torch
 import xxhash
 from torch import Tensor
 
+from frostline.codecs.tensor_bytes import checksum
 from frostline.engine.parallel.buckets import is_last_in_memory
 from frostline.engine.parallel.replicas import Replicas, dtype_name, known_to_all
 from frostline.errors import PlanError, some
 from frostline.plan.inventory import Inventory, Slot
-from frostline.proof.digests import checksum
 
 Facts = Mapping[str, str]
 """What is so of each tensor or setting, in words."""
@@ -53,12 +53,14 @@ def start_alike(replicas: Replicas, inventory: Inventory, seed: int) -> int:
 
 
 def adopt(replicas: Replicas, slots: Mapping[str, Slot], doing: str) -> None:
-    marks = {name: mark(slot) for name, slot in slots.items()}
+    """Give every rank what rank 0 has in these."""
+    marks = {name: mark(slot.tensor) for name, slot in slots.items()}
+    if len({said["marks"] for said in replicas.exchange(doing, marks=summary(marks))}) == 1:
+        return
     level(replicas, slots, [said["marks"] for said in replicas.exchange(doing, marks=marks)])
 
 
-def mark(slot: Slot) -> list[Any]:
-    tensor = slot.tensor
+def mark(tensor: Tensor) -> list[Any]:
     return [list(tensor.shape), dtype_name(tensor), checksum(tensor)]
 
 

@@ -30,6 +30,7 @@ from frostline.plan.inventory import trace_of
 from frostline.plan.rows import Rows
 
 _UPDATING = "making an update"
+_UPDATES_BETWEEN_COMPARISONS = 100
 
 
 class Pool:
@@ -45,6 +46,7 @@ class Pool:
     def note_values(self) -> None:
         """The ranks' tensors are the same now."""
         self._traces = {name: trace_of(slot.tensor) for name, slot in self._slots.items()}
+        self._marks = {name: agreement.mark(self._slots[name].tensor) for name in self._others()}
 
     @contextmanager
     def overlapping(self, loss: Tensor, step: int) -> Iterator[None]:
@@ -99,13 +101,26 @@ class Pool:
         agreement.level(self._replicas, self._slots, [s.get("written", {}) for s in heard])
         return heard
 
-    def share_buffers(self, heard: Sequence[Message]) -> None:
+    def share_buffers(self, heard: Sequence[Message], step: int) -> None:
         """After the update. A statistic is the mean over the ranks that moved it, and a count is
-        the highest. Other buffers are those of the lowest rank that changed them."""
+        the highest. Other buffers are those of the lowest rank that changed them. Now and then all
+        that trains is compared too, since a write through `.data` leaves no trace."""
         movers = [set(self._names(said.get("moved", "0"))) for said in heard]
         if names := self._any(heard, "moved"):
             self._average(names, movers)
         agreement.level(self._replicas, self._slots, [said.get("others", {}) for said in heard])
+        if step % _UPDATES_BETWEEN_COMPARISONS == 0:
+            live = {n: s for n, s in self._slots.items() if n not in self._executor.plan.frozen}
+            agreement.adopt(self._replicas, live, "comparing tensors")
+
+    def _others(self) -> list[str]:
+        """Live buffers that are not a norm's statistics."""
+        return [
+            name
+            for name, slot in self._slots.items()
+            if not slot.is_parameter and slot.role != "statistic"
+            if name not in self._executor.plan.frozen
+        ]
 
     def _average(self, names: Sequence[str], movers: Sequence[Container[str]]) -> None:
         """In float64, so that values that all ranks share stay as they are."""
@@ -136,20 +151,20 @@ class Pool:
             if owner.phase != plan.phase:
                 phases.setdefault(owner.phase or "", []).append(name)
         current = self._early.current() if self._early else gradients
-        moved = update.moved(plan)
+        marks = {name: agreement.mark(update.settled(name)) for name in self._others()}
         facts = {
             "have": self._mask(gradients),
             "stale": self._mask(n for n in self._early_names() if n not in current),
             "sparse": self._mask(sparse),
-            "moved": self._mask(name for name in moved if slots[name].role == "statistic"),
+            "moved": self._mask(update.moved_statistics(plan)),
             "phases": {phase: self._mask(names) for phase, names in phases.items()},
             "rows": {
                 name: rows.runs
                 for name, rows in update.frozen_rows(plan).items()
                 if name not in plan.parts or rows != plan.parts[name].rows
             },
-            "others": {n: agreement.mark(slots[n]) for n in moved if slots[n].role != "statistic"},
-            "written": {name: agreement.mark(slots[name]) for name in self._written()},
+            "others": {name: mark for name, mark in marks.items() if mark != self._marks.get(name)},
+            "written": {name: agreement.mark(slots[name].tensor) for name in self._written()},
         }
         return {k: v for k, v in facts.items() if v and v != "0"} | {"weight": update.weight}
 

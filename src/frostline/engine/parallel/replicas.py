@@ -7,6 +7,8 @@ ranks that have come to different points find that out, where mismatched collect
 import atexit
 import json
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -16,6 +18,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.rendezvous import rendezvous
 
 from frostline import errors
 from frostline.errors import FrostlineError, PlanError, TrainingError
@@ -55,7 +58,9 @@ class Replicas:
             return cls()
         if not dist.is_initialized():
             with _contact():
-                dist.init_process_group(_backend(), timeout=_timeout())
+                store, rank, world = next(rendezvous("env://", timeout=_timeout()))
+                store = dist.PrefixStore(_this_attempt(store, rank, world), store)  # type: ignore[attr-defined]
+                dist.init_process_group(_backend(), None, _timeout(), world, rank, store)
             atexit.register(_leave)
         return _beside(dist.group.WORLD)
 
@@ -202,6 +207,24 @@ def _let_go(replicas: Replicas) -> None:
     group, replicas._group = replicas._group, None
     with suppress(AssertionError, ValueError):  # The user has destroyed all groups.
         dist.destroy_process_group(group)
+
+
+def _this_attempt(store: Any, rank: int, world: int) -> str:
+    """A name that the living ranks agree on. After a restart, `torchrun`'s store still has the
+    addresses of the dead, and its nodes need not count restarts alike."""
+    ours, deadline = uuid.uuid4().hex, time.monotonic() + _timeout().total_seconds()
+    if rank:
+        store.set(f"frostline/hello/{rank}", ours)
+        attempt = store.get(f"frostline/welcome/{ours}").decode()
+        store.set(f"{attempt}/here/{rank}", "")
+        return attempt
+    for other in range(1, world):
+        while not store.check([f"{ours}/here/{other}"]):
+            store.set(f"frostline/welcome/{store.get(f'frostline/hello/{other}').decode()}", ours)
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"rank {other} did not come")
+            time.sleep(0.01)
+    return ours
 
 
 def _backend() -> str:

@@ -14,6 +14,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from frostline.codecs.tensor_bytes import checksum
 from frostline.fast.folds import Folds
 from frostline.fast.program import Fused
 from frostline.plan.dataflow import ancestors
@@ -23,13 +24,6 @@ _serial = count()
 
 def digest_of(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
-
-
-def bytes_digest(tensor: Tensor) -> str:
-    """In row-major order."""
-    flat = tensor.detach().cpu().contiguous().view(-1)
-    flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
-    return xxhash.xxh3_128_hexdigest(flat.view(torch.uint8).numpy().data)
 
 
 def memory_order(strides: Sequence[int], axis: int) -> list[int]:
@@ -52,7 +46,7 @@ class Source:
 
     def key(self, sample: int) -> str:
         if sample not in self._keys:
-            self._keys[sample] = bytes_digest(self._part(sample, sample + 1).permute(self._order))
+            self._keys[sample] = checksum(self._part(sample, sample + 1).permute(self._order))
         return self._keys[sample]
 
     def read(self, start: int, stop: int) -> Tensor:
