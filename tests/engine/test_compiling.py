@@ -59,3 +59,19 @@ def test_a_model_that_wholly_trains_is_one_graph():
 def test_an_unknown_backend_is_refused():
     with pytest.raises(fl.FrostlineError, match="Nearest: inductor"):
         fl.Engine(nn.Linear(1, 1), [TRAIN_ALL], compile="inducter")
+
+
+def test_a_result_that_is_kept_aside_is_an_output_and_python_runs_once():
+    class Aside(TwoHeads):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            result, self.aside = super().forward(x)
+            return result
+
+    engine = fl.Engine(model := Aside(), [TRAIN_ALL], compile="counting")
+    before = state(model)
+    train(engine, batches(2))
+    assert {name.split(".")[0] for name in changed(model, before)} == {"trunk", "head1"}
+    assert (model.calls, bool(GRAPHS)) == (2, True)

@@ -83,6 +83,9 @@ OTHERS = {
     "by size": lambda m, y: y * len(y),
     "by value": lambda m, y: y if y.sum() > 0 else -y,
     "heads": heads,
+    "its own weight": lambda m, y: F.pad(F.linear(rows := y.sum(1), rows), (0, 4 - len(y))),
+    "booleans": lambda m, y: y.relu().to(torch.bool).flip(1) * y,
+    "a view for one sample": lambda m, y: (y[:, 0].contiguous().mul_(2), y)[1],
     "written through a view": written_through_a_view,
 }
 
@@ -207,6 +210,18 @@ def test_it_cannot_be_stale(tmp_path):
         engine.train()(x)
         change()
         assert_near(engine.eval()(x), eager(model, x))
+
+
+@pytest.mark.parametrize("cache", [None, "memory"])
+def test_an_input_that_numpy_overwrites_is_read_in_time(cache):
+    class Wiping(nn.Sequential):
+        def forward(self, x):
+            array, y = x.numpy(), super().forward(x)
+            array[:] = 0
+            return y
+
+    model, x = Wiping(block(3, 6)), torch.randn(2, 3, 8, 8)
+    assert_near(features_of(model, cache=cache)(x.clone()), eager(model, x))
 
 
 def test_python_randomness_and_hooks_run_on_every_call():

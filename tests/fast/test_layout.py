@@ -162,3 +162,29 @@ def test_a_narrow_strided_projection_gets_the_right_weight_gradient(channels, pa
     twin(X.double()).sin().sum().backward()
     for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
         assert_near(ours.grad, theirs.grad, within=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["live", "bare", "stored", "second order"])
+def test_batch_norm_stays_accurate_on_flat_images(kind):
+    norm = nn.BatchNorm2d(8, affine=kind != "bare", track_running_stats=kind != "bare")
+    model, x = (
+        nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), norm),
+        torch.full((16, 3, 130, 130), 0.9),
+    )
+    x[:, :, 9:40, 9:40] = torch.rand(16, 3, 31, 31)
+    twin, engine = copy.deepcopy(model).double(), fl.Engine(model, [TRAIN_ALL])
+    for one in (model, twin):
+        one[1].train(kind != "stored")
+    exact = x.double().requires_grad_()
+    got, want = engine(x.requires_grad_()), twin(exact)
+    assert_near(got, want, 1e-4)
+    for output, images in ((got, x), (want, exact)):
+        loss = (output - 1).pow(4).mean()
+        if kind == "second order":
+            loss = torch.autograd.grad(loss, images, create_graph=True)[0].square().sum()
+        loss.backward()
+    # A convolution's weight gradient is 1e-3 off on such images in plain PyTorch too.
+    for ours, theirs in zip((x, *norm.parameters()), (exact, *twin[1].parameters()), strict=True):
+        assert_near(ours.grad, theirs.grad, 1e-3)
+    for ours, theirs in zip(model.buffers(), twin.buffers(), strict=True):
+        assert_near(ours, theirs, 1e-4)

@@ -14,9 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from frostline.engine.guard import Guard
 from frostline.engine.interceptor import Interceptor
 from frostline.errors import PlanError, nearest
 from frostline.nn.attachments import Attachments, Setting
@@ -24,9 +22,6 @@ from frostline.nn.autograd_state import inside_autograd_function, saved_tensor_h
 from frostline.nn.clock import Clocked
 from frostline.plan.decision import Plan
 from frostline.plan.inventory import Inventory, join, lineage, parent_of
-from frostline.plan.seeding import seeded
-
-_MOST_VARIANTS = 1024  # Modules of one class share their code, and so PyTorch's limit of 8.
 
 
 class Compiler:
@@ -39,7 +34,7 @@ class Compiler:
                 f"{nearest(str(backend), known)}."
             )
         self._compiled: dict[nn.Module, Callable[..., Any] | None] = {}
-        """None for one that turned out to have several outputs."""
+        """None for one that turned out to have several outputs, or not to be one graph."""
         self._eligible: WeakKeyDictionary[Plan, set[str]] = WeakKeyDictionary()
 
     @contextmanager
@@ -97,34 +92,46 @@ class Compiler:
             args, kwargs = mode.hand_over(args, kwargs)
         with _pop_mode_temporarily() if isinstance(mode, Interceptor) else nullcontext():
             if module not in self._compiled:
-                self._compiled[module] = self._make(module, forward, args, kwargs)
-                if self._compiled[module] is None:
-                    self._serve(name, eligible, overrides)
-            limits: dict[str, Any] = {
-                "recompile_limit": _MOST_VARIANTS,
-                "accumulated_recompile_limit": _MOST_VARIANTS,
-            }
-            with torch._dynamo.config.patch(limits):
-                return (self._compiled[module] or forward)(*args, **kwargs)
+                options: Any = {
+                    "backend": self._for_one_output,
+                    "fullgraph": True,
+                    "dynamic": False,
+                }
+                self._compiled[module] = torch.compile(forward, **options)
+            if compiled := self._compiled[module]:
+                # Modules of one class share their code, and so PyTorch's limit on its variants.
+                most = 8 + 4 * len(self._inventory.modules)
+                limits: Any = {"recompile_limit": most, "accumulated_recompile_limit": most}
+                try:
+                    with torch._dynamo.config.patch(limits):
+                        return compiled(*args, **kwargs)
+                except Exception as error:
+                    if not _is_refusal(error):
+                        raise
+                self._compiled[module] = None
+                self._serve(name, eligible, overrides)
+        return forward(*args, **kwargs)
 
-    def _make(
-        self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Callable[..., Any] | None:
-        """After a trial that leaves no trace."""
-        inventory = Inventory(module)
-        guard = Guard(inventory, dict.fromkeys(inventory.slots), set())
-        args, kwargs = tree_map_only(Tensor, lambda t: t.detach().clone(), (args, kwargs))
-        devices = {tensor.device for tensor in inventory.parameters.values()}
-        with (
-            torch.no_grad(),
-            seeded(0, devices),
-            guard.protecting(),
-            Interceptor(guard, None, None),
-        ):
-            outputs = [leaf for leaf in tree_leaves(forward(*args, **kwargs)) if leaf is not None]
-        if len(outputs) != 1 or not isinstance(outputs[0], Tensor):
-            return None
-        return torch.compile(forward, backend=self._backend)
+    def _for_one_output(self, graph: Any, inputs: Any) -> Any:
+        """A tensor that the module keeps, or puts in a list, is an output too."""
+        (outputs,) = graph.graph.output_node().args
+        values = [node.meta.get("example_value") for node in outputs]
+        if sum(isinstance(value, Tensor) and value.requires_grad for value in values) > 1:
+            raise _SeveralOutputs
+        return torch._dynamo.lookup_backend(self._backend)(graph, inputs)
+
+
+class _SeveralOutputs(Exception):
+    pass
+
+
+def _is_refusal(error: Exception) -> bool:
+    """These come before any of the module has run."""
+    known = torch._dynamo.exc
+    is_ours = isinstance(getattr(error, "inner_exception", None), _SeveralOutputs)
+    return is_ours or isinstance(
+        error, known.Unsupported | known.UserError | known.FailOnRecompileLimitHit
+    )
 
 
 def _with_all_around(names: set[str]) -> set[str]:

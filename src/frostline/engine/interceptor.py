@@ -6,7 +6,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from frostline.engine.guard import Guard
-from frostline.engine.writes import QUERIES, written_by
+from frostline.engine.writes import QUERIES, exposes, written_by
 from frostline.fast.layout import Layouts
 from frostline.fast.tape import Deferred, Tape, tensors_in
 from frostline.plan.inventory import address
@@ -44,6 +44,8 @@ class Interceptor(TorchFunctionMode):
             is_frozen = self._guard.before_write(memory)
             if tape:
                 tape.before_write(memory, is_frozen)
+            if tape and exposes(func):
+                tape.expose(target)
         args, kwargs = self._guard.for_autograd(args, kwargs)
         result = self._layouts.call(func, args, kwargs) if self._layouts else func(*args, **kwargs)
         if tape:

@@ -29,6 +29,10 @@ _WRITING_METHODS = frozenset(
 _EXPOSING_METHODS = frozenset(("numpy", "__array__"))
 
 
+def exposes(func: Any) -> bool:
+    return getattr(func, "__name__", "") in _EXPOSING_METHODS
+
+
 def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     targets: list[Any] = [kwargs.get("out")]
     if _writes_first_argument(getattr(func, "__name__", "")) or kwargs.get("inplace"):

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from frostline.fast import trainable
+from frostline.fast import norms, trainable
 from frostline.fast.kernels import CHANNELS_LAST, has_channels_last, has_onednn
 from frostline.fast.tape import tensors_in
 from frostline.fast.transforms import Transforms
@@ -75,6 +75,8 @@ class Layouts:
             args = x, *args[1:]
         if is_conv:
             result = trainable.convolve(args, kwargs, self._transforms, is_turned=passes_on)
+        elif passes_on and func is F.batch_norm:
+            result = norms.batch_norm(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
         if passes_on and isinstance(result, Tensor) and not (args and result is args[0]):

@@ -73,6 +73,7 @@ class Tape:
     def __init__(self, frozen: Mapping[int, Tensor], folds: Folds, shapes: dict[Any, Any]) -> None:
         self._frozen, self._folds, self._shapes = frozen, folds, shapes
         self._excluded: set[int] = set()
+        self._exposed: list[Tensor] = []
         self._pending: list[Node] = []
         self._read: set[int] = set()
 
@@ -114,6 +115,11 @@ class Tape:
             self.finish()
         if is_frozen:
             self._excluded.add(memory)
+
+    def expose(self, tensor: Tensor) -> None:
+        """Its memory can now be written out of our sight, so no work may wait to read it."""
+        self._excluded.add(address(tensor))
+        self._exposed.append(tensor)  # Keeps its address its own.
 
     def finish(self) -> None:
         """Compute all that anybody still holds."""
@@ -159,9 +165,10 @@ class Tape:
             if operand.ndim != 4 or len(operand) != len(first) or not operand.numel():
                 return False
         constants = [tensor for tensor in call.constants if tensor is not None]
+        read = (t for t in (*call.operands, *constants) if not isinstance(t, Deferred))
         return (
             all(id(t) in self._frozen for t in constants)
-            and not (self._excluded and any(address(t) in self._excluded for t in constants))
+            and not (self._excluded and not self._excluded.isdisjoint(map(address, read)))
             and all(
                 t.dtype == first.dtype and t.device == first.device
                 for t in (*call.operands, *constants)

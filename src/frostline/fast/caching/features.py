@@ -96,7 +96,9 @@ def _agrees(recipe: Recipe, value: Tensor, axis: int, sample: int, samples: int)
     start = max(0, sample - 1)
     stop = min(samples, start + 2)
     plain = recipe.compute(start, stop, None).chunk(stop - start, axis)[sample - start].double()
-    if (gap := float((value - plain).abs().max())) <= _TOLERANCE * float(plain.abs().max()):
+    if (gap := float((value.double() - plain).abs().max())) <= _TOLERANCE * float(
+        plain.abs().max()
+    ):
         return True
     warn(
         f"A frozen result differs by {gap:.3g} when its sample is computed alone, so it is not "

@@ -63,6 +63,10 @@ class CachingTape(Tape):
             replay, tensors = Replay.of(rowwise.IN_PLACE.get(func, func), args, kwargs)
             lead = self._lead(func, tensors)
             flow = rule(lead, *args, **kwargs)
+            uses = [id(tensor) for tensor in tensors_in((*args, *kwargs.values()))]
+            by_sample = [id(tensor) for tensor, _ in flow.operands]
+            if any(uses.count(key) != by_sample.count(key) for key in by_sample):
+                raise Mixes  # It is also a weight.
             in_place = func in rowwise.IN_PLACE or bool(kwargs.get("inplace"))
             return self._record_rowwise(replay, tensors, lead, flow, in_place)
         return None
@@ -128,6 +132,8 @@ class CachingTape(Tape):
             return tuple(part and self._add(r, operands, part, flow, lead) for r, part in parts)
         if outcome.is_same:
             return tensors[outcome.view_of or 0]
+        if lead.samples == 1 and outcome.view_of is None and _views_one_sample(replay, operands[0]):
+            outcome = outcome._replace(view_of=0)
         if must_be_view and outcome.view_of is None:
             raise Mixes
         if in_place:
@@ -258,6 +264,14 @@ def _unwritten_chain(view: Node) -> list[Node]:
         chain.append(view)
         view = view.operands[0]
     return chain[::-1]
+
+
+def _views_one_sample(replay: Replay, operand: Node) -> bool:
+    """What is a copy for two samples may be a view for one."""
+    if replay.function not in (Tensor.reshape, Tensor.contiguous):
+        return False
+    like = torch.empty_strided(operand.shape, _form(operand).strides, device="meta")
+    return (result := replay(like)) is like or result._is_view()
 
 
 def _view_of(view: Node, values: Mapping[Node, Tensor]) -> Tensor:
