@@ -5,11 +5,12 @@ reads, and answers each with a line of JSON.
 """
 
 import json
-import resource
+import re
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -121,6 +122,11 @@ def _timed(update: Update) -> float:
     return time.perf_counter() - started
 
 
+def _peak_megabytes() -> float:
+    """`getrusage` would count the parent's memory too."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
 def main(workload: str, contender: str, changes: str) -> None:
     if contender != "unhurried" and contender != "ddp":
         keep_freed_memory()  # The fast path does this for its whole process.
@@ -136,8 +142,7 @@ def main(workload: str, contender: str, changes: str) -> None:
         {n: p.detach().contiguous() for n, p in work.model.named_parameters()}, f"{changes}.1"
     )
     while True:
-        megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        print(json.dumps({"seconds": seconds, "megabytes": megabytes}), flush=True)
+        print(json.dumps({"seconds": seconds, "megabytes": _peak_megabytes()}), flush=True)
         if not sys.stdin.readline():
             return
         seconds = _timed(update)

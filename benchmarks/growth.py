@@ -82,7 +82,7 @@ def by_updates() -> list[str]:
             F.cross_entropy,
             steps=5000,
             out=out,
-            cache="memory",
+            cache=fl.Cache(gigabytes=0.002),
             progress=False,
             **options,
         )

@@ -17,6 +17,7 @@ from frostline.fast.caching.stores import FolderStore, MemoryStore, Store
 from frostline.fast.folds import Folds
 
 _TOLERANCE = 1e-3
+_KEPT_VERDICTS = 1024
 _SCALE = struct.Struct("<d")
 
 
@@ -53,6 +54,8 @@ class Features:
                 continue
             value = recipe.compute(sample, sample + 1, folds)
             if shelf not in self._verdicts and value.isfinite().all():
+                if len(self._verdicts) == _KEPT_VERDICTS:
+                    del self._verdicts[next(iter(self._verdicts))]
                 self._verdicts[shelf] = _agrees(recipe, value, axis, sample, samples)
             if not self._verdicts.get(shelf, True):
                 batch.copy_(recipe.compute(0, samples, None))
