@@ -1,7 +1,8 @@
 """Kill `frostline train` with SIGKILL again and again, and hold the result against a whole run.
 
 Two fifths of the kills go to a run in two processes. Of each run's kills, a third come while a
-checkpoint is being written, and a sixth while it starts or resumes. Exits with 1 on a difference.
+checkpoint is being written, and a sixth within a second of its taking the folder. Exits with 1 on
+a difference.
 """
 
 import argparse
