@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from frostline.cli.inference import Finding, _targets, draw
+from frostline.cli.inference import _targets, best_classes, draw
 from frostline.cli.output import Outcome, say
 from frostline.cli.training import selectors
 from frostline.codecs.columns import table
@@ -73,9 +73,7 @@ def predict(
     labels = read_names(names, count, True) if names else [str(kind) for kind in range(count)]
     found: list[dict[str, Any]] = []
     for image in images:
-        chances, kinds = classifier.probabilities(engine, image).sort(descending=True, stable=True)
-        best = kinds[: max(1, int((chances > thresh).sum()))].tolist()
-        own = [Finding(kind, labels[kind], float(chances[n])) for n, kind in enumerate(best)]
+        own = best_classes(classifier.probabilities(engine, image), labels, thresh)
         found += [one.facts(image) for one in own]
         if save:
             draw(image, own, targets[image])

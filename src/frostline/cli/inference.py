@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from frostline.cli.output import Outcome, say
 from frostline.codecs.columns import table
 from frostline.codecs.files import require_file
@@ -108,15 +110,19 @@ def numbered(task: Task) -> list[str]:
     return [str(kind) for kind in range(task.classes)]
 
 
+def best_classes(chances: Tensor, names: Sequence[str], thresh: float) -> list[Finding]:
+    scores, kinds = chances.sort(descending=True, stable=True)
+    count = max(1, int((scores > thresh).sum()))
+    each = zip(kinds[:count].tolist(), scores[:count].tolist(), strict=True)
+    return [Finding(kind, names[kind], score) for kind, score in each]
+
+
 def look(
     task: Task, engine: Engine, pixels: Pixels, names: Sequence[str], thresh: float
 ) -> list[Finding]:
     """By falling score. A classifier's best class is there whatever its score."""
     if isinstance(task, Classifier):
-        scores, kinds = task.scores(engine, [pixels])[0].sort(descending=True, stable=True)
-        count = max(1, int((scores > thresh).sum()))
-        each = zip(kinds[:count].tolist(), scores[:count].tolist(), strict=True)
-        return [Finding(kind, names[kind], score) for kind, score in each]
+        return best_classes(task.scores(engine, [pixels])[0], names, thresh)
     (rows,), (height, width) = task.detect(engine, [pixels], thresh), pixels.shape[:2]
     found = []
     for x, y, w, h, score, kind in sorted(rows.tolist(), key=lambda row: -row[4]):

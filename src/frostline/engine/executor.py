@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -150,12 +150,9 @@ class Executor:
         device = next(iter(self.inventory.parameters.values())).device
 
         def load(batch: Unloaded) -> Tensor:
-            is_lazy = isinstance(tape, CachingTape) and not self.guard.is_idle
-            return (
-                cast(CachingTape, tape).stand_in(batch, device)
-                if is_lazy
-                else batch.whole().to(device)
-            )
+            if isinstance(tape, CachingTape) and not self.guard.is_idle:
+                return tape.stand_in(batch, device)
+            return batch.whole().to(device)
 
         return Inputs(tree_map_only(Unloaded, load, inputs.args), inputs.kwargs)
 

@@ -25,7 +25,6 @@ class Advisor:
         self._job, self._engine, self._cache, self._first = job, engine, cache, first
         self._turns = engine._planner.turning_points(job.first_step)
         self._stage = -1
-        self._features: Features | None = None
 
     def follow(self) -> str | None:
         """Before an update. Returns the decision, if there is a new one."""
@@ -36,8 +35,7 @@ class Advisor:
         end = self._job.planned_step or self._job.last_step or math.inf
         updates = min([*self._turns[stage : stage + 1], end]) - self._turns[stage - 1]
         pays, why = self._verdict(updates)
-        self._features = (self._features or Features(self._cache)) if pays else None
-        executor.features = self._features
+        executor.features = (executor.features or Features(self._cache)) if pays else None
         return f"Cache {'on' if pays else 'off'}: {why}." if executor.plan.frozen else None
 
     def _verdict(self, updates: float) -> tuple[bool, str]:

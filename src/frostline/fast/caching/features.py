@@ -44,9 +44,8 @@ class Features:
     def fill(self, batch: Tensor, axis: int, samples: int, recipe: Recipe, folds: Folds) -> None:
         """A hit and a miss give the same bytes, in half precision too."""
         shelf = digest_of(recipe.digest, self.cache.half, _arithmetic(batch.device))
-        parts = batch.permute(memory_order(batch.stride(), axis)).chunk(samples)
         order, is_half = memory_order(batch.stride(), axis), self._is_half(batch)
-        for sample, part in enumerate(parts):
+        for sample, part in enumerate(batch.permute(order).chunk(samples)):
             key = recipe.key(sample)
             if (data := self.store.get(shelf, key)) is not None:
                 self.hits += 1
