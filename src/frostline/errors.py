@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 
 class FrostlineError(Exception):
@@ -47,3 +49,14 @@ def some(names: Iterable[str], most: int = 5) -> str:
     listed = list(names)
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
+
+
+def extra(module: str, name: str, purpose: str) -> Any:
+    """Import a module that comes with the extra of this name."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as cause:
+        raise FrostlineError(
+            f"{purpose} needs {cause.name}, which is not installed. In frostline's folder, run: "
+            f'pip install ".[{name}]"'
+        ) from cause

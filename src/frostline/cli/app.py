@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from frostline import __version__
+from frostline.cli.options import Data, Device, Fast, FreezeOption, Json, Net, Seed, Weights
 from frostline.cli.output import reporting
 from frostline.cli.processes import end_with_launcher, is_launched, launch
 
@@ -19,27 +20,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Net = Annotated[Path, typer.Argument(metavar="NET", help="A Darknet .cfg or a Caffe .prototxt.")]
-Data = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="FILE", help="A Darknet .data file; for Caffe, an LMDB or a list of images."
-    ),
-]
-Weights = Annotated[
-    Path, typer.Option(metavar="FILE", help="A .weights or .caffemodel file, or a checkpoint.")
-]
-FreezeOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="SEL", help='Freeze these layers too, as in "0..22". May be repeated.'),
-]
-Device = Annotated[
-    str, typer.Option(metavar="DEV", help="cpu, cuda or cuda:N; auto takes CUDA if there is one.")
-]
-Fast = Annotated[bool, typer.Option(help="Fold, fuse and slice the frozen part.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="S", help="Seeds all randomness.")]
 
 
 def _commands(net: Path, darknet: str) -> Any:
@@ -232,7 +212,7 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Show what changed between two files of weights."""
-    from frostline.cli.evidence import diff
+    from frostline.cli.diff import diff
 
     diff(a, b, net, frozen or []).show(as_json)
 
@@ -243,9 +223,39 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check a run against its plan and ledger; exit 1 on a breach."""
-    from frostline.cli.evidence import verify
+    from frostline.cli.verify import verify
 
     verify(folder).show(as_json)
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The page; by default DIR/report.html.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write one HTML page about a run: its proof, its curves, what moved."""
+    import_module("frostline.cli.report").report(folder, out).show(as_json)
+
+
+@app.command()
+def export(
+    net: Annotated[Path, typer.Argument(metavar="NET", help="A network, or a run's folder.")],
+    weights: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="By default, a run's final weights.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Its ending chooses the format.")
+    ] = None,
+    kind: Annotated[
+        str | None, typer.Option("--format", metavar="KIND", help="onnx, safetensors or native.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a trained network as ONNX, as safetensors, or in its own format."""
+    import_module("frostline.cli.export").export(net, weights, out, kind).show(as_json)
 
 
 def main(arguments: list[str] | None = None) -> None:

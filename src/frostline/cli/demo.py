@@ -9,9 +9,10 @@ from statistics import median
 import torch
 
 from frostline.cli.darknet_training import partial
-from frostline.cli.evidence import diff, verify
+from frostline.cli.diff import diff
 from frostline.cli.output import Outcome, say
 from frostline.cli.training import train
+from frostline.cli.verify import verify
 from frostline.codecs.columns import table
 from frostline.data.shapes import SIDE, draw_set
 from frostline.engine.devices import choose_device

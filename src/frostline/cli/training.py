@@ -57,6 +57,8 @@ def train(
         with seeded(request.seed):
             job = make_job(replace(request, workers=workers, first_step=first_step))
     job = replace(job, **{key: value for key, value in changes.items() if value is not None})
+    for note in job.notes:
+        say(note)
     processes = f" in {replicas.world} processes" if replicas.world > 1 else ""
     each = f", of {job.feed.samples} images each" if isinstance(job.feed, Drawn) else ""
     say(
@@ -90,6 +92,8 @@ def _first_step(out: Path, resume: bool) -> int | None:
 
 def _outcome(result: Result, out: Path) -> Outcome:
     lines = [f"Trained to update {result.steps} in {result.seconds:.0f} s. Weights: {result.final}"]
+    if result.stopped_early:
+        lines.append("Stopped early, because the score no longer improved.")
     lines += [f"{_SCORES.get(name, name)}: {score:.3f}" for name, score in result.scores.items()]
     if result.best and not result.best.stem.endswith(f"{result.steps:08d}"):
         lines.append(f"An earlier checkpoint scored best: {result.best}")

@@ -41,6 +41,7 @@ def fit(
     checkpoint_every: int = 500,
     keep: int = 2,
     best: str | None = None,
+    patience: int | None = None,
     resume: bool = False,
     seed: int = 0,
     device: str | torch.device | None = None,
@@ -58,12 +59,14 @@ def fit(
     `validate(engine)` returns a dict of scores; it runs in evaluation mode, at the end and every
     `validate_every` updates. `out` is a new folder for the weights, checkpoints, metrics and
     ledger, which `frostline verify` reads. It has the last `keep` checkpoints, and the one with the
-    `best` score. `resume` goes on from the last. `cache` is as for `Engine`; by default it
-    is in memory, if that pays. `device` is CUDA when there is one.
+    `best` score. The run stops early after `patience` validations that do not beat that score.
+    `resume` goes on from the last checkpoint. `cache` is as for `Engine`; by default it is in
+    memory, if that pays. `device` is CUDA when there is one.
 
     Under `torchrun`, give every rank all of the data. Each takes `accumulate` batches an update.
     """
     counts = {"steps": steps, "epochs": epochs, "validate_every": validate_every}
+    counts |= {"patience": patience}
     counts = {name: value for name, value in counts.items() if value is not None}
     counts |= {"accumulate": accumulate, "checkpoint_every": checkpoint_every, "keep": keep}
     for name, value in counts.items():
@@ -79,6 +82,8 @@ def fit(
         raise PlanError("fit: resume=True needs the run's folder. Give it as out=.")
     if best is not None and (validate is None or not isinstance(best, str)):
         raise PlanError(f'fit: best must name a score of validate, as "top1" does; got {best!r}.')
+    if patience is not None and (validate is None or validate_every is None):
+        raise PlanError("fit: patience counts validations. Give validate= and validate_every=.")
     if_it_pays = isinstance(cache, str) and cache == "auto"
     cache = Cache() if if_it_pays else as_cache(cache)
     folder, where = None if out is None else Path(out), choose_device(device)
@@ -102,6 +107,7 @@ def fit(
         last_step=steps,
         planned_step=_last_step(data, steps, epochs, accumulate, replicas.world),
         best=best,
+        patience=patience,
         validate=validate,
         validate_every=validate_every,
         checkpoint_every=checkpoint_every,

@@ -40,7 +40,7 @@ class RunFolder:
 
     def begin(self) -> None:
         files = {RECORD: json.dumps(self._record(), indent=1).encode(), METRICS: b""}
-        files |= dict([self._job.network] if self._job.network else [])
+        files |= dict([self._job.network] if self._job.network else []) | dict(self._job.files)
         for name, content in files.items():
             self._write(name, content)
         del files[METRICS]

@@ -45,11 +45,17 @@ class Job:
     validate_every: int | None = None
     best: str | None = None
     """The score that picks the best checkpoint, after a `-` if lower is better."""
+    patience: int | None = None
+    """Stop after this many validations in a row that do not improve on that score."""
     checkpoint_every: int = 100
     after_update: Callable[[Engine, Mapping[str, float]], None] | None = None
     """Runs on rank 0, with the scores if this update was validated. It only reads the engine."""
     network: tuple[str, bytes] | None = None
     """The name and content of a file that describes the model, to keep with the run."""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """More to keep with the run, by name."""
+    notes: Sequence[str] = ()
+    """What the user should know before it starts."""
     may_change: Sequence[str] = ()
     """The keys of that file which may have been edited when the run resumes."""
     sources: Mapping[str, str] = field(default_factory=dict)
@@ -95,3 +101,5 @@ class Result:
     """The trained weights, if the run had a folder."""
     best: Path | None = None
     """The checkpoint with the best score, if the run also had a validation."""
+    stopped_early: bool = False
+    """Whether the score stopped improving before the run's end."""

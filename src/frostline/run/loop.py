@@ -19,6 +19,7 @@ from frostline.run.caching import Advisor
 from frostline.run.feeds import Batch, Position, Turn
 from frostline.run.folder import RunFolder
 from frostline.run.job import Job, Loss
+from frostline.run.patience import Patience
 from frostline.run.progress import Reporter
 from frostline.run.stopping import Asked
 
@@ -43,6 +44,7 @@ class Loop:
         self._origins: list[str] = []
         self._position: Position = {"draws": 0}
         self._validated_at: int | None = None
+        self.patience = Patience(job, engine._planner.turning_points(job.first_step))
         self.loss = math.nan
         self.scores: dict[str, float] = {}
 
@@ -52,9 +54,10 @@ class Loop:
         if saved:
             self._position = saved.run.get("position", {"draws": saved.steps - job.first_step})
             self.loss = saved.run.get("loss", math.nan)
+            self.patience.standing = saved.run.get("standing")
             self._validate_if_due()
         with closing(job.feed.turns(self._position, replicas.rank, replicas.world)) as turns:
-            while job.last_step is None or engine.steps < job.last_step:
+            while engine.steps < (job.last_step or math.inf) and not self.patience.is_over:
                 if self._advisor and (decision := self._advisor.follow()):
                     self._reporter.note(decision)
                 started = time.perf_counter()
@@ -82,8 +85,10 @@ class Loop:
         self._validated_at = engine.steps
         self._reporter.scores(engine.steps, self.scores)
         criterion = self._criterion()
+        score = self.scores[criterion.removeprefix("-")] if criterion else math.nan
+        if job.patience and engine.steps % (job.validate_every or 1) == 0:
+            self.patience.observe(engine.steps, criterion, score)
         if folder := self._folder:
-            score = self.scores[criterion.removeprefix("-")] if criterion else math.nan
             if folder.is_best(criterion, score):
                 self._checkpoint(folder)
                 folder.mark_best(criterion, score)
@@ -170,7 +175,8 @@ class Loop:
             self.validate()
 
     def _checkpoint(self, folder: RunFolder) -> None:
-        folder.checkpoint(**self._facts, position=self._position, loss=self.loss)
+        standing = {"standing": self.patience.standing} if self.patience.standing else {}
+        folder.checkpoint(**self._facts, **standing, position=self._position, loss=self.loss)
 
     def _criterion(self) -> str:
         if (best := self._job.best) is None:

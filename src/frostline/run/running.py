@@ -71,7 +71,8 @@ def run(job: Job, setting: Setting) -> Result:
         best = replicas.led("finishing", lambda: folder and folder.shelf.best)
     final, seconds = out and out / job.final_name, time.perf_counter() - started
     frozen, best_file = engine._witness.count, out / best[0] if out and best else None
-    return Result(engine.steps, loop.loss, loop.scores, frozen, seconds, final, best_file)
+    is_early = loop.patience.is_over and engine.steps != job.expected_step
+    return Result(engine.steps, loop.loss, loop.scores, frozen, seconds, final, best_file, is_early)
 
 
 def _agree_on_data(replicas: Replicas, mark: str, size: int) -> dict[str, Any]:

@@ -1,11 +1,9 @@
 """`caffe train` as a Job."""
 
-import sys
 from functools import partial
 
 from frostline.codecs.files import require_file
 from frostline.codecs.problems import Problems
-from frostline.engine.parallel.replicas import Replicas
 from frostline.errors import FormatError
 from frostline.formats.caffe.feeding import Feed
 from frostline.formats.caffe.network import Net, weighted_total
@@ -53,8 +51,6 @@ def job(request: Request) -> Job:
     problems.require_none()
     if request.views:
         feed.fix_views(request.views)
-    if files and not is_resumed and Replicas.join().leads:
-        print(*loaded.lines(), sep="\n", file=sys.stderr, flush=True)
     return Job(
         model=net,
         rules=plan,
@@ -69,6 +65,7 @@ def job(request: Request) -> Job:
         validate_every=settings["test_interval"] or None,
         after_update=partial(write_if_due, settings, net),
         network=(NET, net_text(layout, tests.nets[0][0].layout if tests.nets else None).encode()),
+        notes=loaded.lines() if files and not is_resumed else (),
         may_change=("mean_file", "source", "root_folder"),
         sources=request.sources() | {k: ", ".join(v) for k, v in loaded._asdict().items() if files},
     )

@@ -1,4 +1,4 @@
-"""`diff` and `verify`."""
+"""`diff`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -16,15 +16,13 @@ from frostline.formats.caffe import comparing
 from frostline.formats.caffe.modules import BatchNorm
 from frostline.formats.darknet.network import Network
 from frostline.formats.darknet.weights import read_tensors
-from frostline.formats.loading import is_caffe, load, reopen
+from frostline.formats.loading import is_caffe, load
 from frostline.plan.inventory import Catalog, Inventory
 from frostline.plan.selectors import select
 from frostline.proof.diff import compare, summarise
-from frostline.run import verify as verification
 
 # Without the model, only the usual names tell a statistic from a weight.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked", *BatchNorm.BLOBS)
-_MOST_BREACHES_SHOWN = 30
 
 
 def diff(a: Path, b: Path, net: Path | None, frozen: Sequence[str]) -> Outcome:
@@ -86,35 +84,3 @@ def _tensors(path: Path, network: Network | None) -> Mapping[str, Tensor]:
     if network is None or is_tensor_file(path):
         return read_model_tensors(path)
     return read_tensors(network, path)[0]
-
-
-def verify(folder: Path) -> Outcome:
-    v = verification.verify(folder, reopen)
-    if v.breaches:
-        lines = [f"BREACH in {folder}:", *(f"  {b}" for b in v.breaches[:_MOST_BREACHES_SHOWN])]
-        if len(v.breaches) > _MOST_BREACHES_SHOWN:
-            lines.append(f"  and {len(v.breaches) - _MOST_BREACHES_SHOWN} more")
-    else:
-        held = v.frozen_throughout + v.frozen_for_a_time
-        claim = "every frozen tensor kept every bit" if held else "nothing was frozen"
-        ending = "" if v.finished else " (the run has not finished)"
-        for_a_time = f", {v.frozen_for_a_time} for part of the run" if v.frozen_for_a_time else ""
-        rows = [
-            ("  updates", f"{v.first_step} to {v.last_step}{ending}"),
-            ("  frozen", f"{v.frozen_throughout} tensors throughout{for_a_time}"),
-            ("  changed", f"{v.moved} tensors, none while frozen"),
-            ("  probe", v.probe),
-            ("  files", f"{len(v.files)} read again, all as the ledger recorded them"),
-        ]
-        rows += [("  resumed", f"{v.resumed} time{'s' * (v.resumed > 1)}")] if v.resumed else []
-        for label, counts in (("  phases", v.phases), ("  skipped", v.skipped)):
-            if counts:
-                rows.insert(
-                    -2,
-                    (
-                        label,
-                        some(f"{name} ({n} update{'s' * (n != 1)})" for name, n in counts.items()),
-                    ),
-                )
-        lines = [f"Verified {folder}: {claim}.", table(rows, "<<")]
-    return Outcome("\n".join(lines), {"ok": v.ok} | asdict(v), v.ok)

@@ -1,0 +1,1 @@
+"""Freezing inside the training loops of other libraries."""
