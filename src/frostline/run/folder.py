@@ -42,10 +42,10 @@ class RunFolder:
         files = {RECORD: json.dumps(self._record(), indent=1).encode(), METRICS: b""}
         files |= dict([self._job.network] if self._job.network else []) | dict(self._job.files)
         for name, content in files.items():
-            self._write(name, content)
+            self.write(name, content)
         del files[METRICS]
         self._ledger.add("files", self._engine.steps, {}, {}, files=self._digests(*files))
-        self._write(LEDGER, b"".join(map(_line, self._ledger.entries)))
+        self.write(LEDGER, b"".join(map(_line, self._ledger.entries)))
         self._ledger.listener = self.enter
 
     def enter(self, entry: Entry) -> None:
@@ -116,7 +116,7 @@ class RunFolder:
     def _digests(self, *names: str) -> dict[str, str]:
         return {name: file_digest(self.path / name) for name in names}
 
-    def _write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: bytes) -> None:
         with replacing(self.path / name) as partial:
             partial.write_bytes(content)
 

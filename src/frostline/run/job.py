@@ -12,6 +12,7 @@ from frostline.engine.engine import Engine
 from frostline.fast.caching.settings import Cache
 from frostline.plan.rules import Rule
 from frostline.run.feeds import Feed
+from frostline.run.samples import Sample
 
 Loss = Callable[[Any, Any], Tensor]
 """From the model's outputs and a batch's targets, the mean loss of a sample."""
@@ -50,6 +51,9 @@ class Job:
     checkpoint_every: int = 100
     after_update: Callable[[Engine, Mapping[str, float]], None] | None = None
     """Runs on rank 0, with the scores if this update was validated. It only reads the engine."""
+    samples: Callable[[Engine], Sequence[Sample]] | None = None
+    """For the report. Runs once at the end, on rank 0 alone, in evaluation mode and without
+    gradients. If it fails, that is a warning."""
     network: tuple[str, bytes] | None = None
     """The name and content of a file that describes the model, to keep with the run."""
     files: Mapping[str, bytes] = field(default_factory=dict)
@@ -82,6 +86,8 @@ class Setting:
     if_it_pays: bool = False
     """Whether the cache is used only then."""
     compile: bool | str = False
+    tensorboard: bool = False
+    """Whether the metrics also go to event files in the run's folder."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_map_only
 
 from frostline.engine.checkpoint import Checkpoint
 from frostline.engine.engine import Engine
-from frostline.errors import PlanError, TrainingError, nearest, some
+from frostline.errors import PlanError, TrainingError, nearest, some, warn
 from frostline.plan.seeding import seeded
+from frostline.run import samples
 from frostline.run.caching import Advisor
 from frostline.run.feeds import Batch, Position, Turn
 from frostline.run.folder import RunFolder
@@ -94,6 +95,20 @@ class Loop:
                 folder.mark_best(criterion, score)
             folder.log({"step": engine.steps, "scores": self.scores})
 
+    def keep_samples(self) -> None:
+        """The weights are safe by now, and no picture is worth an error."""
+        engine, job = self._engine, self._job
+        if job.samples is None or self._folder is None:
+            return
+        try:
+            with torch.no_grad(), seeded(engine._clock.seed, [self._device]), self._uncached():
+                if found := job.samples(engine.eval()):
+                    self._folder.write(samples.SAMPLES, samples.encode(found, engine.steps))
+        except Exception as cause:
+            warn(f"The run is saved, but its report will have no sample predictions: {cause!r}.")
+        finally:
+            engine.train()
+
     def _update(self, turns: Iterator[Turn], started: float, asked: Asked) -> int:
         job, engine = self._job, self._engine
         phase = job.phases[engine.steps % len(job.phases)] if job.phases else None
@@ -159,12 +174,14 @@ class Loop:
             )
         return loss
 
-    @contextmanager
-    def _validating(self) -> Iterator[None]:
+    def _validating(self) -> AbstractContextManager[None]:
         """The advisor has judged the training data alone."""
+        return self._uncached() if self._advisor else nullcontext()
+
+    @contextmanager
+    def _uncached(self) -> Iterator[None]:
         executor = self._engine._executor
-        features = executor.features
-        executor.features = None if self._advisor else features
+        features, executor.features = executor.features, None
         try:
             yield
         finally:

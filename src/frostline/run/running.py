@@ -67,6 +67,7 @@ def run(job: Job, setting: Setting) -> Result:
         if stop:
             raise stop_for(stop, engine.steps)
         loop.validate()
+        loop.keep_samples()
         engine.check()
         best = replicas.led("finishing", lambda: folder and folder.shelf.best)
     final, seconds = out and out / job.final_name, time.perf_counter() - started

@@ -1,0 +1,101 @@
+"""A few inputs with what the trained model makes of them, kept in the run's folder to be shown."""
+
+import base64
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+SAMPLES, FORMAT = "samples.json", 1
+MOST = 12
+_LONGEST_SIDE, _LONGEST_SIDE_WITH_BOXES, _LONGEST_TEXT = 192, 448, 400
+_MOST_GUESSES, _MOST_BOXES, _MOST_PIXELS_FOR_PNG = 3, 100, 64 * 64
+
+
+class Label(NamedTuple):
+    name: str
+    score: float | None = None
+    box: Sequence[float] | None = None
+    """Left, top, width and height, in the picture's pixels."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    picture: NDArray[np.uint8] | None = None
+    """`[row, column, channel]`, grey or RGB, of any size."""
+    text: str | None = None
+    truth: Sequence[Label] = ()
+    predictions: Sequence[Label] = ()
+    """The likeliest first."""
+    source: str = ""
+    """Which sample this is, such as its file's name."""
+
+
+def spread(count: int, most: int = MOST) -> list[int]:
+    """Places all over a data set, since many are sorted by class."""
+    shown = min(count, most)
+    return [place * count // shown for place in range(shown)]
+
+
+def likeliest(probabilities: Tensor, names: Sequence[str] | None = None) -> list[Label]:
+    """From one sample's score for each class."""
+    scores, kinds = probabilities.flatten().topk(min(_MOST_GUESSES, probabilities.numel()))
+    return [
+        Label(name_of(k, names), s) for k, s in zip(kinds.tolist(), scores.tolist(), strict=True)
+    ]
+
+
+def name_of(kind: int, names: Sequence[str] | None) -> str:
+    return names[kind] if names and 0 <= kind < len(names) else f"class {kind}"
+
+
+def encode(samples: Sequence[Sample], step: int) -> bytes:
+    """Pictures become small, and boxes shares of their picture's sides."""
+    stored = [_stored(sample) for sample in samples[:MOST]]
+    return json.dumps({"format": FORMAT, "step": step, "samples": stored}).encode()
+
+
+def _stored(sample: Sample) -> dict[str, Any]:
+    height, width = (1, 1) if sample.picture is None else sample.picture.shape[:2]
+
+    def plain(label: Label) -> dict[str, Any]:
+        found: dict[str, Any] = {"name": str(label.name)}
+        if label.score is not None and math.isfinite(label.score):
+            found["score"] = round(float(label.score), 4)
+        if label.box is not None and all(map(math.isfinite, label.box)):
+            sides = zip(label.box, (width, height) * 2, strict=True)
+            found["box"] = [round(float(length) / side, 4) for length, side in sides]
+        return found
+
+    stored: dict[str, Any] = {"source": sample.source}
+    stored["truth"] = [plain(label) for label in sample.truth[:_MOST_BOXES]]
+    stored["predictions"] = [plain(label) for label in sample.predictions[:_MOST_BOXES]]
+    if sample.text is not None:
+        stored["text"] = sample.text[:_LONGEST_TEXT] + "…" * (len(sample.text) > _LONGEST_TEXT)
+    if sample.picture is not None:
+        has_boxes = any(label.box is not None for label in (*sample.truth, *sample.predictions))
+        longest = _LONGEST_SIDE_WITH_BOXES if has_boxes else _LONGEST_SIDE
+        stored["picture"] = _thumbnail(sample.picture, longest)
+    return stored
+
+
+def _thumbnail(picture: NDArray[np.uint8], longest: int) -> dict[str, Any]:
+    pixels = np.atleast_3d(picture)
+    if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((1,), (3,)):
+        raise ValueError(
+            f"a picture must be uint8 [row, column, 1 or 3], not {pixels.dtype} {pixels.shape}"
+        )
+    scale = min(1, longest / max(pixels.shape[:2]))
+    height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
+    bgr = np.ascontiguousarray(pixels[..., ::-1])
+    small = cv2.resize(bgr, (width, height), interpolation=cv2.INTER_AREA)
+    kind = "png" if width * height <= _MOST_PIXELS_FOR_PNG else "jpeg"
+    quality = [cv2.IMWRITE_JPEG_QUALITY, 82] if kind == "jpeg" else []
+    data = base64.b64encode(cv2.imencode(f".{kind}", small, quality)[1].tobytes()).decode()
+    return {"type": kind, "width": width, "height": height, "base64": data}
