@@ -1,7 +1,9 @@
 """`diff`."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -9,8 +11,8 @@ from torch import Tensor
 from frostline.cli.output import Outcome
 from frostline.cli.training import selectors
 from frostline.codecs.columns import table
-from frostline.codecs.files import require_file
-from frostline.codecs.tensor_files import is_tensor_file, read_model_tensors
+from frostline.codecs.tensor_files import StoredTensors, is_tensor_file, open_model_tensors
+from frostline.codecs.weight_folders import weights_file
 from frostline.errors import FormatError, PlanError, some
 from frostline.formats.caffe import comparing
 from frostline.formats.caffe.modules import BatchNorm
@@ -20,26 +22,32 @@ from frostline.formats.loading import is_caffe, load
 from frostline.plan.inventory import Catalog, Inventory
 from frostline.plan.selectors import select
 from frostline.proof.diff import compare, summarise
+from frostline.proof.prefixes import Naming, align
 
 # Without the model, only the usual names tell a statistic from a weight.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked", *BatchNorm.BLOBS)
 
 
 def diff(a: Path, b: Path, net: Path | None, frozen: Sequence[str]) -> Outcome:
-    files = [require_file(path) for path in (a, b)]
+    files = [weights_file(path) for path in (a, b)]
     is_for_caffe = is_caffe(net) if net else any(map(comparing.is_caffemodel, files))
     (old, new), catalog = (comparing.read_pair if is_for_caffe else _read_pair)(files, net)
-    statistics = {name for name in catalog.roles if name.rpartition(".")[2] in _STATISTICS}
+    namings = align(list(old), list(new))
+    old, new = map(_renamed, (old, new), namings)
+    statistics = {name for name in (*old, *new) if name.rpartition(".")[2] in _STATISTICS}
     differences = compare(old, new, statistics)
 
     moved = [d for d in differences if d.status != "same" and not d.status.startswith("only")]
     lines = [table([(d.name, d.describe()) for d in moved], "<<"), ""] if moved else []
+    for path, naming in zip((a, b), namings, strict=True):
+        if naming.dropped:
+            lines.append(f"Names in {path} are compared without {_quoted(naming.dropped)}.")
     for side, path in (("only_in_a", a), ("only_in_b", b)):
         if lone := [d.name for d in differences if d.status == side]:
             lines.append(f"Only in {path}: {some(lone)}")
     lines.append(summarise(differences))
 
-    chosen = {name for glob in selectors(frozen) for name in select(glob).resolve(catalog)}
+    chosen = {name for glob in selectors(frozen) for name in _chosen(glob, catalog, namings)}
     held = [d for d in differences if d.name in chosen]
     broken = [d for d in held if d.status != "same"]
     if frozen and not held:
@@ -53,9 +61,29 @@ def diff(a: Path, b: Path, net: Path | None, frozen: Sequence[str]) -> Outcome:
         "identical": all(d.status == "same" for d in differences),
         "summary": summarise(differences),
         "breaches": [d.name for d in broken],
+        "prefixes": {"a": namings[0].dropped, "b": namings[1].dropped},
         "tensors": [asdict(d) for d in differences],
     }
     return Outcome("\n".join(lines), facts, ok=not broken)
+
+
+def _quoted(prefixes: Sequence[str]) -> str:
+    return " and ".join(f'"{prefix}"' for prefix in prefixes)
+
+
+def _renamed(tensors: Mapping[str, Tensor], naming: Naming) -> Mapping[str, Tensor]:
+    read = tensors.__getitem__
+    return StoredTensors({common: partial(read, own) for own, common in naming.names.items()})
+
+
+def _chosen(glob: str, catalog: Catalog, namings: Sequence[Naming]) -> set[str]:
+    """A selector may spell names as they are compared, or as either file does."""
+    common = namings[0].names | namings[1].names
+    if any(naming.dropped for naming in namings):
+        with suppress(PlanError):
+            names = (name for naming in namings for name in naming.names.values())
+            return set(select(glob).resolve(Catalog.of_keys(names)))
+    return {common.get(name, name) for name in select(glob).resolve(catalog)}
 
 
 def _read_pair(
@@ -82,5 +110,5 @@ def _network_beside(files: Sequence[Path]) -> Path:
 
 def _tensors(path: Path, network: Network | None) -> Mapping[str, Tensor]:
     if network is None or is_tensor_file(path):
-        return read_model_tensors(path)
+        return open_model_tensors(path)
     return read_tensors(network, path)[0]

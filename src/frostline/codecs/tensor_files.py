@@ -1,19 +1,25 @@
-"""Named tensors in safetensors files and PyTorch state dicts. No code in a file is ever run."""
+"""Named tensors in safetensors files, PyTorch's files, and shards of either.
+
+No code in a file is ever run.
+"""
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from frostline.codecs.files import replacing, require_file
-from frostline.errors import FormatError
+from frostline.codecs.impostors import require_genuine
+from frostline.codecs.torch_files import LEGACY, ZIP, find_tensors
+from frostline.codecs.weight_folders import is_index, read_index, weights_file
+from frostline.errors import FormatError, some
 
 PRIVATE = "frostline/"
 """Starts the keys of a checkpoint that are not the model's."""
@@ -21,8 +27,10 @@ PRIVATE = "frostline/"
 ELSEWHERE = "elsewhere"
 """In a checkpoint's header: other files, by their path from its folder, with its tensors there."""
 
-_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
-_WRAPPERS = ("state_dict", "model_state_dict", "model")
+_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".json")
+_MOST_BYTES_MAPPED = 2**24
+
+Readers = dict[str, Callable[[], Tensor]]
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Tensor], about: Any = None) -> None:
@@ -33,85 +41,140 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor], about: Any = No
         if (memory := flat[name].untyped_storage().data_ptr()) in seen:
             flat[name] = flat[name].clone()
         seen.add(memory)
-    with replacing(path) as partial:
-        partial.touch()
-        mode = partial.stat().st_mode  # safetensors would let only its owner read it.
+    with replacing(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode  # safetensors would let only its owner read it.
         try:
             # One key only: safetensors writes several in no fixed order.
-            save_file(
-                flat, partial, {"frostline": json.dumps(about)} if about else {"format": "pt"}
-            )
+            save_file(flat, draft, {"frostline": json.dumps(about)} if about else {"format": "pt"})
         except SafetensorError as cause:
             raise OSError(str(cause)) from cause
         with suppress(OSError):
-            partial.chmod(mode)
+            draft.chmod(mode)
+
+
+class StoredTensors(Mapping[str, Tensor]):
+    """Each tensor is read when it is asked for, and is not kept."""
+
+    def __init__(self, readers: Readers) -> None:
+        self._readers = readers
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+
+class _Safetensors:
+    """The library maps a file, and all that was read of it stays in memory until it is closed.
+    So only one is open at a time and, to be `sparing`, only for a few megabytes."""
+
+    def __init__(self, sparing: bool) -> None:
+        self._sparing, self._bytes = sparing, 0
+        self._open: tuple[Path, Any] | None = None
+
+    def find(self, path: Path) -> tuple[Readers, Any]:
+        """A checkpoint's frozen tensors are among them."""
+        found, about = self._find_inside(path)
+        elsewhere = about.get(ELSEWHERE) if isinstance(about, dict) else None
+        for place, names in elsewhere.items() if isinstance(elsewhere, dict) else ():
+            other = Path(os.path.normpath(path.resolve().parent / place))
+            if not os.path.isfile(other):  # noqa: PTH113
+                raise FormatError(
+                    f"{path}: its frozen tensors are in {other}, which is missing. Use the "
+                    "checkpoint inside its run's folder, or move the whole folder."
+                )
+            wanted = set(map(str, names)) if isinstance(names, list) else ()
+            found |= {n: read for n, read in self._find_inside(other)[0].items() if n in wanted}
+        return found, about
+
+    def _find_inside(self, path: Path) -> tuple[Readers, Any]:
+        file = self._file(require_file(path))
+        try:
+            about = json.loads((file.metadata() or {}).get("frostline", "null"))
+        except json.JSONDecodeError as cause:
+            raise _not_whole(path, cause) from cause
+        return {name: partial(self._read, path, name) for name in file.keys()}, about  # noqa: SIM118
+
+    def _read(self, path: Path, name: str) -> Tensor:
+        try:
+            tensor = self._file(path).get_tensor(name)
+        except SafetensorError as cause:
+            raise _not_whole(path, cause) from cause
+        self._bytes += tensor.nbytes
+        if self._sparing and self._bytes > _MOST_BYTES_MAPPED:
+            self._open = None
+        return tensor
+
+    def _file(self, path: Path) -> Any:
+        if self._open is None or self._open[0] != path:
+            try:
+                self._open, self._bytes = (path, safe_open(path, "pt")), 0
+            except SafetensorError as cause:
+                require_genuine(path, _head(path), "safetensors file")
+                raise _not_whole(path, cause) from cause
+        return self._open[1]
+
+
+def _not_whole(path: Path, cause: Exception) -> FormatError:
+    return FormatError(
+        f"{path}: not a whole safetensors file ({cause}). Copy or download it again."
+    )
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], Any]:
     """The tensors, and what `write_safetensors` was told about them, if anything."""
-    tensors, about = _read_one(path)
-    elsewhere = about.get(ELSEWHERE) if isinstance(about, dict) else None
-    for place, names in elsewhere.items() if isinstance(elsewhere, dict) else ():
-        other = Path(os.path.normpath(path.resolve().parent / place))
-        if not os.path.isfile(other):  # noqa: PTH113
-            raise FormatError(
-                f"{path}: its frozen tensors are in {other}, which is missing. Use the checkpoint "
-                "inside its run's folder, or move the whole folder."
-            )
-        wanted = set(map(str, names)) if isinstance(names, list) else ()
-        tensors |= {name: t for name, t in _read_one(other)[0].items() if name in wanted}
-    return tensors, about
-
-
-def _read_one(path: Path) -> tuple[dict[str, Tensor], Any]:
-    try:
-        with safe_open(require_file(path), "pt") as file:
-            about = json.loads((file.metadata() or {}).get("frostline", "null"))
-            return {name: file.get_tensor(name) for name in file.keys()}, about  # noqa: SIM118
-    except (SafetensorError, json.JSONDecodeError) as cause:
-        raise FormatError(
-            f"{path}: not a whole safetensors file ({cause}). Copy or download it again."
-        ) from cause
+    found, about = _Safetensors(sparing=False).find(path)
+    return dict(StoredTensors(found)), about
 
 
 def is_tensor_file(path: Path) -> bool:
     """Whether it is, or is named like, a file for `read_model_tensors`."""
     head = _head(path)
-    is_torch = head.startswith((b"PK\x03\x04", b"\x80\x02\x8a"))
-    return is_torch or head[8:10] == b'{"' or path.suffix.lower() in _SUFFIXES
+    return head.startswith((ZIP, LEGACY)) or head[8:10] == b'{"' or path.suffix.lower() in _SUFFIXES
 
 
 def _head(path: Path) -> bytes:
     with require_file(path).open("rb") as file:
-        return file.read(16)
+        return file.read(64)
 
 
 def read_model_tensors(path: Path) -> dict[str, Tensor]:
-    """A model's tensors from a safetensors file, one of our checkpoints, or `torch.save`."""
-    if _head(path)[8:10] == b'{"' or path.suffix.lower() == ".safetensors":
-        tensors, _ = read_safetensors(path)
-        return {name: tensor for name, tensor in tensors.items() if not name.startswith(PRIVATE)}
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as cause:
-        raise FormatError(
-            f"{path}: not a state dict that can be read without running code from the file. "
-            "Save it with torch.save(model.state_dict(), path), or as safetensors."
-        ) from cause
-    if isinstance(content, Mapping):
-        inner = (content[key] for key in _WRAPPERS if isinstance(content.get(key), Mapping))
-        if tensors := _flatten(next(inner, content)):
-            return tensors
-    raise FormatError(f"{path}: holds no named tensors. Save model.state_dict() instead.")
+    """A model's tensors from safetensors, `torch.save`, a checkpoint of ours or of Lightning's, an
+    index of shards, or a folder with one of these."""
+    return dict(_model_tensors(path, _Safetensors(sparing=False)))
 
 
-def _flatten(content: Mapping[Any, Any]) -> dict[str, Tensor]:
-    found, waiting, seen = {}, [("", content)], {id(content)}
-    for prefix, mapping in waiting:
-        for key, value in mapping.items():
-            if isinstance(value, Tensor):
-                found[f"{prefix}{key}"] = value
-            elif isinstance(value, Mapping) and id(value) not in seen:
-                seen.add(id(value))
-                waiting.append((f"{prefix}{key}.", value))
-    return found
+def open_model_tensors(path: Path) -> StoredTensors:
+    """The same, to be read one at a time. Missing and cut files are found here, not later."""
+    return _model_tensors(path, _Safetensors(sparing=True))
+
+
+def _model_tensors(path: Path, safetensors: _Safetensors) -> StoredTensors:
+    if not is_index(path := weights_file(path)):
+        return StoredTensors(_find(path, safetensors))
+    listed, unlisted = Readers(), Readers()
+    for shard, names in read_index(path).items():
+        found = _find(shard, safetensors)
+        if missing := [name for name in names if name not in found]:
+            raise FormatError(
+                f"{shard}: lacks {some(missing)}, which {path.name} puts there. They come from "
+                "different saves: copy or download the whole folder again."
+            )
+        listed |= {name: found.pop(name) for name in names}
+        unlisted |= found
+    return StoredTensors(listed | {n: read for n, read in unlisted.items() if n not in listed})
+
+
+def _find(path: Path, safetensors: _Safetensors) -> Readers:
+    if _head(path)[8:10] != b'{"' and path.suffix.lower() != ".safetensors":
+        return find_tensors(path)
+    found, _ = safetensors.find(path)
+    return {name: read for name, read in found.items() if not name.startswith(PRIVATE)}

@@ -1,6 +1,11 @@
-"""Say what changed between two sets of tensors, down to a single bit."""
+"""Say what changed between two sets of tensors, down to a single bit.
 
-from collections.abc import Collection, Mapping
+One pair of tensors is held at a time, and all arithmetic on it is done in slices, so that little
+more memory is needed than the pair's own.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +15,8 @@ from torch import Tensor
 from frostline.codecs.tensor_bytes import raw_bytes
 
 Status = Literal["same", "changed", "shrunk", "reshaped", "only_in_a", "only_in_b"]
+
+_SLICE = 2**17
 
 
 @dataclass(frozen=True)
@@ -60,30 +67,23 @@ def compare_one(name: str, a: Tensor | None, b: Tensor | None, statistic: bool) 
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         forms = (f"{str(t.dtype).removeprefix('torch.')} {list(t.shape)}" for t in (a, b))
         return Difference(name, "reshaped", statistic, count, note=" became ".join(forms))
-    if torch.equal(raw_bytes(a), raw_bytes(b)):
+    pair = _Pair(a, b)
+    changed, is_one_bit = pair.changed()
+    if not changed:
         return Difference(name, "same", statistic, count)
-    flipped = (raw_bytes(a) ^ raw_bytes(b)).view(count, -1)
-    changed = int(flipped.any(1).sum())
-    notes = []
-    if changed == 1 and sum(byte.bit_count() for byte in flipped[flipped != 0].tolist()) == 1:
-        notes.append("a single flipped bit")
-    old, new = (_real(t) for t in (a, b))
-    finite = old.isfinite() & new.isfinite()
-    if not finite.all():
-        notes.append(
-            f"NaN or infinite: {int((~old.isfinite()).sum())} before, "
-            f"{int((~new.isfinite()).sum())} after"
-        )
-        old, new = old[finite], new[finite]
-    change = new - old
-    largest = float(change.abs().max()) if len(change) else None
-    relative = float(change.norm() / old.norm()) if old.any() else None
+    notes = ["a single flipped bit"] if is_one_bit else []
+    sums = _Sums()
+    for old, new in pair.values():
+        sums.add(old, new)
+    if not sums.is_finite:
+        notes.append(f"NaN or infinite: {sums.odd_before} before, {sums.odd_after} after")
+    relative = math.sqrt(sums.change / sums.old) if sums.old else None
     factor = None
-    if a.is_floating_point() and finite.all() and not statistic:
-        factor = _shrink_factor(old, new, torch.finfo(a.dtype).eps)
+    if a.is_floating_point() and sums.is_finite and not statistic:
+        factor = _shrink_factor(pair, sums, torch.finfo(a.dtype).eps)
     status: Status = "changed" if factor is None else "shrunk"
     note = ", ".join(notes)
-    return Difference(name, status, statistic, count, changed, largest, relative, factor, note)
+    return Difference(name, status, statistic, count, changed, sums.largest, relative, factor, note)
 
 
 def summarise(differences: Collection[Difference]) -> str:
@@ -91,6 +91,8 @@ def summarise(differences: Collection[Difference]) -> str:
     lone = sum(d.status.startswith("only") for d in differences)
     shared = len(differences) - lone
     rest = f" {lone} more are in one file only." if lone else ""
+    if lone and not shared:
+        return f"None of the {lone} tensors has its name in both files, so none was compared."
     if not moved:
         return f"All {shared} tensors that both files hold are identical, bit for bit.{rest}"
     shrunk = sum(d.status == "shrunk" for d in moved)
@@ -107,18 +109,74 @@ def summarise(differences: Collection[Difference]) -> str:
     return f"{len(moved)} of {shared} tensors changed.{kind}{rest}"
 
 
-def _real(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach().to_dense()
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().flatten()
+class _Pair:
+    """Two tensors of one shape and type."""
+
+    def __init__(self, a: Tensor, b: Tensor) -> None:
+        self._bytes, self._dtype = (raw_bytes(a), raw_bytes(b)), a.dtype
+
+    def changed(self) -> tuple[int, bool]:
+        """How many elements differ in their bytes, and whether just one bit does."""
+        count = bits = 0
+        for old, new in self._slices():
+            if not torch.equal(old, new):
+                flipped = (old ^ new).view(-1, self._dtype.itemsize)
+                count += int(flipped.any(1).sum())
+                if count == 1:
+                    bits = sum(byte.bit_count() for byte in flipped[flipped != 0].tolist())
+        return count, count == bits == 1
+
+    def values(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """In float64. A complex number is two."""
+        real = self._dtype.to_real() if self._dtype.is_complex else self._dtype
+        return ((old.view(real).double(), new.view(real).double()) for old, new in self._slices())
+
+    def _slices(self) -> Iterator[tuple[Tensor, Tensor]]:
+        old, new = (side.split(_SLICE * self._dtype.itemsize) for side in self._bytes)
+        return zip(old, new, strict=True)
 
 
-def _shrink_factor(old: Tensor, new: Tensor, eps: float) -> float | None:
+@dataclass
+class _Sums:
+    """Over the elements that are finite on both sides, but for the counts of those that are not."""
+
+    odd_before: int = 0
+    odd_after: int = 0
+    largest: float | None = None
+    old: float = 0
+    change: float = 0
+    """Sums of squares."""
+    product: float = 0
+    live: int = 0
+    moved: int = 0
+    grew: bool = False
+
+    @property
+    def is_finite(self) -> bool:
+        return not (self.odd_before or self.odd_after)
+
+    def add(self, old: Tensor, new: Tensor) -> None:
+        if not (old.sum() + new.sum()).isfinite():
+            was, now = old.isfinite(), new.isfinite()
+            self.odd_before += int((~was).sum())
+            self.odd_after += int((~now).sum())
+            old, new = old[was & now], new[was & now]
+        if len(change := new - old):
+            self.largest = max(self.largest or 0.0, float(change.abs().max()))
+        self.old += float(old @ old)
+        self.change += float(change @ change)
+        self.product += float(old @ new)
+        self.live += int(old.count_nonzero())
+        self.moved += int(change.count_nonzero())
+        self.grew = self.grew or bool((new.abs() > old.abs()).any())
+
+
+def _shrink_factor(pair: _Pair, sums: _Sums, eps: float) -> float | None:
     """Decay scales all elements alike, give or take the rounding of its many small steps."""
-    live = int(old.count_nonzero())
-    if live < 2 or int((old != new).sum()) <= live / 2:
+    if sums.live < 2 or sums.moved <= sums.live / 2 or sums.grew or not sums.old:
         return None
-    factor = float(old @ new / (old @ old))
-    if not 0 < factor < 1 or bool((new.abs() > old.abs()).any()):
+    if not 0 < (factor := sums.product / sums.old) < 1:
         return None
-    scatter = float((new - factor * old).norm() / old.norm())
+    rest = sum(float((new - factor * old).square().sum()) for old, new in pair.values())
+    scatter = math.sqrt(rest / sums.old)
     return factor if scatter <= max(0.02 * min(factor, 1 - factor), 4 * eps) else None

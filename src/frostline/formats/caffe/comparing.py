@@ -9,11 +9,10 @@ from torch import Tensor
 
 from frostline.codecs.caffemodel import Blob, read_caffemodel
 from frostline.codecs.files import require_file
-from frostline.codecs.tensor_files import read_model_tensors
+from frostline.codecs.tensor_files import is_tensor_file, read_model_tensors
 from frostline.formats.caffe.layout import Names
 from frostline.formats.caffe.modules import BatchNorm
 from frostline.formats.caffe.opening import stated
-from frostline.formats.caffe.weights import is_checkpoint
 from frostline.plan.inventory import Catalog
 
 
@@ -38,7 +37,7 @@ def read_pair(
 
 def _named_blobs(path: Path) -> dict[str, Blob]:
     """Under the keys that their net would give them."""
-    if is_checkpoint(path):
+    if is_tensor_file(path) and not is_caffemodel(path):
         return {key: Blob(t.float().numpy()) for key, t in read_model_tensors(path).items()}
     layers = [layer for layer in read_caffemodel(path) if layer.blobs]
     names, found = Names(layer.name for layer in layers), dict[str, Blob]()

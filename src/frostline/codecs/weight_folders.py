@@ -1,0 +1,79 @@
+"""Which file a folder of weights means, and which shards an index names."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from frostline.codecs.files import require_file
+from frostline.errors import FormatError, some
+
+_FINALS = ("final.safetensors", "final.weights", "final.caffemodel")
+# The first pattern with a match decides. The full names are in the order that transformers tries.
+_PATTERNS = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+    *("*.safetensors.index.json", "*.safetensors", "*.index.json", "*model*.bin"),
+    *("*.ckpt", "*.pt", "*.pth"),
+)
+_SHARD = re.compile(r"-\d+-of-\d+\.")
+
+
+def is_run(folder: Path) -> bool:
+    return all(os.path.isfile(folder / name) for name in ("run.json", "ledger.jsonl"))  # noqa: PTH113
+
+
+def weights_file(path: Path) -> Path:
+    """A file means itself, a run its final weights, and another folder its one file or index."""
+    if not os.path.isdir(path):  # noqa: PTH112
+        return require_file(path, "weights file")
+    if is_run(path):
+        return require_file(_final(path), "weights file")
+    for pattern in _PATTERNS:
+        found = sorted(file for file in path.glob(pattern) if not file.name.startswith("."))
+        if any(_SHARD.search(file.name) for file in found):
+            raise FormatError(
+                f"{path}: holds shards, but not the .index.json that lists them. Copy that too."
+            )
+        if len(found) > 1:
+            raise FormatError(f"{path}: holds {some(f.name for f in found)}. Give one of them.")
+        if found:
+            return require_file(found[0], "weights file")
+    raise FormatError(f"{path}: this folder holds neither a run nor weights. Check the path.")
+
+
+def _final(run: Path) -> Path:
+    for name in _FINALS:
+        if (run / name).is_file():
+            return run / name
+    last = max(run.glob("checkpoints/*.safetensors"), default=None)
+    other = f", or give the weights of its last checkpoint, {last}" if last else ""
+    raise FormatError(f"{run}: this run has no final weights. Finish it with --resume{other}.")
+
+
+def is_index(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def read_index(path: Path) -> dict[Path, list[str]]:
+    """Each shard, with the names of the tensors that it must hold."""
+    try:
+        homes = json.loads(path.read_bytes())["weight_map"].items()
+        shards: dict[Path, list[str]] = {}
+        for name, home in homes:
+            shards.setdefault(Path(home), []).append(name)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as cause:
+        raise FormatError(
+            f'{path}: not an index of shards, which is JSON with a "weight_map" from tensors to '
+            "files. Give model.safetensors.index.json or its folder, or copy it again."
+        ) from cause
+    if not shards:
+        raise FormatError(f"{path}: lists no tensors. Save the model again.")
+    if outside := [str(home) for home in shards if home.is_absolute() or ".." in home.parts]:
+        raise FormatError(f"{path}: names {some(outside)}, outside its folder. Put shards inside.")
+    if missing := [str(home) for home in shards if not os.path.isfile(path.parent / home)]:  # noqa: PTH113
+        raise FormatError(
+            f"{path}: of its {len(shards)} shards, {path.parent} lacks {some(missing)}. Copy or "
+            "download the whole folder again."
+        )
+    return {require_file(path.parent / home, "shard"): names for home, names in shards.items()}
