@@ -164,20 +164,23 @@ def test_a_narrow_strided_projection_gets_the_right_weight_gradient(channels, pa
         assert_near(ours.grad, theirs.grad, within=1e-4)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("kind", ["live", "bare", "stored", "second order"])
-def test_batch_norm_stays_accurate_on_flat_images(kind):
+def test_batch_norm_stays_accurate_on_flat_images(kind, layout):
     norm = nn.BatchNorm2d(8, affine=kind != "bare", track_running_stats=kind != "bare")
     model, x = (
         nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), norm),
         torch.full((16, 3, 130, 130), 0.9),
     )
     x[:, :, 9:40, 9:40] = torch.rand(16, 3, 31, 31)
+    x = x.contiguous(memory_format=layout)
     twin, engine = copy.deepcopy(model).double(), fl.Engine(model, [TRAIN_ALL])
     for one in (model, twin):
         one[1].train(kind != "stored")
     exact = x.double().requires_grad_()
     got, want = engine(x.requires_grad_()), twin(exact)
     assert_near(got, want, 1e-4)
+    assert got.is_contiguous(memory_format=layout)
     for output, images in ((got, x), (want, exact)):
         loss = (output - 1).pow(4).mean()
         if kind == "second order":
@@ -188,3 +191,22 @@ def test_batch_norm_stays_accurate_on_flat_images(kind):
         assert_near(ours.grad, theirs.grad, 1e-3)
     for ours, theirs in zip(model.buffers(), twin.buffers(), strict=True):
         assert_near(ours, theirs, 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["its own weights", "no gradient", "frozen", "small and grey"])
+def test_batch_norm_stays_accurate_however_its_input_came_to_be_channels_last(kind):
+    x = torch.full((7, 1, 130, 130) if kind == "small and grey" else (16, 3, 130, 130), 0.9)
+    x[:, :, 9:40, 9:40].uniform_()
+    model = nn.Sequential(nn.Conv2d(x.shape[1], 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 1, 1))
+    twin = copy.deepcopy(model).double()
+    want = twin(x.double())
+    if kind == "its own weights":
+        model.to(memory_format=torch.channels_last)
+    else:
+        x = x.to(memory_format=torch.channels_last)
+    held = {"frozen": fl.Freeze("0", "1", stats="batch"), "no gradient": fl.Freeze("2")}
+    engine = fl.Engine(model, [TRAIN_ALL, *([held[kind]] if kind in held else [])])
+    with torch.set_grad_enabled(kind != "no gradient"):
+        assert_near(engine(x), want, 2e-5)
+    variance = torch.ones(8) if kind == "frozen" else twin[1].running_var
+    assert_near(model[1].running_var, variance, 1e-6)

@@ -45,6 +45,8 @@ class Layouts:
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_conv = func is F.conv2d
+        if func is F.batch_norm and not self._is_turned(args[0]) and _is_at_risk(args[0], kwargs):
+            return norms.batch_norm(*args, **kwargs)
         if not self._turned and not is_conv:
             return func(*args, **kwargs)
         keeps = _is_mean_over_map(func, args, kwargs) if func in _MEANS else None
@@ -111,6 +113,19 @@ class Layouts:
 
 
 def is_large_batch(x: Tensor) -> bool:
+    """Whether a pass on it has something to gain here, in speed or in accuracy."""
+    return _is_worth_turning(x) or norms.is_long_sum(x)
+
+
+def _is_at_risk(x: Tensor, given: dict[str, Any]) -> bool:
+    """Whether batch norm would add up images that are channels-last by themselves."""
+    if not torch.is_grad_enabled():
+        return given["training"] and norms.is_long_sum(x) and trainable.is_untransformed()
+    learns = any(t is not None and t.requires_grad for t in (given["weight"], given["bias"]))
+    return (given["training"] or learns) and norms.is_long_sum(x) and trainable.is_unobserved()
+
+
+def _is_worth_turning(x: Tensor) -> bool:
     return has_onednn(x) and x.ndim == 4 and x.numel() * x.element_size() >= _LEAST_BYTES
 
 
@@ -121,7 +136,7 @@ def _gains(args: tuple[Any, ...]) -> bool:
         return False
     x, weight = args[:2]
     trains = x.requires_grad or weight.requires_grad
-    return trains and is_large_batch(x)
+    return trains and _is_worth_turning(x)
 
 
 def _is_row_major(tensor: Tensor) -> bool:

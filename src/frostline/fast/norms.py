@@ -10,8 +10,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from frostline.fast.kernels import has_channels_last
+
 _HARMLESS_TERMS = 2**14  # About 1e-4 at worst.
 _MOST_TERMS = 2**12
+
+
+def is_long_sum(x: Tensor) -> bool:
+    """Whether PyTorch would take that kernel for these images, and err."""
+    return (
+        type(x) is Tensor
+        and (x.ndim, x.dtype, x.layout, x.is_cpu) == (4, torch.float32, torch.strided, True)
+        and x.numel() > _HARMLESS_TERMS * x.shape[1]
+        and has_channels_last(x)
+    )
 
 
 def batch_norm(x: Tensor, running_mean: Any, running_var: Any, **given: Any) -> Tensor:

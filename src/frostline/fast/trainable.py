@@ -96,9 +96,8 @@ def _is_ordinary(x: Tensor, conv: Convolution) -> bool:
 
 def is_unobserved() -> bool:
     """Activation checkpointing recomputes the plain form, and expects the same saved tensors."""
-    return (
-        torch.is_grad_enabled()
-        and not torch.is_autocast_enabled("cpu")
-        and not torch._C._are_functorch_transforms_active()
-        and saved_tensor_hooks() is None
-    )
+    return torch.is_grad_enabled() and is_untransformed() and saved_tensor_hooks() is None
+
+
+def is_untransformed() -> bool:
+    return not (torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active())
