@@ -17,6 +17,15 @@ Shape = tuple[int, int, int]
 """Channels, rows, columns."""
 
 
+def sum_pool(
+    x: Tensor, kernel: tuple[int, ...], stride: tuple[int, ...], padding: tuple[int, ...] = (0, 0)
+) -> Tensor:
+    """The sum of each window."""
+    if torch.compiler.is_exporting():  # The ONNX exporter drops `divisor_override` unannounced.
+        return F.avg_pool2d(x, kernel, stride, padding) * math.prod(kernel)
+    return F.avg_pool2d(x, kernel, stride, padding, divisor_override=1)
+
+
 class Activation(nn.Module):
     def __init__(self, activation: str) -> None:
         super().__init__()
@@ -142,7 +151,7 @@ class Upsample(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.stride < 0:
-            x = F.avg_pool2d(x, -self.stride, divisor_override=1)
+            x = sum_pool(x, (-self.stride,) * 2, (-self.stride,) * 2)
         else:
             x = F.interpolate(x, size=(x.shape[2] * self.stride, x.shape[3] * self.stride))
         return x if self.scale == 1 else x * self.scale

@@ -165,6 +165,10 @@ class BatchNorm(_Phased):
                 sums.flatten() * factor for sums in (self.mean_sum, self.variance_sum)
             )
             return F.batch_norm(x, mean, variance, eps=self.eps)
+        if torch.compiler.is_exporting():  # A runtime's batch norm is for stored statistics.
+            axes = [0, *range(2, x.ndim)]
+            centred = x - x.mean(axes, keepdim=True)
+            return centred / (centred.square().mean(axes, keepdim=True) + self.eps).sqrt()
         mean, variance = (self.mean_sum.new_zeros(x.shape[1]) for _ in range(2))
         if math.prod(x.shape) == x.shape[1]:  # PyTorch refuses a single value a channel.
             y, mean = x - x, x.detach().flatten()

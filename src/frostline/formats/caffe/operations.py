@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from frostline.formats.caffe.fillers import Shape
-from frostline.nn.layers import Shortcut
+from frostline.nn.layers import Shortcut, sum_pool
 
 
 class Pooling(nn.Module):
@@ -48,7 +48,7 @@ class Pooling(nn.Module):
         heights, widths = (
             x.new_tensor([min(k, n + 2 * p - i * s) for i in range(m)]) for n, k, s, p, m in axes
         )
-        sums = F.avg_pool2d(F.pad(x, margins), kernel, self.stride, divisor_override=1)
+        sums = sum_pool(F.pad(x, margins), kernel, self.stride)
         return sums / heights.outer(widths)
 
 
@@ -65,7 +65,7 @@ class LRN(nn.Module):
         else:
             k, count = 1, self.size**2
             reach = min(self.size // 2, x.shape[2]), min(self.size // 2, x.shape[3])
-        sums = F.avg_pool2d(squares, [2 * r + 1 for r in reach], 1, reach, divisor_override=1)
+        sums = sum_pool(squares, tuple(2 * r + 1 for r in reach), (1, 1), reach)
         return x * (k + self.alpha / count * sums.reshape(x.shape)).pow(-self.beta)
 
 

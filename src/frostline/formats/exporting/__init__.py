@@ -1,0 +1,1 @@
+"""A trained network as ONNX, as safetensors, or in its own format."""

@@ -1,0 +1,70 @@
+"""A .cfg for export. A detector also gives its boxes, so that its user needs no anchors."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from frostline.codecs.darknet_weights import write_weights
+from frostline.codecs.tensor_files import is_tensor_file
+from frostline.codecs.weight_folders import is_run
+from frostline.engine.executor import Inputs
+from frostline.formats.darknet.head_sections import suppression
+from frostline.formats.darknet.network import INPUT, Network
+from frostline.formats.darknet.objective import as_tuple
+from frostline.formats.darknet.tasks import open_network
+from frostline.formats.darknet.weights import _blocks, load_weights, read_tensors
+from frostline.formats.exporting.subject import Deployed, Native, Subject, require_loaded
+from frostline.plan.seeding import seeded
+
+
+class _WithBoxes(nn.Module):
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        network = self.network
+        pairs = list(
+            zip(network.heads, as_tuple(network(images, outputs=network.head_inputs)), strict=True)
+        )
+        boxes, scores = zip(*(head.decode(raw, network.size) for head, raw in pairs), strict=True)
+        return *(head(raw) for head, raw in pairs), torch.cat(boxes, 1), torch.cat(scores, 1)
+
+
+def open_darknet(path: Path, weights: Path) -> Subject:
+    with seeded(0):
+        network = open_network(path)
+    if is_run(weights.parent) and not is_tensor_file(weights):  # It wrote even what is `dontload`.
+        tensors, network.seen = read_tensors(network, weights)
+        network.load_state_dict(tensors, strict=False)
+        network.loaded = frozenset(tensors)
+    else:
+        load_weights(network, weights)
+    require_loaded(network.fresh_layers, weights)
+    return Subject(
+        network, partial(_deployed, network), Native(".weights", partial(_save, network))
+    )
+
+
+def _deployed(network: Network) -> Deployed:
+    with seeded(0):
+        example = Inputs((torch.rand(2, *network.input_shapes[INPUT]),))
+    fit = "letterbox" if network.net.flag("letter_box") else "stretch"
+    fit = fit if network.head_names else "centre"
+    about: dict[str, Any] = {"preprocessing": {"order": "RGB", "range": [0, 1], "fit": fit}}
+    heads = [network.sections[int(name)] for name in network.head_names]
+    names = [f"{head.name}_{name}" for head, name in zip(heads, network.head_names, strict=True)]
+    if len({head.classes for head in network.heads}) != 1:
+        return Deployed(network, example, ["images"], names or ["output"], about)
+    about["suppression"] = asdict(suppression(heads[-1]))
+    return Deployed(_WithBoxes(network), example, ["images"], [*names, "boxes", "scores"], about)
+
+
+def _save(network: Network, path: Path) -> None:
+    """With the count of images seen as it came, which need not be one of whole updates."""
+    blocks = _blocks(network, for_loading=False)
+    write_weights(path, network.seen, (t.numpy() for _, block in blocks for t in block.values()))
