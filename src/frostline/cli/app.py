@@ -1,6 +1,7 @@
 """The commands and their options. Each imports its work only when run, so --help is quick."""
 
 import sys
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,9 +9,23 @@ from typing import Annotated, Any
 import typer
 
 from frostline import __version__
-from frostline.cli.options import Data, Device, Fast, FreezeOption, Json, Net, Seed, Weights
+from frostline.cli.families import command, trained
+from frostline.cli.options import (
+    Data,
+    Device,
+    Fast,
+    FreezeOption,
+    Json,
+    Net,
+    Seed,
+    Settings,
+    Start,
+    Trained,
+    Weights,
+)
 from frostline.cli.output import reporting
 from frostline.cli.processes import end_with_launcher, is_launched, launch
+from frostline.formats.naming import is_recipe
 
 app = typer.Typer(
     help="Fine-tune networks so that frozen means frozen, and prove it.",
@@ -20,13 +35,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-def _commands(net: Path, darknet: str) -> Any:
-    """The module that has a command for this kind of network."""
-    from frostline.formats.loading import is_caffe
-
-    return import_module(f"frostline.cli.{'caffe' if is_caffe(net) else darknet}")
 
 
 def _version(asked: bool) -> None:
@@ -59,19 +67,39 @@ def demo(
 
 
 @app.command()
+def init(
+    model: Annotated[
+        Path,
+        typer.Argument(
+            metavar="MODEL", help="timm:NAME, hf:NAME, module:function, a .cfg or a .prototxt."
+        ),
+    ],
+    data: Data = None,
+    weights: Start = None,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The recipe.")] = Path("recipe.toml"),
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Write a commented recipe for a model and its data."""
+    from frostline.cli import recipes
+
+    given = recipes.changes(settings or [], data=data, weights=weights)
+    recipes.init(model, out, given).show(as_json)
+
+
+@app.command()
 def train(
     context: typer.Context,
     net: Net,
     data: Data = None,
-    weights: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Weights to start from, whole or partial.")
-    ] = None,
+    weights: Start = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A folder for the run.")] = Path("run"),
     steps: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Stop after N updates; the schedule stays as it is."),
     ] = None,
     freeze: FreezeOption = None,
+    settings: Settings = None,
     clear: Annotated[
         bool,
         typer.Option("--clear", help="Start the schedule at 0, whatever the weights have seen."),
@@ -80,7 +108,7 @@ def train(
         bool, typer.Option("--resume", help="Go on from the last whole checkpoint in DIR, if any.")
     ] = False,
     checkpoint_every: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Updates between checkpoints: 100.")
+        int | None, typer.Option(min=1, metavar="N", help="Updates between checkpoints.")
     ] = None,
     validate_every: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Also score every N updates.")
@@ -89,9 +117,9 @@ def train(
         int, typer.Option(min=1, metavar="N", help="Share each update among N processes.")
     ] = 1,
     cache: Annotated[
-        str,
+        str | None,
         typer.Option(metavar="WHERE", help="For frozen features: auto, off, memory or a folder."),
-    ] = "auto",
+    ] = None,
     cache_gb: Annotated[
         float | None, typer.Option(metavar="GB", help="The most that the cache may hold.")
     ] = None,
@@ -107,7 +135,10 @@ def train(
     compile: Annotated[
         bool, typer.Option("--compile", help="Put what trains through torch.compile.")
     ] = False,
-    seed: Seed = 0,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Also write TensorBoard's events into DIR.")
+    ] = False,
+    seed: Seed = None,
     device: Device = "auto",
     fast: Fast = True,
     as_json: Json = False,
@@ -119,49 +150,43 @@ def train(
     from frostline.cli.training import selectors, train
     from frostline.formats.request import Request
 
-    chosen = selectors(freeze or [])
-    train(
-        Request(
-            net=net,
-            data=data,
-            weights=weights,
-            freeze=chosen,
-            steps=steps,
-            clear=clear,
-            seed=seed,
-            views=views,
-        ),
-        out,
-        device=device,
-        fast=fast,
-        resume=resume,
-        cache=cache,
-        cache_gb=cache_gb,
-        cache_half=cache_half,
-        compile=compile,
-        checkpoint_every=checkpoint_every,
-        validate_every=validate_every,
-    ).show(as_json)
+    request = Request(net=net, freeze=selectors(freeze or []), steps=steps)
+    of_input: dict[str, Any] = {"data": data, "weights": weights, "views": views, "seed": seed}
+    flags: dict[str, Any] = {"cache": cache, "cache_gb": cache_gb, "fast": None if fast else False}
+    flags |= {"checkpoint_every": checkpoint_every, "validate_every": validate_every}
+    switches = {"cache_half": cache_half, "compile": compile, "tensorboard": tensorboard}
+    flags = {key: value for key, value in flags.items() if value is not None}
+    flags |= {key: True for key, is_on in switches.items() if is_on}
+    if is_recipe(net) or settings or (net.suffix == ".cfg" and data and data.is_dir()):
+        from frostline.cli import recipes
+
+        given = recipes.changes(settings or [], **of_input, **flags)
+        recipes.train(request, out, given, device, resume).show(as_json)
+    else:
+        of_input["seed"] = seed or 0
+        request = replace(request, clear=clear, **of_input)
+        train(request, out, device=device, resume=resume, **flags).show(as_json)
 
 
 @app.command("eval")
 def evaluate(
-    net: Net,
-    weights: Weights,
+    net: Trained,
+    weights: Weights = None,
     data: Data = None,
     device: Device = "auto",
     fast: Fast = True,
     as_json: Json = False,
 ) -> None:
     """Score a network on its validation images."""
-    _commands(net, "inference").evaluate(net, weights, data, device, fast).show(as_json)
+    net, weights = trained(net, weights)
+    command("evaluate", net)(net, weights, data, device, fast).show(as_json)
 
 
 @app.command()
 def predict(
-    net: Net,
+    net: Trained,
     images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Pictures to look at.")],
-    weights: Weights,
+    weights: Weights = None,
     names: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Class names, one a line.")
     ] = None,
@@ -176,15 +201,27 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Find objects in pictures, or classify them."""
-    _commands(net, "inference").predict(
+    net, weights = trained(net, weights)
+    command("predict", net)(
         net, images, weights, names=names, thresh=thresh, save=save, device=device, fast=fast
     ).show(as_json)
 
 
 @app.command()
-def explain(net: Net, freeze: FreezeOption = None, as_json: Json = False) -> None:
+def explain(
+    net: Net,
+    data: Data = None,
+    freeze: FreezeOption = None,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
     """Show what each layer will do, why, and at what cost."""
-    _commands(net, "training").explain(net, freeze or []).show(as_json)
+    if is_recipe(net) or settings:
+        from frostline.cli import recipes
+
+        recipes.explain(net, freeze or [], recipes.changes(settings or [], data=data)).show(as_json)
+    else:
+        command("explain", net)(net, freeze or []).show(as_json)
 
 
 @app.command()
@@ -192,10 +229,14 @@ def check(
     net: Net,
     data: Data = None,
     weights: Annotated[Path | None, typer.Option(metavar="FILE", help="Check these too.")] = None,
+    settings: Settings = None,
     as_json: Json = False,
 ) -> None:
     """Read a network and its data as training would, and report every problem."""
-    _commands(net, "checking").check(net, data, weights).show(as_json)
+    if settings:
+        import_module("frostline.cli.recipes").check(net, data, weights, settings).show(as_json)
+    else:
+        command("check", net)(net, data, weights).show(as_json)
 
 
 @app.command()

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from frostline.cli.inference import _targets, best_classes, draw
-from frostline.cli.output import Outcome, say
+from frostline.cli.findings import Finding, best_classes, of_images
+from frostline.cli.output import Outcome
 from frostline.cli.training import selectors
 from frostline.codecs.columns import table
 from frostline.codecs.files import require_file
@@ -68,18 +68,14 @@ def predict(
 ) -> Outcome:
     """For each image its best class, and any others above `thresh`."""
     layout = lay_out(stated(net, "TEST")[0])
-    classifier, targets = Classifier(layout), _targets(images, save) if save else {}
+    classifier = Classifier(layout)
     count, engine = classifier.classes, _engine(layout, weights, choose_device(device), fast)
     labels = read_names(names, count, True) if names else [str(kind) for kind in range(count)]
-    found: list[dict[str, Any]] = []
-    for image in images:
-        own = best_classes(classifier.probabilities(engine, image), labels, thresh)
-        found += [one.facts(image) for one in own]
-        if save:
-            draw(image, own, targets[image])
-            say(f"Saved {targets[image]}")
-    rows = [(one["image"], one["label"], f"{one['score']:.2f}") for one in found]
-    return Outcome(table([("image", "label", "score"), *rows], "<<>"), found)
+
+    def look(image: Path) -> list[Finding]:
+        return best_classes(classifier.probabilities(engine, image), labels, thresh)
+
+    return of_images(images, look, save, thresh)
 
 
 def explain(net: Path, freeze: Sequence[str]) -> Outcome:

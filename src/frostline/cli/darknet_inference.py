@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from frostline.cli import inference
-from frostline.cli.inference import Finding
+from frostline.cli.findings import Finding, draw
 from frostline.cli.output import Outcome, say
 from frostline.codecs.files import replacing
 from frostline.codecs.problems import Problems
@@ -55,7 +55,7 @@ class Session:
                 box = where.format(*one.box) if with_boxes and one.box else ""
                 self._print(f"{one.label}: {100 * one.score:.0f}%{box}")
             if _PICTURE.resolve() != sight.image.resolve():
-                inference.draw(sight.image, sight.found, _PICTURE)
+                draw(sight.image, sight.found, _PICTURE)
                 if not sights:
                     say(f"The latest picture, with its boxes, is {_PICTURE}.")
             sights.append(sight)

@@ -5,15 +5,26 @@ from typing import Annotated
 
 import typer
 
-Net = Annotated[Path, typer.Argument(metavar="NET", help="A Darknet .cfg or a Caffe .prototxt.")]
+Net = Annotated[
+    Path,
+    typer.Argument(
+        metavar="NET", help="A recipe, timm:NAME, hf:NAME, module:function, a .cfg or a .prototxt."
+    ),
+]
 Data = Annotated[
     Path | None,
     typer.Option(
-        metavar="FILE", help="A Darknet .data file; for Caffe, an LMDB or a list of images."
+        metavar="PATH", help="Class folders, IDX files, an LMDB, a list, or a Darknet .data file."
     ),
 ]
+Trained = Annotated[Path, typer.Argument(metavar="NET", help="A run's folder, or as for train.")]
 Weights = Annotated[
-    Path, typer.Option(metavar="FILE", help="A .weights or .caffemodel file, or a checkpoint.")
+    Path | None,
+    typer.Option(metavar="FILE", help="Weights or a checkpoint; by default a run's final ones."),
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe's key. May be repeated."),
 ]
 FreezeOption = Annotated[
     list[str] | None,
@@ -24,4 +35,9 @@ Device = Annotated[
 ]
 Fast = Annotated[bool, typer.Option(help="Fold, fuse and slice the frozen part.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="S", help="Seeds all randomness.")]
+Seed = Annotated[
+    int | None, typer.Option(min=0, max=2**32 - 1, metavar="S", help="Seeds all randomness: 0.")
+]
+Start = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Weights to start from, whole or partial.")
+]

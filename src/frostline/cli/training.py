@@ -15,6 +15,7 @@ from frostline.engine.parallel.replicas import Replicas
 from frostline.fast.caching.settings import Cache
 from frostline.formats.darknet.rules import rules
 from frostline.formats.loading import load, training_job
+from frostline.formats.naming import is_model_name
 from frostline.formats.request import Request
 from frostline.plan.rules import Freeze
 from frostline.plan.seeding import seeded
@@ -44,6 +45,8 @@ def train(
     cache_gb: float | None = None,
     cache_half: bool = False,
     compile: bool = False,
+    keep: int = 2,
+    tensorboard: bool = False,
     make_job: Callable[[Request], Job] = training_job,
     **changes: Any,
 ) -> Outcome:
@@ -51,6 +54,18 @@ def train(
     place = "memory" if cache == "auto" else cache
     kept = None if cache == "off" else Cache(place, gigabytes=cache_gb, half=cache_half)
     where, replicas = choose_device(device), Replicas.join()
+    setting = Setting(
+        out=out,
+        seed=request.seed,
+        device=where,
+        fast=fast,
+        resume=resume,
+        keep=keep,
+        cache=kept,
+        if_it_pays=cache == "auto",
+        compile=compile,
+        tensorboard=tensorboard,
+    )
     with replicas.together():
         first_step = replicas.led("starting a run", lambda: _first_step(out, resume))
         workers = spare_cores(where, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
@@ -59,18 +74,18 @@ def train(
     job = replace(job, **{key: value for key, value in changes.items() if value is not None})
     for note in job.notes:
         say(note)
+    name = request.net if is_model_name(request.net) else request.net.name
     processes = f" in {replicas.world} processes" if replicas.world > 1 else ""
     each = f", of {job.feed.samples} images each" if isinstance(job.feed, Drawn) else ""
     say(
-        f"Training {request.net.name} on {where}{processes}: updates {job.first_step + 1} "
+        f"Training {name} on {where}{processes}: updates {job.first_step + 1} "
         f"{f'to {job.last_step}' if job.last_step else 'until it is stopped'}{each}."
     )
     for rule in job.rules:
         if isinstance(rule, Freeze):
             say(f"  {rule!r}")
     try:
-        setting = Setting(out=out, seed=request.seed, device=where, fast=fast, resume=resume)
-        result = run(job, replace(setting, cache=kept, if_it_pays=cache == "auto", compile=compile))
+        result = run(job, setting)
     except (KeyboardInterrupt, Terminated) as stop:
         final = out / job.final_name
         so_far = f" The weights so far are in {final}." if final.exists() else ""

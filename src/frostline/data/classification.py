@@ -23,7 +23,7 @@ class ClassificationSet(ImageList):
     ) -> None:
         problems = Problems()
         super().__init__(listing, channels, keep, holders, problems)
-        self.classes, matcher = len(labels), _Matcher(labels)
+        self.classes, matcher = len(labels), Matcher(labels)
         self.kinds = [matcher.within(line) for _, line in self.lines]
         """For each image its classes, lowest first. There should be just one."""
         each = list(zip(self.lines, self.kinds, strict=True))
@@ -53,7 +53,7 @@ class ClassificationSet(ImageList):
         return [counted[kind] for kind in range(self.classes)]
 
 
-class _Matcher:
+class Matcher:
     """Looks up each piece of a path, so the time does not grow with the number of classes."""
 
     def __init__(self, labels: Sequence[str]) -> None:

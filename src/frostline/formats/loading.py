@@ -13,9 +13,12 @@ from frostline.formats.caffe.job import job as caffe_job
 from frostline.formats.darknet.job import job as darknet_job
 from frostline.formats.darknet.network import Network
 from frostline.formats.darknet.weights import load_weights, read_tensors
+from frostline.formats.naming import is_caffe, is_recipe
 from frostline.formats.request import Request
 from frostline.nn.graph import Graph
 from frostline.run.job import Job
+
+__all__ = ["is_caffe", "is_recipe", "load", "reopen", "training_job"]
 
 _OTHER_KINDS = (
     *(".toml", ".weights", ".data", ".safetensors", ".pt", ".pth"),
@@ -54,11 +57,6 @@ def load(
     if weights is not None:
         load_weights(network, weights)
     return network
-
-
-def is_caffe(path: Path) -> bool:
-    """By its ending, which a download may have given a further `.txt`."""
-    return path.name.lower().removesuffix(".txt").endswith((".prototxt", ".pbtxt"))
 
 
 def training_job(request: Request) -> Job:

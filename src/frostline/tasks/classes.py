@@ -46,3 +46,23 @@ def rank(scores: Tensor, kind: int) -> int:
     return int(
         (~(scores[:kind] < scores[kind])).sum() + (~(scores[kind + 1 :] <= scores[kind])).sum()
     )
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    outcomes: list[Sequence[int]]
+    """For each image that has a class: it, and how many others scored higher."""
+    images: int
+    """One without a class is a miss."""
+
+    def top(self, count: int) -> float:
+        return sum(place < count for _, place in self.outcomes) / max(1, self.images)
+
+    def scores(self, top: int) -> dict[str, float]:
+        return {f"top{count}": self.top(count) for count in (1, top)}
+
+    def by_class(self, classes: int) -> list["Accuracy"]:
+        each: list[list[Sequence[int]]] = [[] for _ in range(classes)]
+        for outcome in self.outcomes:
+            each[outcome[0]].append(outcome)
+        return [Accuracy(own, len(own)) for own in each]

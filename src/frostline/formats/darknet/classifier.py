@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -15,29 +14,9 @@ from frostline.formats.darknet.dataset import DataFile
 from frostline.formats.darknet.network import Network
 from frostline.formats.darknet.scoring import Scoring
 from frostline.run.job import Validate
-from frostline.tasks.classes import rank
+from frostline.tasks.classes import Accuracy, rank
 
 _IMAGES_AT_ONCE = 16
-
-
-@dataclass(frozen=True)
-class Accuracy:
-    outcomes: list[Sequence[int]]
-    """For each image that has a class: it, and how many others scored higher."""
-    images: int
-    """One without a class is a miss."""
-
-    def top(self, count: int) -> float:
-        return sum(place < count for _, place in self.outcomes) / max(1, self.images)
-
-    def scores(self, top: int) -> dict[str, float]:
-        return {f"top{count}": self.top(count) for count in (1, top)}
-
-    def by_class(self, classes: int) -> list["Accuracy"]:
-        each: list[list[Sequence[int]]] = [[] for _ in range(classes)]
-        for outcome in self.outcomes:
-            each[outcome[0]].append(outcome)
-        return [Accuracy(own, len(own)) for own in each]
 
 
 class Classifier:

@@ -32,19 +32,25 @@ class DataFile:
         return self.options.integer("top", 1, least=1)
 
     def names(self, key: str = "names", may_have_more: bool = False) -> list[str] | None:
-        return read_names(self._find(key), self._classes, may_have_more) if self.has(key) else None
+        return (
+            read_names(self.find_file(key), self._classes, may_have_more) if self.has(key) else None
+        )
 
     def with_boxes(self, key: str, keep: bool) -> DetectionSet:
         """`keep` holds decoded images in memory."""
-        difficult = self._find("difficult") if key == "valid" and self.has("difficult") else None
+        difficult = (
+            self.find_file("difficult") if key == "valid" and self.has("difficult") else None
+        )
         about = self._classes, self._channels, keep, [self.options.path], difficult
-        return DetectionSet(self._find(key), *about)
+        return DetectionSet(self.find_file(key), *about)
 
     def with_classes(self, key: str, keep: bool) -> ClassificationSet:
-        labels = read_names(self._find("labels"), self._classes, may_have_more=True)
-        return ClassificationSet(self._find(key), labels, self._channels, keep, [self.options.path])
+        labels = read_names(self.find_file("labels"), self._classes, may_have_more=True)
+        return ClassificationSet(
+            self.find_file(key), labels, self._channels, keep, [self.options.path]
+        )
 
-    def _find(self, key: str) -> Path:
+    def find_file(self, key: str) -> Path:
         options = self.options
         if not self.has(key):
             raise options.error(None, f"has no {key}. Add a line {key} = path/to/{key}.txt")

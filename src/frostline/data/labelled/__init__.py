@@ -1,0 +1,1 @@
+"""Labelled samples for any model: where they come from, and how they become its input."""

@@ -1,0 +1,1 @@
+"""TOML recipes: a model, its data and its rules in one short file."""

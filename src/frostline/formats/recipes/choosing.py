@@ -1,0 +1,91 @@
+"""What a recipe leaves open: how long to train, what to freeze, and with which optimizer.
+
+A pretrained model trains its head first, so that a random head's gradients cannot disturb what it
+knows (Kumar et al., 2022), and then also its last stage. The rest stays frozen, and so cacheable.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from frostline.formats.recipes.assembly import Assembly, calls_of
+from frostline.formats.recipes.recipe import Change, Recipe
+from frostline.plan.inventory import lineage
+
+CHOSEN = "the chosen plan"
+_PLANS = ("freeze", "thaw_top_down", "freeze_bottom_up", "only_norms", "only_biases", "phase")
+_LARGEST_STAGE, _THAWED = 0.4, 0.27
+"""Shares of the model's tensors. Counting values would make a convolutional net's last stage most
+of it."""
+
+
+def complete(recipe: Recipe, assembly: Assembly, samples: int) -> tuple[Recipe, list[str]]:
+    """The recipe with the choices written in, and those in words."""
+    choices = list(_choices(recipe, assembly, samples))
+    changes = [Change(key, value, CHOSEN) for made, _ in choices for key, value in made.items()]
+    words = [f"  {text}" for _, text in choices if text]
+    words += [f"  then changed by {change.origin}" for change in recipe.waiting if words]
+    return recipe.changed(*changes, *recipe.waiting), ["Chosen for this run:"] * bool(words) + words
+
+
+def _choices(recipe: Recipe, assembly: Assembly, samples: int) -> Iterator[tuple[Any, str]]:
+    top, train, model = recipe.document.top, recipe["train"], assembly.model
+    batch = recipe.train.batch if "batch" in train else min(samples, 16 if samples < 400 else 32)
+    yield {"train.batch": batch} if "batch" not in train else {}, ""
+    if "epochs" not in train and "steps" not in train:
+        least, updates = (6 if samples < 20_000 else 4, 200) if model.is_pretrained else (10, 600)
+        epochs = max(least, min(updates // 10, 2 * round(updates * batch / samples / 2)))
+        yield {"train.epochs": epochs}, f"{epochs} epochs, in batches of {batch}"
+    if "optimize" in top or any("optimize" in phase for phase in top.tables("phase")):
+        return
+    has_plan = any(kind in top for kind in _PLANS)
+    is_staged = model.is_pretrained and model.head and not has_plan
+    is_convolutional = any(isinstance(m, _BatchNorm) for m in model.module.modules())
+    lr, body = 0.003, 0.2 if is_convolutional else 0.05
+    schedule = {"kind": "cosine", "warm_up": "3%"}
+    rule = {"optimizer": "AdamW", "lr": lr, "schedule": schedule}
+    yield {"optimize": [rule]}, f"AdamW at a rate of {lr}, falling along a cosine"
+    head = " | ".join(model.head)
+    if is_staged and (stage := " | ".join(last_stage(assembly))):
+        freezes = [{"select": f"~({stage} | {head})"}, {"select": stage, "until": "50%"}]
+        yield {"freeze": freezes}, f"first half: only the head trains ({', '.join(model.head)})"
+        more = {
+            "multiply": [{"select": stage, "lr": body}],
+            "on_thaw": [{"select": stage, "warmup_steps": "10%"}],
+        }
+        words = f"second half: {stage.replace(' |', ',')} too, at {body} times the rate"
+        yield {key: rule for key, rule in more.items() if key not in top}, words
+        yield {}, "all else stays frozen throughout"
+    elif is_staged:
+        yield {"freeze": [{"select": f"~({head})"}]}, "only the head trains"
+    elif model.is_pretrained and model.head and "multiply" not in top:
+        slower = {"multiply": [{"select": f"~({head})", "lr": body / 2}]}
+        yield slower, f"all but the head at {body / 2} times that rate"
+
+
+def last_stage(assembly: Assembly) -> list[str]:
+    """The last modules before the head, in the order of their calls, that hold about a quarter of
+    the tensors."""
+    module, head = assembly.model.module, set(assembly.model.head)
+    body = [name for name, _ in module.named_parameters() if head.isdisjoint(lineage(name))]
+    sizes = Counter(outer for name in body for outer in list(lineage(name))[1:] if outer)
+    parents = {outer for name in (*head, *sizes) for outer in list(lineage(name))[1:]}
+    around_head = {outer for name in head for outer in lineage(name)}
+    too_large = {n for n, size in sizes.items() if size > _LARGEST_STAGE * len(body)} & parents
+    stages: dict[str, None] = {}
+    for called in calls_of(module, assembly.example)[1]:
+        inward = (
+            n for n in reversed(list(lineage(called))) if n and n not in too_large | around_head
+        )
+        if (stage := next(inward, "")) in sizes:
+            stages.setdefault(stage)
+    chosen: list[str] = []
+    for stage in reversed(stages):
+        held = sum(sizes[name] for name in chosen)
+        is_real = any(p.ndim > 1 for n in chosen for p in module.get_submodule(n).parameters())
+        if is_real and held + sizes[stage] > _THAWED * len(body):
+            return chosen
+        chosen.insert(0, stage)
+    return []

@@ -1,0 +1,135 @@
+"""`[layers]`: a DAG written in the recipe. Input sizes are found by running an example through."""
+
+import inspect
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from frostline.codecs.memory import memory_limit, too_much
+from frostline.errors import nearest
+from frostline.formats.recipes import code
+from frostline.formats.recipes.document import Table, keywords_of
+from frostline.formats.recipes.recipe import Recipe
+from frostline.nn.dropblock import DropBlock
+from frostline.nn.graph import Graph
+
+_MOST_LAYERS = 20_000
+
+
+class Concat(nn.Module):
+    def __init__(self, dim: int = 1) -> None:
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, *values: Tensor) -> Tensor:
+        return torch.cat(values, self.dim)
+
+
+class Mean(nn.Module):
+    """Over the rows and columns of a map."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.flatten(2).mean(2)
+
+
+def _sum(*values: Tensor) -> Tensor:
+    return reduce(operator.add, values)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {"Add": torch.add, "Multiply": torch.mul}
+_KINDS: dict[str, Any] = {
+    name: kind
+    for name, kind in vars(nn).items()
+    if isinstance(kind, type) and issubclass(kind, nn.Module) and "Lazy" not in name
+}
+_KINDS |= {"Concat": Concat, "Mean": Mean, "DropBlock": DropBlock, **_FUNCTIONS}
+_INPUT_SIZES = {"in_channels": 1, "num_features": 1, "num_channels": 1, "in_features": -1}
+_INPUT_SIZES |= {"normalized_shape": -1, "input_size": -1, "d_model": -1}
+_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
+_OURS = ("kind", "from", "norm", "activation")
+
+
+@torch.no_grad()
+def build(recipe: Recipe, inputs: dict[str, Any], classes: int | None) -> Graph:
+    """A layer reads the one before it, unless it names others with `from`."""
+    layers, values, nodes = recipe["layers"], dict(inputs), dict[str, tuple[Any, ...]]()
+    if not 0 < len(layers.values) <= _MOST_LAYERS:
+        raise layers.error(None, f"[layers] needs from 1 to {_MOST_LAYERS:,} layers.")
+    room, last = memory_limit(), next(iter(inputs))
+    for name in layers.values:
+        table = layers.table(name)
+        if name in inputs or "." in name or hasattr(Graph, name) or name == "training":
+            raise table.error(None, f'a layer cannot be named "{name}". Rename it.')
+        given = table.get("from", str | tuple[str, ...], last)
+        sources = (given,) if isinstance(given, str) else given
+        for source in sources or ("",):
+            if source not in values:
+                raise table.error(
+                    "from",
+                    f'"{source}" is not an input, nor a layer above this one. Nearest: '
+                    f"{nearest(source, values)}.",
+                )
+        arguments = [values[source] for source in sources]
+        shapes = ", ".join(str(list(getattr(one, "shape", ()))[1:]) for one in arguments)
+        with code.running(table, None, f"layer {name}, given {shapes},"):
+            make = _maker(table, arguments, classes)
+            with torch.device("meta"):
+                needed = _bytes(make())
+            if (room := room - needed) < 0:
+                limit = memory_limit()
+                raise table.error(None, f"this makes it {too_much(limit - room, limit)}.")
+            operation, values[name] = _finished(table, make(), arguments)
+        nodes[name], last = (operation, *sources), name
+    with recipe["model"].blaming("outputs"):
+        return Graph(list(inputs), nodes, recipe.model.outputs or [last])
+
+
+def _maker(table: Table, arguments: list[Any], classes: int | None) -> Callable[[], Any]:
+    is_users = ":" in table.get("kind", str)
+    kind = code.find(table, "kind") if is_users else table.choice("kind", _KINDS)
+    if kind in _FUNCTIONS.values():
+        table.require_known(_OURS)
+        is_long_sum = kind is torch.add and len(arguments) > 2
+        return lambda: _sum if is_long_sum else kind
+    keys = keywords_of(kind)
+    if not any(p.kind is p.VAR_KEYWORD for p in inspect.signature(kind).parameters.values()):
+        table.require_known([*_OURS, *(key for key in keys if key not in ("device", "dtype"))])
+    given = {key: arguments[0].shape[axis] for key, axis in _INPUT_SIZES.items() if key in keys}
+    given |= {"bias": False} if "bias" in keys and table.get("norm", bool, False) else {}
+    for key, value in table.without(*(key for key in _OURS if key not in keys)).values.items():
+        if value == "classes" and classes is None:
+            raise table.error(key, "the data has no classes. Give --data, or a number here.")
+        given[key] = classes if value == "classes" else value
+    for key, parameter in keys.items():
+        if parameter.default is parameter.empty and key not in given:
+            table.get(key, Any)
+    return lambda: kind(**given)
+
+
+def _finished(table: Table, operation: Any, arguments: list[Any]) -> tuple[Any, Any]:
+    """With the batch norm and the activation that follow it, and what all three give."""
+    is_module, own = isinstance(operation, nn.Module), keywords_of(type(operation).__init__)
+    copies = [one.clone() if isinstance(one, Tensor) else one for one in arguments]
+    value = (operation.eval() if is_module else operation)(*copies)
+    after: dict[str, nn.Module] = {}
+    if "norm" not in own and table.get("norm", bool, False):
+        after["norm"] = _NORMS[value.ndim](value.shape[1])
+    if "activation" not in own and "activation" in table:
+        after["activation"] = table.choice("activation", _KINDS)()
+    if after and (not is_module or len(arguments) > 1):
+        raise table.error(next(iter(after)), "after a merge, this needs a layer of its own.")
+    if not after:
+        return operation, value
+    whole = nn.Sequential()
+    for name, part in {"layer": operation, **after}.items():
+        whole.add_module(name, part)
+    return whole, nn.Sequential(*after.values()).eval()(value)
+
+
+def _bytes(operation: Any) -> int:
+    tensors = operation.state_dict().values() if isinstance(operation, nn.Module) else ()
+    return sum(tensor.nbytes for tensor in tensors)
