@@ -1,6 +1,5 @@
 """Say, layer by layer, what the plan does and what it saves."""
 
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
@@ -8,16 +7,15 @@ from typing import Any
 
 from torch import nn
 
-from frostline.codecs.columns import table
+from frostline.codecs.columns import amount
 from frostline.engine import outlook
 from frostline.engine.cost import Cost, measure
 from frostline.engine.executor import Executor, Inputs
+from frostline.engine.showing import as_html, as_text
 from frostline.errors import some
 from frostline.nn.attachments import has_users_hooks
 from frostline.nn.graph import Graph
 from frostline.plan.inventory import Inventory, lineage, parent_of
-
-_WIDTH = 100
 
 
 @dataclass(frozen=True)
@@ -43,6 +41,10 @@ class Explanation(str):
 
     def __repr__(self) -> str:
         return str(self)
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        return as_html(self.data)
 
 
 def explain(
@@ -96,7 +98,7 @@ def explain(
         ],
         "layers": [asdict(layer) for layer in layers],
     }
-    result = Explanation("\n".join(_render(layers, data)))
+    result = Explanation(as_text(data))
     result.data = data
     return result
 
@@ -160,7 +162,7 @@ def _obstacles(layers: list[Layer], spent: dict[str, list[Cost]]) -> Iterator[st
         cause = f"trainable layers come before them: {some(causes)}" if causes else "of their input"
         yield (
             f"Gradients pass through {len(blocked)} frozen layers, from {blocked[0].name} on, "
-            f"because {cause}. That costs {_amount(sum(b.backward_flops or 0 for b in blocked))} "
+            f"because {cause}. That costs {amount(sum(b.backward_flops or 0 for b in blocked))} "
             "FLOPs and keeps them off the fast path and out of the cache."
         )
 
@@ -188,53 +190,3 @@ def _fast_path_notes(executor: Executor) -> Iterator[str]:
     adapting = {parent_of(n) for n, hold in plan.frozen.items() if hold.stats != "stored"}
     if by_batch := [n for n in modules if n in adapting and isinstance(modules[n], nn.BatchNorm2d)]:
         yield f"Batch norm {some(by_batch)} uses the batch's statistics, so it cannot be folded."
-
-
-def _amount(count: float | None) -> str:
-    if not count:
-        return ""
-    unit, size = next(
-        (u, 1000**n)
-        for n, u in reversed(list(enumerate(("", "k", "M", "G", "T"))))
-        if count >= 1000**n
-    )
-    return f"{count / size:.1f}{unit}" if unit else str(count)
-
-
-def _render(layers: list[Layer], data: dict[str, Any]) -> Iterator[str]:
-    rules = list(dict.fromkeys(rule for layer in layers for rule in layer.rules))
-    rows: list[tuple[str, ...]]
-    rows = [("layer", "kind", "state", "optimizer", "rate", "decay", "params", "fwd", "bwd")]
-    rows += [
-        (
-            layer.name,
-            layer.kind,
-            layer.state + "".join(f" [{rules.index(rule) + 1}]" for rule in layer.rules),
-            "/".join(layer.optimizers),
-            "/".join(f"{rate:.3g}" for rate in layer.rates),
-            f"{layer.decay:.3g}" if layer.optimizers else "",
-            *map(_amount, (layer.parameters, layer.forward_flops, layer.backward_flops)),
-        )
-        for layer in layers
-    ]
-    yield table(rows, "<<<<>>>>>")
-    yield ""
-    yield from outlook.tables(data)
-    yield from (f"[{number}] {rule}" for number, rule in enumerate(rules, 1))
-    phase = f' in phase "{data["phase"]}"' if data["phase"] else ""
-    yield (
-        f"At step {data['step']}{phase}, {data['frozen_parameters']:,} of {data['parameters']:,} "
-        "parameters are frozen."
-    )
-    if full := data["flops_if_all_trained"]:
-        yield (
-            f"Forward (fwd) and backward (bwd) take {_amount(data['flops'])} FLOPs, against "
-            f"{_amount(full)} if all trained: a saving of {1 - data['flops'] / full:.0%}."
-        )
-    if data["flops_expected"] != data["flops"]:
-        yield (
-            f"Skipping branches brings that to {_amount(data['flops_expected'])} on average: "
-            f"{1 - data['flops_expected'] / data['flops']:.0%} less."
-        )
-    for note in data["notes"]:
-        yield from textwrap.wrap(note, _WIDTH)

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from frostline.codecs.columns import table
+from frostline.codecs.columns import Table
 from frostline.engine.executor import Executor
 from frostline.engine.witness import Witness
 from frostline.errors import some
 from frostline.nn.clock import Moment
-from frostline.nn.dropblock import DropBlock
+from frostline.nn.dropblock import DropBlock, OneBlock
 from frostline.nn.graph import Graph
 from frostline.nn.residual import Gate
 from frostline.plan.decision import Planner
@@ -19,6 +19,22 @@ from frostline.plan.updating import EMA, Autocast, Clip, LossScale
 
 _NEARLY_ZERO = 0.01
 _UPDATE_RULES = Clip, EMA, Autocast, LossScale
+
+
+class Drops:
+    """A model's DropBlock layers, Darknet's too, and those that rules add."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor, modules = executor, executor.inventory.modules
+        self._own = {n: m for n, m in modules.items() if isinstance(m, DropBlock | OneBlock)}
+
+    def rates(self) -> dict[str, float]:
+        """The share that each is set to drop in the next update, unless it is frozen."""
+        return {
+            name: x.current_rate if isinstance(x, DropBlock) else x.probability * x.progress
+            for name, x in (self._own | self._executor.additions.drop_blocks).items()
+            if name not in self._executor.plan.evaluating
+        }
 
 
 class Outlook:
@@ -41,8 +57,6 @@ class Outlook:
                 self.skipped |= modules if self._is_skipped(gate) else set()
 
     def facts(self) -> dict[str, Any]:
-        additions, modules = self._executor.additions, self._executor.inventory.modules
-        layers = {n: m for n, m in modules.items() if isinstance(m, DropBlock)}
         return {
             "phase": self._executor.plan.phase,
             "phases": [self._phase(name) for name in self._planner.phases],
@@ -56,12 +70,8 @@ class Outlook:
                 }
                 for gate in self._gates
             ],
-            "drop_blocks": {
-                name: layer.current_rate
-                for name, layer in (layers | additions.drop_blocks).items()
-                if name not in self._executor.plan.evaluating
-            },
-            "stop_gradients": list(additions.cuts),
+            "drop_blocks": Drops(self._executor).rates(),
+            "stop_gradients": list(self._executor.additions.cuts),
             "unreached": self._unreached(),
             "idle_channels": self._idle_channels(),
             "update_rules": [repr(r) for r in self._planner.rules if isinstance(r, _UPDATE_RULES)],
@@ -104,7 +114,7 @@ class Outlook:
         }
 
 
-def tables(data: dict[str, Any]) -> Iterator[str]:
+def tables(data: dict[str, Any]) -> Iterator[Table]:
     if data["phases"]:
         rows = [
             (
@@ -116,8 +126,7 @@ def tables(data: dict[str, Any]) -> Iterator[str]:
             )
             for phase in data["phases"]
         ]
-        yield table([("phase", "trains", "optimizer", "params", "updates"), *rows], "<<<>>")
-        yield ""
+        yield Table([("phase", "trains", "optimizer", "params", "updates"), *rows], "<<<>>")
     if data["branches"]:
         rows = [
             (
@@ -129,8 +138,7 @@ def tables(data: dict[str, Any]) -> Iterator[str]:
             )
             for branch in data["branches"]
         ]
-        yield table([("branch", "survival", "drawn by", "now", "updates skipped"), *rows], "<><<>")
-        yield ""
+        yield Table([("branch", "survival", "drawn by", "now", "updates skipped"), *rows], "<><<>")
 
 
 def notes(data: dict[str, Any]) -> Iterator[str]:
