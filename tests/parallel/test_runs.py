@@ -107,7 +107,8 @@ def command(rank, request, out):
         mock.patch.object(Tally, "add", autospec=True, side_effect=Tally.add) as adds,
     ):
         facts = train(request, out, device="cpu").data
-    looked = sum(len(call.args[2]) for call in looks.call_args_list)
+    scoring = [call for call in looks.call_args_list if call.args[3] < 0.01]  # Not for the report.
+    looked = sum(len(call.args[2]) for call in scoring)
     return facts | {
         "looked": looked,
         "counted": [call.args[2].tolist() for call in adds.call_args_list],

@@ -4,7 +4,7 @@ The data draws from generators of its own, so the model's draws cannot move it, 
 finds its place by going through the order again.
 """
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
@@ -40,6 +40,8 @@ class Epochs:
         self._opened: Iterator[Any] | None = None
         self._dealt = 0
         self._first_item: Any = None
+        self.on_first: Callable[[Batch], None] | None = None
+        """Is shown the first batch."""
 
     def first(self) -> Batch:
         items = self._items(0)
@@ -49,6 +51,8 @@ class Epochs:
         with closing(self._load(iter([Ticket(0, 0, item, None)]))) as turns:
             batch = next(turns).batch
         assert batch is not None
+        if self.on_first:
+            self.on_first(batch)
         return batch
 
     def repeats(self, first: Batch, world: int) -> Repeats | str:

@@ -20,6 +20,7 @@ from frostline.plan.phases import Phase, require_phase
 from frostline.plan.rules import Rule, Rules, flatten
 from frostline.run.claim import require_usable
 from frostline.run.epochs import Epochs
+from frostline.run.glimpse import Glimpse
 from frostline.run.job import Job, Loss, Result, Setting, Validate
 from frostline.run.loaders import LoaderEpochs, count_batches, is_indexed, shielded
 from frostline.run.running import run
@@ -49,6 +50,7 @@ def fit(
     cache: Cache | PathLike | None = "auto",
     compile: bool | str = False,
     progress: bool = True,
+    tensorboard: bool = False,
 ) -> Result:
     """Train `model` by `rules`, for `steps` updates or `epochs` passes, whichever ends first.
 
@@ -61,7 +63,8 @@ def fit(
     ledger, which `frostline verify` reads. It has the last `keep` checkpoints, and the one with the
     `best` score. The run stops early after `patience` validations that do not beat that score.
     `resume` goes on from the last checkpoint. `cache` is as for `Engine`; by default it is in
-    memory, if that pays. `device` is CUDA when there is one.
+    memory, if that pays. `device` is CUDA when there is one. `tensorboard` also writes the
+    metrics as events, in `out`.
 
     Under `torchrun`, give every rank all of the data. Each takes `accumulate` batches an update.
     """
@@ -80,6 +83,8 @@ def fit(
         raise PlanError("fit: an iterator can be read only once. Give a list or a DataLoader.")
     if resume and out is None:
         raise PlanError("fit: resume=True needs the run's folder. Give it as out=.")
+    if tensorboard and out is None:
+        raise PlanError("fit: tensorboard=True writes into the run's folder. Give it as out=.")
     if best is not None and (validate is None or not isinstance(best, str)):
         raise PlanError(f'fit: best must name a score of validate, as "top1" does; got {best!r}.')
     if patience is not None and (validate is None or validate_every is None):
@@ -95,6 +100,8 @@ def fit(
     feed = Epochs(shielded(data), epochs, accumulate, seed)
     if is_indexed(data):
         feed = LoaderEpochs(cast(DataLoader[Any], data), epochs, accumulate, seed, replicas.world)
+    glimpse = Glimpse(data)
+    feed.on_first = glimpse.keep if folder else None
 
     job = Job(
         model=model,
@@ -111,6 +118,7 @@ def fit(
         validate=validate,
         validate_every=validate_every,
         checkpoint_every=checkpoint_every,
+        samples=glimpse.samples,
     )
     return run(
         job,
@@ -125,6 +133,7 @@ def fit(
             cache=cache,
             if_it_pays=if_it_pays,
             compile=compile,
+            tensorboard=tensorboard,
         ),
     )
 

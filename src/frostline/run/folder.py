@@ -17,6 +17,7 @@ from frostline.engine.engine import Engine
 from frostline.plan.outline import of_rule
 from frostline.proof.digests import file_digest
 from frostline.proof.ledger import Entry, Event
+from frostline.run.board import Board
 from frostline.run.history import AVERAGE, FORMAT, LEDGER, METRICS, RECORD, pending
 from frostline.run.job import Job
 from frostline.run.shelf import Shelf, name_for
@@ -37,6 +38,7 @@ class RunFolder:
     def __init__(self, path: Path, job: Job, engine: Engine, shelf: Shelf) -> None:
         self.path, self._job, self._engine, self.shelf = path, job, engine, shelf
         self._ledger = engine._witness.ledger
+        self.board: Board | None = None
 
     def begin(self) -> None:
         files = {RECORD: json.dumps(self._record(), indent=1).encode(), METRICS: b""}
@@ -45,21 +47,23 @@ class RunFolder:
             self.write(name, content)
         del files[METRICS]
         self._ledger.add("files", self._engine.steps, {}, {}, files=self._digests(*files))
-        self.write(LEDGER, b"".join(map(_line, self._ledger.entries)))
+        self.write(LEDGER, b"".join(map(as_line, self._ledger.entries)))
         self._ledger.listener = self.enter
 
     def enter(self, entry: Entry) -> None:
         """Append to the ledger, and then delete the files that it removes."""
-        self._append(LEDGER, _line(entry), sync="files" in entry or "removed" in entry)
+        self.append(LEDGER, as_line(entry), sync="files" in entry or "removed" in entry)
         self.shelf.follow(entry)
         self.shelf.delete(entry.get("removed", ()))
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        self._append(METRICS, _line(metrics), sync=False)
+        self.append(METRICS, as_line(metrics), sync=False)
+        if self.board:
+            self.board.log(metrics)
 
     def checkpoint(self, **facts: Any) -> None:
         if name_for(self._engine.steps) not in self.shelf.files:
-            logged = self._append(METRICS, b"", sync=True)
+            logged = self.append(METRICS, b"", sync=True)
             saved, survey = self._engine._checkpoint(**facts, metrics=logged)
             self._ledger.add("checkpoint", **survey, **self.shelf.put(saved, survey))
 
@@ -120,7 +124,7 @@ class RunFolder:
         with replacing(self.path / name) as partial:
             partial.write_bytes(content)
 
-    def _append(self, name: str, content: bytes, sync: bool) -> int:
+    def append(self, name: str, content: bytes, sync: bool) -> int:
         """Returns the file's length."""
         with writing(self.path / name), (self.path / name).open("ab") as file:
             file.write(content)
@@ -130,5 +134,5 @@ class RunFolder:
             return file.tell()
 
 
-def _line(value: Mapping[str, Any]) -> bytes:
+def as_line(value: Mapping[str, Any]) -> bytes:
     return json.dumps(value).encode() + b"\n"

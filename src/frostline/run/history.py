@@ -1,6 +1,8 @@
 """Read a run's own account of itself: its record and its ledger."""
 
 import json
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,6 +58,18 @@ class History:
         for entry in self.entries:
             note_files(found, entry)
         return found
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Of a file that the proof does not rest on: those lines that are whole and have a step."""
+    with suppress(OSError), path.open("rb") as file:
+        for text in file:
+            try:
+                line = json.loads(text)
+            except (ValueError, RecursionError):
+                continue
+            if isinstance(line, dict) and isinstance(line.get("step"), int):
+                yield line
 
 
 def note_files(files: dict[str, Entry], entry: Entry) -> None:

@@ -10,8 +10,10 @@ from frostline.engine.engine import Engine
 from frostline.engine.parallel.replicas import Replicas
 from frostline.errors import warn
 from frostline.plan.seeding import derived, seeded
+from frostline.run.board import Board, require_tensorboard
 from frostline.run.caching import Advisor
 from frostline.run.claim import claiming
+from frostline.run.diary import Stopwatch
 from frostline.run.epochs import mark_of
 from frostline.run.folder import RunFolder
 from frostline.run.job import Job, Result, Setting
@@ -24,7 +26,9 @@ from frostline.run.stopping import listening, stop_for
 
 def run(job: Job, setting: Setting) -> Result:
     """On every rank. Ctrl-C and SIGTERM finish the update and save, and then raise."""
-    started, replicas, out = time.perf_counter(), Replicas.join(), setting.out
+    if setting.tensorboard:
+        require_tensorboard()
+    watch, replicas, out = Stopwatch(), Replicas.join(), setting.out
     seed = setting.seed if replicas.leads else derived(setting.seed, replicas.rank)
     with replicas.together(), seeded(seed, [setting.device]), ExitStack() as stack:
         first = job.feed.first()
@@ -50,13 +54,15 @@ def run(job: Job, setting: Setting) -> Result:
         if out is not None and replicas.leads:
             stack.enter_context(claiming(out, setting.resume))
         folder, saved = (None, None) if out is None else _open(out, job, setting, engine, facts)
+        if folder and setting.tensorboard:
+            folder.board = stack.enter_context(closing(Board(folder.path)))
         reporter = Reporter(engine.steps, job.expected_step, setting.progress and replicas.leads)
         if setting.resume:
             _announce(reporter, saved, facts)
         if setting.cache and not setting.if_it_pays:
             lossy = ", in half precision (lossy)" if setting.cache.half else ""
             reporter.note(f"Cache on: in {setting.cache.place}{lossy}.")
-        loop = Loop(job, engine, setting.device, folder, reporter, facts, advisor)
+        loop = Loop(job, engine, setting.device, folder, reporter, facts, advisor, watch)
         with listening() as asked:
             with reporter:
                 stop = loop.train(saved, asked)
@@ -69,8 +75,9 @@ def run(job: Job, setting: Setting) -> Result:
         loop.validate()
         loop.keep_samples()
         engine.check()
+        loop.note_time("checkpoints")
         best = replicas.led("finishing", lambda: folder and folder.shelf.best)
-    final, seconds = out and out / job.final_name, time.perf_counter() - started
+    final, seconds = out and out / job.final_name, time.perf_counter() - watch.started
     frozen, best_file = engine._witness.count, out / best[0] if out and best else None
     is_early = loop.patience.is_over and engine.steps != job.expected_step
     return Result(engine.steps, loop.loss, loop.scores, frozen, seconds, final, best_file, is_early)

@@ -51,6 +51,20 @@ def likeliest(probabilities: Tensor, names: Sequence[str] | None = None) -> list
     ]
 
 
+def as_probabilities(scores: Tensor) -> Tensor:
+    """One sample's scores, through a softmax unless they have been through one."""
+    scores = scores.float().flatten()
+    return scores if scores.min() >= 0 and abs(scores.sum() - 1) < 0.01 else scores.softmax(0)
+
+
+def as_picture(image: Tensor) -> NDArray[np.uint8]:
+    """`[channel, row, column]`, normalised in an unknown way, stretched from black to white."""
+    image = image.detach().cpu().float().nan_to_num(0, 0, 0)
+    low, high = image.aminmax()
+    stretched = (image - low) / (high - low).clamp(min=1e-12)
+    return (stretched * 255).round().byte().permute(1, 2, 0).numpy()
+
+
 def name_of(kind: int, names: Sequence[str] | None) -> str:
     return names[kind] if names and 0 <= kind < len(names) else f"class {kind}"
 

@@ -11,6 +11,7 @@ from frostline.formats.caffe.opening import lay_out, stated
 from frostline.formats.caffe.passes import passes
 from frostline.formats.caffe.record import net_text, probe
 from frostline.formats.caffe.rules import require_trainable, review, rules
+from frostline.formats.caffe.samples import samples
 from frostline.formats.caffe.snapshots import write_if_due
 from frostline.formats.caffe.testing import Tests
 from frostline.formats.caffe.weights import load_weights
@@ -64,6 +65,7 @@ def job(request: Request) -> Job:
         validate=tests.run if tests.nets else None,
         validate_every=settings["test_interval"] or None,
         after_update=partial(write_if_due, settings, net),
+        samples=partial(samples, net, feed, tests),
         network=(NET, net_text(layout, tests.nets[0][0].layout if tests.nets else None).encode()),
         notes=loaded.lines() if files and not is_resumed else (),
         may_change=("mean_file", "source", "root_folder"),

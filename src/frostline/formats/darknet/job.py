@@ -10,6 +10,7 @@ from frostline.formats.darknet.detector import Detector
 from frostline.formats.darknet.keys import require_trainable
 from frostline.formats.darknet.network import Network
 from frostline.formats.darknet.rules import rules
+from frostline.formats.darknet.samples import samples
 from frostline.formats.darknet.scoring import Scoring
 from frostline.formats.darknet.tasks import Task, open_network, require_kind, task_of
 from frostline.formats.darknet.weights import save_weights
@@ -78,6 +79,7 @@ def job(request: Request, scoring: Scoring | None = _AT_THE_END, kind: str = "")
         planned_step=_last_step(network, first, None),
         validate=task.validation(files, sets["valid"], scoring) if scoring and is_scored else None,
         validate_every=every if scoring and scoring.throughout else None,
+        samples=partial(samples, task, files, sets["valid" if is_scored else "train"]),
         network=("net.cfg", network.path.read_bytes()),
         may_change=("max_batches", "subdivisions"),
         sources=request.sources(),

@@ -1,0 +1,114 @@
+"""The network: its layers, and which of them the ledger has as frozen."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from frostline.run.movement import layer_of
+from frostline.run.report.account import Account
+
+STATES = {
+    "frozen": "frozen throughout",
+    "sometimes": "frozen for a time",
+    "partly": "partly frozen",
+    "trains": "never frozen",
+    "breach": "in breach",
+    "empty": "no tensors",
+}
+ROOT = "(model)"
+
+
+@dataclass
+class Layer:
+    name: str
+    kind: str = ""
+    parameters: int | None = None
+    reads: Sequence[str] = ()
+    tensors: list[str] = field(default_factory=list)
+    """By their names in the ledger."""
+    state: str = "empty"
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Neighbours in one state, with the layers without tensors that follow them."""
+
+    state: str
+    layers: list[Layer]
+
+    @property
+    def name(self) -> str:
+        return span_of(self.layers)
+
+    @property
+    def parameters(self) -> int:
+        return sum(layer.parameters or 0 for layer in self.layers)
+
+
+def span_of(layers: Sequence[Layer]) -> str:
+    first, last = (layers[end].name or ROOT for end in (0, -1))
+    return first if len(layers) == 1 else f"{first} … {last}"
+
+
+def layers_of(run: Account, breaches: Sequence[str]) -> list[Layer]:
+    """A run without a diary has those that the ledger names."""
+    opening = run.diary[0] if run.diary else {}
+    found = {
+        str(x["name"]): Layer(str(x["name"]), x["kind"], int(x["parameters"]), x.get("reads", ()))
+        for x in opening.get("layers", ())
+    }
+    frozen, free = ({n: 0 for entry in run.course for n in entry[k]} for k in ("frozen", "free"))
+    tensors, in_graph = defaultdict(list), opening.get("graph", bool(run.record.get("network")))
+    for key in frozen | free:
+        whole = key.rpartition("[")[0]  # Of frozen rows.
+        tensors[layer_of(whole if whole in free else key, in_graph)].append(key)
+    if not found:
+        kinds = run.record.get("layers", {})
+        place = {name: number for number, name in enumerate(kinds)}
+        order = sorted(tensors, key=lambda name: (place.get(name, -1), _padded(name)))
+        found = {name: Layer(name, kinds.get(name, "").partition("(")[0]) for name in order}
+    accused = f" {' '.join(breaches)} ".replace(", ", " ")
+    for name, layer in found.items():
+        layer.tensors = keys = tensors[name]
+        always = [key in frozen and key not in free for key in keys]
+        if any(f" {key} " in accused for key in keys if key in frozen):
+            layer.state = "breach"
+        elif any(key in frozen and key in free for key in keys):
+            layer.state = "sometimes"
+        elif keys:
+            layer.state = "frozen" if all(always) else "partly" if any(always) else "trains"
+    return list(found.values())
+
+
+def stretches(layers: Sequence[Layer]) -> list[Stretch]:
+    state, states = next((x.state for x in layers if x.tensors), "empty"), {}
+    for layer in layers:
+        states[layer.name] = state = layer.state if layer.tensors else state
+    return [Stretch(s, list(run)) for s, run in groupby(layers, lambda x: states[x.name])]
+
+
+def heights(layers: Sequence[Layer]) -> list[int]:
+    """In percent, by the square root of the count of parameters."""
+    most = max((layer.parameters or 0 for layer in layers), default=0) or 1
+    return [
+        100 if x.parameters is None else round(8 + 92 * math.sqrt(x.parameters / most))
+        for x in layers
+    ]
+
+
+def arcs(layers: Sequence[Layer]) -> Iterator[str]:
+    """SVG paths for the edges that pass over layers. A layer is 2 wide, and the picture 10 high."""
+    place = {layer.name: 2 * number + 1 for number, layer in enumerate(layers)}
+    for layer in layers:
+        for start in (place[source] for source in layer.reads if source in place):
+            if (width := place[layer.name] - start) > 2:
+                depth = 2 + 11 * math.sqrt(width / 2 / len(layers))
+                yield f"M{start} 0c0 {depth:.1f} {width} {depth:.1f} {width} 0"
+
+
+def _padded(name: str) -> str:
+    """So that 9 comes before 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
