@@ -18,7 +18,8 @@ from frostline.formats.caffe import comparing
 from frostline.formats.caffe.modules import BatchNorm
 from frostline.formats.darknet.network import Network
 from frostline.formats.darknet.weights import read_tensors
-from frostline.formats.loading import is_caffe, load
+from frostline.formats.loading import load
+from frostline.formats.naming import is_caffe, is_recipe, network_in
 from frostline.plan.inventory import Catalog, Inventory
 from frostline.plan.selectors import select
 from frostline.proof.diff import compare, summarise
@@ -30,6 +31,8 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked", *BatchNorm.
 
 def diff(a: Path, b: Path, net: Path | None, frozen: Sequence[str]) -> Outcome:
     files = [weights_file(path) for path in (a, b)]
+    net = network_in(net) if net and net.is_dir() else net
+    net = None if net and is_recipe(net) else net  # Its tensors have their names in the files.
     is_for_caffe = is_caffe(net) if net else any(map(comparing.is_caffemodel, files))
     (old, new), catalog = (comparing.read_pair if is_for_caffe else _read_pair)(files, net)
     namings = align(list(old), list(new))

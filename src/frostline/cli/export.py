@@ -1,10 +1,11 @@
 """`export`."""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from frostline.cli.output import Outcome, say
 from frostline.codecs.columns import table
@@ -12,24 +13,24 @@ from frostline.codecs.tensor_files import write_safetensors
 from frostline.codecs.weight_folders import is_index, read_index
 from frostline.errors import some, warn
 from frostline.formats.exporting.onnx_file import MismatchError, write_onnx
-from frostline.formats.exporting.opening import find_files, open_subject
-from frostline.formats.exporting.subject import Native, Subject
+from frostline.formats.exporting.opening import find_weights, open_subject
+from frostline.formats.exporting.subject import Deployed, Native
 from frostline.formats.exporting.targets import kind_of, require_free, target_for, write_folder
 
 
 def export(net: Path, weights: Path | None, out: Path | None, kind: str | None) -> Outcome:
     kind = kind_of(kind, out)
-    described, weights = find_files(net, weights)
-    subject = open_subject(described, weights)
+    weights = find_weights(net, weights)
+    subject = open_subject(net, weights)
     own = subject.native if kind == "native" else None
-    writer = own or Native(".safetensors", partial(_save_tensors, subject.model))
+    writer = own or Native(".safetensors", partial(_save_tensors, subject.state))
     ending = ".onnx" if kind == "onnx" else writer.ending
     target = target_for(out, ending, net, weights)
     shards = read_index(weights) if is_index(weights) else ()
-    require_free(target, not ending, (described, weights, *shards, *subject.sources))
+    require_free(target, not ending, (net, weights, *shards, *subject.sources))
     facts = {"path": str(target), "format": kind, "weights": str(weights), "ok": True}
     if kind == "onnx":
-        return _as_onnx(subject, target, facts)
+        return _as_onnx(subject.deployed(), target, facts)
     if ending:
         writer.write(target)
     else:
@@ -37,10 +38,10 @@ def export(net: Path, weights: Path | None, out: Path | None, kind: str | None) 
     return _written(target, facts)
 
 
-def _as_onnx(subject: Subject, target: Path, facts: dict[str, Any]) -> Outcome:
+def _as_onnx(deployed: Deployed, target: Path, facts: dict[str, Any]) -> Outcome:
     say("Converting to ONNX, and checking the result with onnxruntime.")
     try:
-        checked = write_onnx(subject.deployed(), target)
+        checked = write_onnx(deployed, target)
     except MismatchError as error:
         problem = f"{str(error).strip().rstrip('.')}."
         text = f"FAILED: {problem} {target} was not written."
@@ -66,8 +67,7 @@ def _written(target: Path, facts: dict[str, Any], *more: str) -> Outcome:
     return Outcome("\n\n".join((first, *more)), facts | {"bytes": size})
 
 
-def _save_tensors(model: nn.Module, path: Path) -> None:
-    state = model.state_dict()
+def _save_tensors(state: Mapping[str, Any], path: Path) -> None:
     if others := [key for key, value in state.items() if not isinstance(value, Tensor)]:
         warn(f"{some(others)} is no tensor, so {path} lacks it. Load that with strict=False.")
     write_safetensors(path, {key: value for key, value in state.items() if key not in others})

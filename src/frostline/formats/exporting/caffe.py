@@ -36,7 +36,9 @@ def open_caffe(path: Path, weights: Path) -> Subject:
     net, solver = _loaded(path, weights, "TEST"), stated(path, "TEST")[1]
     nets = [solver.train, *solver.tests] if solver else []
     native = Native(".caffemodel", partial(_save, net, path, weights))
-    return Subject(net, partial(_deployed, net), native, [Path(one.net.path) for one in nets])
+    return Subject(
+        net.state_dict(), partial(_deployed, net), native, [Path(one.net.path) for one in nets]
+    )
 
 
 def _loaded(path: Path, weights: Path, phase: str) -> Net:

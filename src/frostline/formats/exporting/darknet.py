@@ -46,7 +46,9 @@ def open_darknet(path: Path, weights: Path) -> Subject:
         load_weights(network, weights)
     require_loaded(network.fresh_layers, weights)
     return Subject(
-        network, partial(_deployed, network), Native(".weights", partial(_save, network))
+        network.state_dict(),
+        partial(_deployed, network),
+        Native(".weights", partial(_save, network)),
     )
 
 

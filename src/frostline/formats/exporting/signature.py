@@ -62,7 +62,13 @@ class Flat(nn.Module):
         given = iter(tensors)  # Copied below, since the model may write to them.
         leaves = [next(given).clone() if isinstance(x, Tensor) else x for x in self._leaves]
         args, kwargs = tree_unflatten(leaves, self._tree)
-        return self.model(*args, **kwargs)
+        # Attention's fast path is not what gets exported, and differs where a text is padded.
+        was_fast = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            return self.model(*args, **kwargs)
+        finally:
+            torch.backends.mha.set_fastpath_enabled(was_fast)
 
 
 def resized(batch: Tensor, size: int) -> Tensor:
@@ -72,9 +78,8 @@ def resized(batch: Tensor, size: int) -> Tensor:
 
 def _parameters(model: nn.Module, count: int) -> list[str]:
     """The names of its first positional arguments."""
-    if isinstance(model, Graph):
-        names = list(model.input_names)
-    else:
+    names = list(model.input_names) if isinstance(model, Graph) else []
+    if not isinstance(model, Graph | torch.jit.ScriptModule):
         parameters = inspect.signature(model.forward).parameters.values()
         names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     if count == 1 and names[:1] in ([], ["x"]):

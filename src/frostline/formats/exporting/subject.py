@@ -34,8 +34,8 @@ class Native:
 
 @dataclass(frozen=True)
 class Subject:
-    model: nn.Module
-    """In evaluation mode, with its weights."""
+    state: Mapping[str, Any]
+    """Its `state_dict`."""
     deployed: Callable[[], Deployed]
     native: Native | None = None
     sources: Sequence[Path] = ()

@@ -9,6 +9,7 @@ from pathlib import Path
 from frostline.codecs.files import writing
 from frostline.codecs.weight_folders import is_run
 from frostline.errors import FormatError, nearest
+from frostline.formats.naming import is_model_name
 from frostline.run.history import (
     AVERAGE,
     CHECKPOINTS,
@@ -51,7 +52,8 @@ def target_for(out: Path | None, ending: str, net: Path, weights: Path) -> Path:
     if net.is_dir():
         is_final = weights.stem == "final" and weights.parent.samefile(net)
         return net / f"{'model' if is_final else f'model-{weights.stem}'}{ending}"
-    if os.path.lexists(target := Path(f"{net.stem}{ending}")):
+    stem = "model" if is_model_name(net) else net.stem
+    if os.path.lexists(target := Path(f"{stem}{ending}")):
         raise FormatError(f"{target}: exists already. Give a name with --out, even to replace it.")
     return target
 
@@ -59,7 +61,7 @@ def target_for(out: Path | None, ending: str, net: Path, weights: Path) -> Path:
 def require_free(target: Path, is_folder: bool, inputs: Iterable[Path]) -> None:
     with writing(target):
         for source in inputs:
-            if target.exists() and target.samefile(source):
+            if target.exists() and source.exists() and target.samefile(source):
                 raise FormatError(f"{target}: is an input of this export. Give another --out.")
         for place in {target.resolve(), target.parent.resolve() / target.name}:
             for run in filter(is_run, place.parents):

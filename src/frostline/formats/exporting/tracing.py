@@ -1,5 +1,6 @@
 """Turn a model into an ONNX graph with PyTorch's exporter, and give its parts readable names."""
 
+import inspect
 import io
 import logging
 import re
@@ -27,8 +28,10 @@ def trace(flat: Flat, is_free: bool) -> Any:
             program = torch.export.export(flat, flat.example, dynamic_shapes=shapes, strict=False)
             converted: Any = torch.onnx.export(program, opset_version=OPSET, verbose=False)
     except Exception as error:  # The model's own code runs in here.
+        is_scripted = any(isinstance(module, torch.jit.ScriptModule) for module in flat.modules())
+        cause = "a part of it is TorchScript." if is_scripted else _first_cause(error)
         raise FormatError(
-            f"PyTorch cannot express this model in ONNX: {_first_cause(error)} Rewrite that part "
+            f"PyTorch cannot express this model in ONNX: {cause} Rewrite that part "
             "with plain tensor operations and no branch on a tensor's value, or use --format "
             "safetensors."
         ) from error
@@ -64,7 +67,9 @@ def _symbolic_len(model: nn.Module) -> Iterator[None]:
 
     with ExitStack() as undo:
         for kind in {type(module) for module in model.modules()}:
-            home = getattr(kind.forward, "__globals__", None)
+            home = getattr(
+                inspect.unwrap(inspect.getattr_static(kind, "forward")), "__globals__", None
+            )
             if home and "len" not in home and not home["__name__"].startswith("torch."):
                 home["len"] = length
                 undo.callback(home.pop, "len")
