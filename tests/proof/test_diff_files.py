@@ -62,6 +62,15 @@ def test_unusual_files_are_left_to_pytorch(tmp_path):
     assert_same(read_model_tensors(tmp_path / "b.pt"), state)
 
 
+@pytest.mark.filterwarnings("ignore:.*(quantize_per_tensor|TypedStorage)")
+def test_a_change_to_a_quantised_layer_is_seen(cli, tmp_path):
+    for name, values in (("a.pt", [1.0, 2.0]), ("b.pt", [1.0, 2.5])):
+        weight = torch.quantize_per_tensor(torch.tensor(values), 0.5, 0, torch.qint8)
+        torch.save({"scale": torch.ones(1), "packed": (weight, None)}, tmp_path / name)
+    result = cli("diff", tmp_path / "a.pt", tmp_path / "b.pt")
+    assert "packed.0  1 of 2 values" in result.out
+
+
 class Touches:
     def __init__(self, path):
         self.path = path
@@ -143,6 +152,7 @@ def test_a_run_means_its_final_weights(cli, tmp_path):
     early = run / "checkpoints" / "step-00000003.safetensors"
     found = cli("diff", early, run, "--json").data
     assert found == cli("diff", early, run / "final.weights", "--json").data
+    assert f"stands for {run / 'final.weights'}" in cli("diff", early, run).out
     assert {"same", "changed"} <= {tensor["status"] for tensor in found["tensors"]}
     (run / "final.weights").unlink()
     assert "step-00000006.safetensors" in cli("diff", early, run).err

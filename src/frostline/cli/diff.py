@@ -42,7 +42,9 @@ def diff(a: Path, b: Path, net: Path | None, frozen: Sequence[str]) -> Outcome:
 
     moved = [d for d in differences if d.status != "same" and not d.status.startswith("only")]
     lines = [table([(d.name, d.describe()) for d in moved], "<<"), ""] if moved else []
-    for path, naming in zip((a, b), namings, strict=True):
+    for path, file, naming in zip((a, b), files, namings, strict=True):
+        if file != path:
+            lines.append(f"{path} stands for {file}.")
         if naming.dropped:
             lines.append(f"Names in {path} are compared without {_quoted(naming.dropped)}.")
     for side, path in (("only_in_a", a), ("only_in_b", b)):

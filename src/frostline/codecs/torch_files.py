@@ -7,6 +7,7 @@ checkpoint opens whose settings are of classes that are not installed, or not to
 
 import pickle
 import struct
+import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -199,7 +200,8 @@ def _read_legacy(file: IO[bytes], path: Path) -> Any:
 
 def _read_whole(path: Path) -> Any:
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        with warnings.catch_warnings(action="ignore"):  # Of what PyTorch means to drop.
+            return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as cause:
         raise _needs_code(path) from cause
 
@@ -220,6 +222,8 @@ def _of_model(content: Any, path: Path) -> dict[str, Callable[[], Tensor]]:
         elif isinstance(value, Mapping) and id(value) not in seen:
             seen.add(id(value))
             waiting += [(f"{name}.{key}" if name else str(key), v) for key, v in value.items()]
+        elif name and isinstance(value, tuple):  # As a quantised layer keeps its weight and bias.
+            waiting += [(f"{name}.{n}", v) for n, v in enumerate(value) if not isinstance(v, tuple)]
     if not found and unread:
         raise _needs_code(path)
     if not found:

@@ -113,6 +113,7 @@ class _Pair:
     """Two tensors of one shape and type."""
 
     def __init__(self, a: Tensor, b: Tensor) -> None:
+        a, b = (t.dequantize() if t.is_quantized else t for t in (a, b))
         self._bytes, self._dtype = (raw_bytes(a), raw_bytes(b)), a.dtype
 
     def changed(self) -> tuple[int, bool]:
