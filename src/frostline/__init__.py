@@ -1,7 +1,8 @@
 """Train neural networks with exact control over what changes.
 
-The names in `__all__` are the public surface; apart from `schedules` and `caffe2`, submodules are
-private. They are imported on first use, so that `frostline --help` does not wait for PyTorch.
+The names in `__all__` are the public surface; apart from `schedules`, `caffe2`,
+`integrations.lightning` and `integrations.transformers`, submodules are private. They are imported
+on first use, so that `frostline --help` does not wait for PyTorch.
 """
 
 from importlib import import_module
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from frostline.plan.rules import Freeze, Optimize
     from frostline.plan.selectors import role, select, upto
     from frostline.plan.updating import EMA, Autocast, Clip, LossScale, Multiply, OnThaw
+    from frostline.proof.audit.blocks import assert_frozen, audit
     from frostline.run.fit import fit
 
 __version__ = "0.1.0"
@@ -73,6 +75,8 @@ __all__ = [
     "StopGradient",
     "Torch",
     "YellowFin",
+    "assert_frozen",
+    "audit",
     "fit",
     "freeze_bottom_up",
     "layerwise_decay",
@@ -117,6 +121,7 @@ _HOMES = {
     "plan.rules": ("Freeze", "Optimize"),
     "plan.selectors": ("role", "select", "upto"),
     "plan.updating": ("EMA", "Autocast", "Clip", "LossScale", "Multiply", "OnThaw"),
+    "proof.audit.blocks": ("assert_frozen", "audit"),
     "run.fit": ("fit",),
 }
 

@@ -131,6 +131,15 @@ class Modes:
             if tensor.requires_grad:
                 tensor.requires_grad_(False)
 
+    @property
+    def deferred(self) -> dict[nn.Module, bool]:
+        """The mode that each resting module will have when it thaws."""
+        return dict(self._resting)
+
+    def defer(self, modes: dict[nn.Module, bool]) -> None:
+        """For a loop that restores modes by setting `training`, which a pin cannot see."""
+        self._resting.update({m: mode for m, mode in modes.items() if m in self._resting})
+
     def release(self) -> None:
         """Leave the model as it was found."""
         self._wake()

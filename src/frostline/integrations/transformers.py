@@ -1,0 +1,99 @@
+"""Keep `Freeze` rules under the `Trainer` of transformers.
+
+Parameters are frozen only once the optimizer exists, since the Trainer gives it just those that
+need a gradient. So it holds what will thaw, and its groups are the same in every checkpoint.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from frostline.errors import PlanError, extra
+from frostline.integrations.enforcer import Enforcer, freezes, hide_from_ddp, release_leftover
+from frostline.plan.rules import Rules
+
+__all__ = ["FreezeCallback"]
+
+_hf = extra("transformers", "transformers", "frostline.integrations.transformers")
+
+
+class FreezeCallback(_hf.TrainerCallback):  # type: ignore[misc,name-defined]
+    """Keeps the rules during `trainer.train`. Their steps are `state.global_step`.
+
+    Trainer(model, args, callbacks=[FreezeCallback(fl.Freeze("bert", until=500))])
+    """
+
+    def __init__(self, *rules: Rules) -> None:
+        self.rules = freezes(rules)
+        self._enforcer: Enforcer | None = None
+        self._hidden: list[Tensor] = []
+
+    def on_init_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        _require_whole_parameters(args)
+        release_leftover(model)
+        if _is_replicated(args):
+            self._hidden = hide_from_ddp(model, self.rules)
+
+    def on_train_begin(
+        self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, **_: Any
+    ) -> None:
+        _require_whole_parameters(args)
+        enforcer = Enforcer(model, self.rules, state.global_step, _is_replicated(args))
+        enforcer.require_fit([optimizer])
+        if _is_replicated(args) and (
+            getattr(args, "ddp_static_graph", False) or not args.ddp_find_unused_parameters
+        ):
+            enforcer.require_ddp_to_skip("ddp_find_unused_parameters=True")
+        self._enforcer = enforcer
+        enforcer.follow(state.global_step)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._running().follow(state.global_step)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._running().follow(state.global_step)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if control.should_save:
+            self._running().check()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # The last check: before `on_train_end`, the Trainer may load an earlier checkpoint.
+        self._running().check()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._enforcer:
+            self._enforcer.release()
+        self._enforcer = None
+        while self._hidden:
+            self._hidden.pop().requires_grad_(True)
+
+    def _running(self) -> Enforcer:
+        if self._enforcer is None or not self._enforcer.is_active:
+            raise PlanError(
+                "This FreezeCallback is not in charge of the model: there is a second one, or it "
+                "was added after training began. Give the Trainer one, with all the rules."
+            )
+        return self._enforcer
+
+
+def _is_replicated(args: Any) -> bool:
+    """Under torchrun, also with one process."""
+    return args.parallel_mode.name == "DISTRIBUTED"
+
+
+def _require_whole_parameters(args: Any) -> None:
+    kind = getattr(args.distributed_state, "distributed_type", "")
+    ways = {
+        "FSDP": args.fsdp or kind == "FSDP",
+        "DeepSpeed": args.deepspeed or kind == "DEEPSPEED",
+        "tensor or context parallelism": getattr(args, "parallelism_config", None),
+        "Megatron-LM": kind == "MEGATRON_LM",
+        "DataParallel": args.n_gpu > 1,
+    }
+    for way, is_used in ways.items():
+        if is_used:
+            raise PlanError(
+                f"FreezeCallback cannot keep its rules under {way}, which keeps the parameters in "
+                "its own way. Use one device, or one process for each device, with torchrun."
+            )

@@ -1,0 +1,1 @@
+"""Watch anybody's training loop, change nothing, and report what looked frozen and was not."""
