@@ -208,6 +208,29 @@ def test_a_thawed_tensor_that_no_optimizer_holds(joins):
     assert warned(found) == (set() if joins == 2 else {(n, "no_optimizer") for n in PARAMETERS})
 
 
+@pytest.mark.parametrize("earlier_steps", [0, 2])
+def test_an_optimizer_that_is_out_of_use_does_not_hold_a_thawed_tensor(earlier_steps):
+    model = net()
+    earlier = sgd(model.parameters())
+    with fl.audit(model) as found:
+        loop(model, earlier, earlier_steps)
+        model.stem.eval()
+        loop(model, sgd(all_but_stem(model)), before=lambda n: model.stem.requires_grad_(n > 1))
+    assert warned(found) == {(name, "no_optimizer") for name in PARAMETERS}
+
+
+@pytest.mark.parametrize("flagged", [True, False])
+def test_a_teacher_that_follows_its_student(flagged):
+    model = nn.ModuleDict({"student": net(), "teacher": net().eval().requires_grad_(not flagged)})
+
+    def average(step):
+        model.teacher.head.bias.data.lerp_(model.student.head.bias.data, 0.1)
+
+    with fl.audit(model) as found:
+        loop(model.student, sgd(model.student.parameters()), before=average)
+    assert causes(found) == {"teacher.head.bias": "write"}
+
+
 def test_named_by_the_user():
     model = net()
     with fl.audit(model, frozen=["stem", fl.select("head") & fl.role("bias")]) as found:
@@ -330,6 +353,15 @@ def optimizers_that_take_turns(model):
             features = model[:2](x)
         F.cross_entropy(model[2:](features), y).backward()
         (seldom if step % 4 == 3 else often).step()
+
+
+@clean
+def optimizers_that_freeze_each_others_part(model):
+    turns = [(part, sgd(part.parameters())) for part in (model[:2], model[2:])]
+    for part, optimizer in turns * 3:
+        model.requires_grad_(False).eval()
+        part.requires_grad_(True).train()
+        loop(model, optimizer, 1, between=lambda _: model.requires_grad_(True))
 
 
 @clean

@@ -82,7 +82,10 @@ class Idleness:
         for watched in parameters:
             tensor = watched.tensor
             if id(tensor) not in groups:
-                if not watched.frozen and self._histories[watched].holder() is None:
+                history = self._histories[watched]
+                if watched.frozen:  # After a thaw, its old optimizer may be out of use.
+                    history.holder, history.passes = _History().holder, self.gradients.passes
+                elif history.holder() is None:
                     self._left_out(watched, holding)
             elif watched.frozen:
                 self._push(watched, optimizer)
@@ -122,10 +125,15 @@ class Idleness:
     def finish(self) -> None:
         self.settle()
         unheld = any(spell.missed for spell in self.spells.values())
-        waiting = _held_by_any_optimizer() if unheld else set()
+        # One that has all that another steps was replaced by it. Any other may yet have its turn.
+        living = _living_holdings() if unheld else []
+        waiting = {
+            stepped: set[int]().union(*(held for held in living if not stepped <= held))
+            for stepped in {old for spell in self.spells.values() for old in spell.missed or ()}
+        }
         for watched, spell in list(self.spells.items()):
             if spell.missed:
-                spell.counts = id(watched.tensor) not in waiting
+                spell.counts = all(id(watched.tensor) not in waiting[old] for old in spell.missed)
             else:
                 spell.counts |= spell.is_telling and not self.has_trained(watched)
             self.end(watched)
@@ -192,12 +200,10 @@ def _part(tensor: Tensor, mask: Tensor | None) -> str:
     return fingerprint(tensor if mask is None else tensor.detach()[mask.to(tensor.device)])
 
 
-def _held_by_any_optimizer() -> set[int]:
-    """One that has not stepped yet is known only to the garbage collector."""
-    return {
-        id(tensor)
+def _living_holdings() -> list[set[int]]:
+    """What each optimizer holds. Only the garbage collector knows those yet to step."""
+    return [
+        {id(tensor) for group in vars(found).get("param_groups", ()) for tensor in group["params"]}
         for found in gc.get_objects()
         if Optimizer in type(found).__mro__
-        for group in vars(found).get("param_groups", ())
-        for tensor in group["params"]
-    }
+    ]
