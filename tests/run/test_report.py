@@ -98,6 +98,7 @@ def test_a_fit_shows_every_part(tmp_path, report):
     charts = {words(chart[0][0]): words(chart) for chart in page.all("chart")}
     assert list(charts) == ["Loss", "top1", "Learning rate", "DropBlock"]
     assert all("thaw" in text for text in charts.values())
+    assert "After update 2, thaw body.0 … body.1" in page.text
     lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines()[:5])
     assert [line["dropblock"] for line in lines] == pytest.approx([0, 0.05, 0.1, 0.15, 0.2])
     assert page.map["stem.0"] == ["frozen"] * 5

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from frostline.errors import some
 from frostline.run.movement import layer_of
 from frostline.run.report.account import Account
 
@@ -51,6 +52,12 @@ class Stretch:
 def span_of(layers: Sequence[Layer]) -> str:
     first, last = (layers[end].name or ROOT for end in (0, -1))
     return first if len(layers) == 1 else f"{first} … {last}"
+
+
+def holding(layers: Sequence[Layer], tensors: set[str]) -> str:
+    """The layers that have any of these, with neighbours as a range."""
+    runs = groupby((x for x in layers if x.tensors), lambda x: not tensors.isdisjoint(x.tensors))
+    return some(span_of(list(run)) for holds, run in runs if holds)
 
 
 def layers_of(run: Account, breaches: Sequence[str]) -> list[Layer]:

@@ -18,7 +18,7 @@ from markupsafe import Markup
 
 from frostline import __version__
 from frostline.codecs.columns import amount
-from frostline.errors import FormatError, some
+from frostline.errors import FormatError
 from frostline.run.diary import DIARY
 from frostline.run.report import layers, moves, template
 from frostline.run.report.account import Account
@@ -33,7 +33,7 @@ _TASKS = {
     "backward": ("backward pass", "#5bb8aa"),
     "update": ("update", "#c2410c"),
     "step": ("forward, backward and update", "#0f766e"),
-    "validation": ("validation", "#8b5cc7"),
+    "validation": ("validation and samples", "#8b5cc7"),
     "checkpoints": ("checkpoints", "#2b7bba"),
     "set-up": ("set-up", "#64748b"),
     "records": ("logs and progress", "#c3ccd6"),
@@ -104,9 +104,9 @@ class _Maker:
             lacks.append(self._lack("No validation is on record, so there are no scores."))
         if not run.diary and not any("dropblock" in line for line in run.updates):
             lacks.append(self._lack("This run did not record DropBlock's rate, if it had any."))
-        home = {key: layer.name or layers.ROOT for layer in self._layers() for key in layer.tensors}
+        found = self._layers()
         turns = [
-            (turn.step, verb, some(dict.fromkeys(home.get(key, key) for key in keys), 4))
+            (turn.step, verb, layers.holding(found, set(keys)))
             for turn in run.turns
             for verb, keys in (("thaw", turn.thawed), ("freeze", turn.frozen))
             if keys

@@ -302,6 +302,7 @@ th{color:#566270;font-weight:400;font-size:13px}
 .chart{display:flex;flex-direction:column;justify-content:space-between}
 .chart svg{width:100%;stroke-linejoin:round}.chart text{font-family:inherit!important}
 .keys{display:flex;flex-wrap:wrap;align-items:flex-start;gap:6px 18px;margin:10px 0;font-size:13px}
+td.key{white-space:nowrap}
 .key>i{display:inline-block;width:18px;height:13px;margin-right:6px;vertical-align:-2px;
  border-radius:2px;box-shadow:inset 0 0 0 1px #0002}
 .ramp{flex:0 1 380px;margin-left:auto;padding:0 20px;font-size:11px;color:#566270}
