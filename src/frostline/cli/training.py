@@ -19,6 +19,7 @@ from frostline.formats.naming import is_model_name
 from frostline.formats.request import Request
 from frostline.plan.rules import Freeze
 from frostline.plan.seeding import seeded
+from frostline.run.board import require_tensorboard
 from frostline.run.claim import claiming, require_usable
 from frostline.run.feeds import Drawn
 from frostline.run.job import Job, Result, Setting
@@ -51,6 +52,8 @@ def train(
     **changes: Any,
 ) -> Outcome:
     """`changes` replace fields of the job, unless they are None."""
+    if tensorboard:
+        require_tensorboard()
     place = "memory" if cache == "auto" else cache
     kept = None if cache == "off" else Cache(place, gigabytes=cache_gb, half=cache_half)
     where, replicas = choose_device(device), Replicas.join()
@@ -76,7 +79,7 @@ def train(
         say(note)
     name = request.net if is_model_name(request.net) else request.net.name
     processes = f" in {replicas.world} processes" if replicas.world > 1 else ""
-    each = f", of {job.feed.samples} images each" if isinstance(job.feed, Drawn) else ""
+    each = f", of {job.feed.samples} samples each" if isinstance(job.feed, Drawn) else ""
     say(
         f"Training {name} on {where}{processes}: updates {job.first_step + 1} "
         f"{f'to {job.last_step}' if job.last_step else 'until it is stopped'}{each}."

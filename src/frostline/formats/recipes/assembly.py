@@ -81,7 +81,8 @@ def _open(recipe: Recipe, classes: Sequence[str] | None, is_blank: bool) -> Mode
         return opener(name, classes, keys.pretrained is not False and not is_blank, arguments)
     if path := networks.file_of(recipe):
         has_weights = keys.weights is not None and not is_blank
-        return networks.classifier(path, table.path("weights") if has_weights else None)
+        model = networks.classifier(path, table.path("weights") if has_weights else None)
+        return replace(model, rules=networks.kept(recipe, model.rules))
     function = code.find(table, "source")
     counts = {key: len(classes or ()) for key in ("classes", "num_classes") if classes}
     module = function(**{k: n for k, n in counts.items() if k in keywords_of(function)} | arguments)

@@ -2,6 +2,7 @@
 
 A pretrained model trains its head first, so that a random head's gradients cannot disturb what it
 knows (Kumar et al., 2022), and then also its last stage. The rest stays frozen, and so cacheable.
+Batch norm keeps its statistics: a switch to those of the batch would undo what the head has learnt.
 """
 
 from collections import Counter
@@ -13,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from frostline.formats.recipes.assembly import Assembly, calls_of
 from frostline.formats.recipes.recipe import Change, Recipe
 from frostline.plan.inventory import lineage
+from frostline.plan.rules import Freeze
 
 CHOSEN = "the chosen plan"
 _PLANS = ("freeze", "thaw_top_down", "freeze_bottom_up", "only_norms", "only_biases", "phase")
@@ -41,15 +43,18 @@ def _choices(recipe: Recipe, assembly: Assembly, samples: int) -> Iterator[tuple
     if "optimize" in top or any("optimize" in phase for phase in top.tables("phase")):
         return
     has_plan = any(kind in top for kind in _PLANS)
+    has_plan |= any(isinstance(rule, Freeze) for rule in model.rules)
     is_staged = model.is_pretrained and model.head and not has_plan
-    is_convolutional = any(isinstance(m, _BatchNorm) for m in model.module.modules())
-    lr, body = 0.003, 0.2 if is_convolutional else 0.05
+    modules = model.module.modules()
+    has_statistics = any(isinstance(m, _BatchNorm) and m.track_running_stats for m in modules)
+    lr, body = 0.003, 0.1 if has_statistics else 0.05
     schedule = {"kind": "cosine", "warm_up": "3%"}
     rule = {"optimizer": "AdamW", "lr": lr, "schedule": schedule}
     yield {"optimize": [rule]}, f"AdamW at a rate of {lr}, falling along a cosine"
     head = " | ".join(model.head)
     if is_staged and (stage := " | ".join(last_stage(assembly))):
         freezes = [{"select": f"~({stage} | {head})"}, {"select": stage, "until": "50%"}]
+        freezes += [{"select": "role(statistic)"}] if has_statistics else []
         yield {"freeze": freezes}, f"first half: only the head trains ({', '.join(model.head)})"
         more = {
             "multiply": [{"select": stage, "lr": body}],
@@ -57,7 +62,7 @@ def _choices(recipe: Recipe, assembly: Assembly, samples: int) -> Iterator[tuple
         }
         words = f"second half: {stage.replace(' |', ',')} too, at {body} times the rate"
         yield {key: rule for key, rule in more.items() if key not in top}, words
-        yield {}, "all else stays frozen throughout"
+        yield {}, f"all else stays frozen{', as do all statistics' * has_statistics}"
     elif is_staged:
         yield {"freeze": [{"select": f"~({head})"}]}, "only the head trains"
     elif model.is_pretrained and model.head and "multiply" not in top:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from frostline.codecs.problems import Problems
 from frostline.codecs.tensor_files import write_safetensors
 from frostline.data.labelled.loading import Loader
-from frostline.errors import nearest
 from frostline.formats.naming import KEPT
 from frostline.formats.recipes import networks
 from frostline.formats.recipes.assembly import Assembly, assemble
@@ -86,7 +85,7 @@ def outline(recipe: Recipe, request: Request) -> Outline:
     )
     recipe, chosen = complete(recipe, assembly, samples)
     module, span = assembly.model.module, span_of(recipe, samples)
-    rules = rules_for(with_freezes(recipe, request.freeze), span, module)
+    rules = rules_for(with_freezes(recipe, request.freeze), span, module, assembly.model.rules)
     data = sets.summary() if sets else f"There is no data, so {samples:,} samples are assumed."
     return Outline(module, rules, assembly.example, [data, *chosen])
 
@@ -134,7 +133,7 @@ def _classifier(recipe: Recipe, request: Request) -> tuple[Recipe, Assembly, Job
     assembly = assemble(recipe, sets.classes, sets.train)
     recipe, chosen = complete(recipe, assembly, len(sets.train))
     train, span, module = recipe.train, span_of(recipe, len(sets.train)), assembly.model.module
-    rules_for(recipe, span, module)  # Before the data is read, which may take a while.
+    rules_for(recipe, span, module, assembly.model.rules)  # Before the wait for the data.
     loader = Loader(sets.train, assembly.encoding, augmentation(recipe), train.seed)
     valid = Loader(sets.valid, assembly.encoding) if sets.valid else None
     for one in filter(None, (loader, valid)):
@@ -147,16 +146,14 @@ def _classifier(recipe: Recipe, request: Request) -> tuple[Recipe, Assembly, Job
     judge = judge_of(assembly, valid or loader, main, train.batch)
     names = ("top1", "top5", "loss") if judge.has_classes else ("loss",)
     if train.best and train.best.removeprefix("-") not in names:
-        raise recipe["train"].error(
-            "best", f"there is no such score: {nearest(train.best, names)}?"
-        )
+        raise recipe["train"].error("best", f"best should be one of {', '.join(names)}.")
     if train.best == "loss":
         recipe = replace(recipe, train=replace(train, best="-loss"))
     assert span.epoch
     passes = 1 if train.patience else -(-span.total // (span.epoch * _MOST_VALIDATIONS))
     made = Job(
         model=module,
-        rules=(),
+        rules=assembly.model.rules,
         feed=feed(recipe, loader, request.workers),
         loss=losses or loss_of(main, assembly, train.label_smoothing),
         final_name=FINAL,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from frostline.data.labelled.pictures import Preparation
 from frostline.errors import PlanError
+from frostline.plan.rules import Rule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,8 @@ class Model:
     """The modules that are new, or that give the classes' scores."""
     is_pretrained: bool = False
     gives_probabilities: bool = False
+    rules: Sequence[Rule] = ()
+    """What its own file says about freezing."""
     save: Callable[[Path, Preparation | None], None] | None = None
     """In its own format."""
 

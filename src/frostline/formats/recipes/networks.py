@@ -12,6 +12,8 @@ from frostline.codecs.problems import Problems
 from frostline.data.labelled.pictures import Preparation
 from frostline.errors import FormatError
 from frostline.formats.caffe import opening as caffe
+from frostline.formats.caffe.rules import rules as caffe_rules
+from frostline.formats.darknet.freezing import freezing
 from frostline.formats.darknet.network import Network
 from frostline.formats.darknet.weights import load_weights, save_weights
 from frostline.formats.loading import training_job
@@ -20,7 +22,7 @@ from frostline.formats.recipes.lengths import Span
 from frostline.formats.recipes.model import Model
 from frostline.formats.recipes.recipe import Recipe
 from frostline.formats.request import Request
-from frostline.plan.rules import Freeze
+from frostline.plan.rules import Freeze, Optimize, Rule
 from frostline.run.job import Job
 
 _FILE_DECIDES = {
@@ -69,8 +71,11 @@ def own_job(recipe: Recipe, request: Request) -> tuple[Job, Span]:
     job = training_job(replace(request, **asked, steps=None, clear=True))  # type: ignore[arg-type]
     if not (total := recipe.train.steps or job.planned_step):
         raise recipe["train"].error(None, f"{net.name} sets no end. Give [train] steps.")
-    kept = [r for r in job.rules if recipe.model.keep_freezes or not isinstance(r, Freeze)]
-    return replace(job, rules=kept, planned_step=total), Span(total, None)
+    return replace(job, rules=kept(recipe, job.rules), planned_step=total), Span(total, None)
+
+
+def kept(recipe: Recipe, rules: Sequence[Rule]) -> list[Rule]:
+    return [rule for rule in rules if recipe.model.keep_freezes or not isinstance(rule, Freeze)]
 
 
 def classifier(path: Path, weights: Path | None) -> Model:
@@ -86,7 +91,8 @@ def classifier(path: Path, weights: Path | None) -> Model:
         learners = [n for n, m in net.named_children() if any(True for _ in m.parameters())]
         model = Model(module=net, head=learners[-1:], save=lambda out, _: net.save(out))
         model = replace(model, pictures=_pictures(shapes[0], std=(1 / 255,), bgr=True))
-        return replace(model, gives_probabilities=last.type == "Softmax")
+        rules = [rule for rule in caffe_rules(net, None) if not isinstance(rule, Optimize)]
+        return replace(model, gives_probabilities=last.type == "Softmax", rules=rules)
     network = Network(path)
     if network.head_names:
         raise FormatError(f"{path}: is a detector, so its data must be a Darknet .data file.")
@@ -97,6 +103,7 @@ def classifier(path: Path, weights: Path | None) -> Model:
         pictures=_pictures((network.channels, *reversed(network.size))),
         head=[str(layer) for layer in network.class_layers],
         gives_probabilities=network.sections[int(network.output_names[0])].name == "softmax",
+        rules=list(freezing(network)),
         save=lambda out, _: save_weights(network, out, 0),
     )
 

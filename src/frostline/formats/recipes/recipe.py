@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from frostline.codecs.problems import Problems
 from frostline.codecs.toml import parse_value
 from frostline.errors import FormatError
-from frostline.formats.naming import KEPT, is_model_name, is_network
+from frostline.formats.naming import HUBS, KEPT, REFERENCE, is_model_name, is_network
 from frostline.formats.recipes import rules
 from frostline.formats.recipes.document import Document, Table, keywords_of
 from frostline.formats.recipes.lengths import Span
@@ -108,6 +108,7 @@ def _checked(document: Document, waiting: Sequence[Change]) -> Recipe:
             'a recipe needs one model: [model] with source = "timm:NAME", "hf:NAME", '
             '"package.module:function" or a .cfg or .prototxt; or else [layers].',
         )
+    _require_used(recipe)
     for name, first, second in (("train", "epochs", "steps"), ("data", "valid", "split")):
         table = recipe[name]
         if first in table and second in table:
@@ -117,3 +118,18 @@ def _checked(document: Document, waiting: Sequence[Change]) -> Recipe:
             del document.data[name][second if typed == [first] else first]
             return _checked(document, waiting)
     return recipe
+
+
+def _require_used(recipe: Recipe) -> None:
+    """A key that would be ignored is a slip."""
+    source, data = recipe.model.source or "", (recipe.data.train, recipe.data.valid)
+    is_called = source.startswith(HUBS) or bool(REFERENCE.fullmatch(source))
+    for name, key, is_used, purpose in (
+        ("model", "outputs", not source, "[layers]"),
+        ("model", "arguments", is_called, "timm:, hf: or a function"),
+        ("model", "keep_freezes", source and not is_called, "a .cfg or a .prototxt"),
+        ("data", "arguments", any(REFERENCE.fullmatch(one or "") for one in data), "a function"),
+        ("train", "label_smoothing", recipe.train.loss == "cross_entropy", "cross_entropy"),
+    ):
+        if key in recipe[name] and not is_used:
+            raise recipe[name].error(key, f"{key} is only for {purpose}. Remove it.")
