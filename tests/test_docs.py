@@ -24,4 +24,6 @@ def test_examples_run(code, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w/.]+\.md)?#?([\w-]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.M)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
+        ]

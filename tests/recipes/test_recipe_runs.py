@@ -170,6 +170,15 @@ def test_without_a_file_the_head_trains_first_and_then_the_last_stage(here, cli)
     assert [one["name"] for one in scored["classes"]] == ["blue", "green", "red"]
 
 
+def test_weights_may_come_from_a_wrapper_and_must_fit(here, cli):
+    start = net_of_mine().state_dict()
+    torch.save({"state_dict": {f"model.{key}": t for key, t in start.items()}}, "last.ckpt")
+    trained(cli, "--data", "photos", "--weights", "last.ckpt", "--steps", 1, net="mine:Net")
+    assert torch.equal(load_file("run/final.safetensors")["low.0.0.bias"], start["low.0.0.bias"])
+    assert "nothing that fits fc.weight" in cli("eval", "run", "--weights", "last.ckpt").err
+    assert "none of its tensors" in refused(cli, "--weights", "last.ckpt")
+
+
 def test_init_writes_the_plan_that_train_would_choose(here, cli):
     net_of_mine()
     asked = "--data", "photos", "--set", "train.epochs=2"

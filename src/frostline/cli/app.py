@@ -241,7 +241,12 @@ def check(
 
 @app.command()
 def diff(
-    a: Annotated[Path, typer.Argument(metavar="A", help=".weights, .safetensors or a state dict.")],
+    a: Annotated[
+        Path,
+        typer.Argument(
+            metavar="A", help="A file of weights, a checkpoint, a folder of shards, or a run."
+        ),
+    ],
     b: Annotated[Path, typer.Argument(metavar="B", help="The same, later.")],
     net: Annotated[
         Path | None, typer.Option("--net", metavar="NET", help="The .cfg, for .weights files.")

@@ -10,17 +10,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from frostline.codecs.tensor_files import read_model_tensors
 from frostline.data.labelled.examples import Examples
 from frostline.data.labelled.loading import Encoding, Loader
 from frostline.engine.executor import Inputs
-from frostline.errors import FormatError, nearest, some, warn
+from frostline.errors import FormatError, nearest
 from frostline.formats.recipes import code, hubs, layers, networks
 from frostline.formats.recipes.document import keywords_of
 from frostline.formats.recipes.encoding import encoding_for
 from frostline.formats.recipes.model import Model, linear_layers
 from frostline.formats.recipes.recipe import Recipe
-from frostline.plan.inventory import lineage
+from frostline.formats.recipes.weights import start_from
 
 _TEXTS = ["A first text.", "And a second one, which is somewhat longer."]
 
@@ -57,7 +56,7 @@ def assemble(
     has_weights = recipe.model.weights is not None
     if has_weights and not is_blank and networks.file_of(recipe) is None:
         with table.blaming("weights"):
-            _start_from(model, table.path("weights"))
+            start_from(model, table.path("weights"))
     is_pretrained = model.is_pretrained or has_weights or bool(recipe.model.pretrained)
     return Assembly(replace(model, is_pretrained=is_pretrained), encoding, tokens, example, classes)
 
@@ -160,20 +159,3 @@ def calls_of(module: nn.Module, example: Inputs) -> tuple[Any, list[str]]:
             hook.remove()
         for inner, mode in modes.items():
             inner.training = mode
-
-
-def _start_from(model: Model, path: Path) -> None:
-    """The head may be absent from the file, or have another size there."""
-    own, given = model.module.state_dict(), read_model_tensors(path)
-    fitting = {
-        key: given[key] for key in own if key in given and given[key].shape == own[key].shape
-    }
-    lacking = [k for k in own if k not in fitting and not set(lineage(k)) & set(model.head)]
-    if not fitting:
-        raise FormatError(
-            f"{path}: none of its tensors ({some(given, 3)}) fits one of the model's "
-            f"({some(own, 3)}). Check that it is for this model."
-        )
-    if lacking:
-        warn(f"{path} has nothing that fits {some(lacking)}, which keep their initial values.")
-    model.module.load_state_dict(fitting, strict=False)

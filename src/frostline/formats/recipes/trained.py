@@ -7,10 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from frostline.codecs.tensor_files import read_model_tensors
 from frostline.codecs.weight_folders import weights_file
 from frostline.engine.executor import Inputs
-from frostline.errors import FormatError, some
+from frostline.errors import FormatError
 from frostline.formats.loading import load
 from frostline.formats.naming import KEPT, REFERENCE, network_in
 from frostline.formats.recipes import networks
@@ -19,6 +18,7 @@ from frostline.formats.recipes.document import Document
 from frostline.formats.recipes.encoding import PICTURE_KEYS
 from frostline.formats.recipes.recipe import Change, Recipe, absolute, open_recipe
 from frostline.formats.recipes.sets import named_classes, open_sets
+from frostline.formats.recipes.weights import load_whole
 from frostline.plan.seeding import seeded
 
 _OF_THE_WEIGHTS = (*PICTURE_KEYS, "tokens", "classes")
@@ -84,18 +84,11 @@ def network_of(recipe: Recipe, net: Path) -> Path | None:
 
 def with_weights(recipe: Recipe, weights: Path) -> Assembly:
     """The data is opened only if the recipe does not say what the model takes and gives."""
-    tensors, classes, train = read_model_tensors(weights), named_classes(recipe), None
+    classes, train = named_classes(recipe), None
     is_told = classes and ("size" in recipe["data"] or "tokens" in recipe["data"])
     if not is_told and recipe.data.train is not None:
         train, _, classes, _ = open_sets(recipe)
     with seeded(0):
         assembly = assemble(recipe, classes, train, is_blank=True)
-    own = (module := assembly.model.module).state_dict()
-    if unfit := [k for k, t in own.items() if k not in tensors or tensors[k].shape != t.shape]:
-        raise FormatError(
-            f"{weights}: has nothing that fits {some(unfit)}. Give the run's folder, or the "
-            "recipe and data that these weights were trained with."
-        )
-    module.load_state_dict({key: tensors[key] for key in own})
-    module.eval()
+    load_whole(assembly.model.module.eval(), weights)
     return assembly
