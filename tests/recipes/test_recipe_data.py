@@ -1,6 +1,7 @@
 """Each kind of data, the split, and what becomes of a picture."""
 
 import gzip
+import json
 import struct
 from collections import Counter
 from pathlib import Path
@@ -212,3 +213,58 @@ def test_rotation_colour_and_erasing_keep_to_their_limits():
     erased = [(one != 100).any(2).mean() for one in views(Augmentation(erase=0.25), grey, (20, 20))]
     assert 0.18 < np.mean(np.array(erased) > 0) < 0.32 and max(erased) < 0.37
     assert (grey == 100).all()
+
+
+def test_a_new_file_leaves_the_split_alone_and_is_noticed(here, cli):
+    def held_out():
+        valid = sets_of().valid
+        return {valid.name(key) for key in valid.keys}
+
+    before = held_out()
+    trained(cli, "--steps", 2)
+    assert "warning" not in cli("eval", "run").err
+    Path("photos/blue/00.png").write_bytes(Path("photos/blue/0.png").read_bytes())
+    assert len(held_out() - before) <= 1 and len(before - held_out()) <= 1
+    assert "may score some that it trained on" in cli("eval", "run").err
+    assert "the data has other samples" in cli("train", "recipe.toml", "--resume").err
+
+
+def test_weights_bring_the_split_of_their_run(here, cli):
+    trained(cli, "--steps", 2, "--set", "data.seed=3", "--set", "data.split=0.3")
+    again = cli("eval", "recipe.toml", "--weights", "run/final.safetensors", "--json")
+    assert (again.data, again.err) == (cli("eval", "run", "--json").data, "")
+    trained(cli, "--steps", 1, "--set", "data.split=0", out="all")
+    assert "these are its training samples" in cli("eval", "all", "--data", "photos").err
+
+
+def test_a_class_of_trains_is_no_training_set(here):
+    for name in ("car", "ship", "train"):
+        draw_classes(Path("vehicles", name), 2)
+    assert sets_of("data=vehicles").classes == ["car", "ship", "train"]
+
+
+def test_a_test_folder_without_classes_is_left_out(here):
+    draw_classes(Path("contest/train"), 5)
+    Path("photos/red").rename("contest/test")
+    with pytest.warns(fl.FrostlineWarning, match="test is not used"):
+        assert [len(one) for one in sets_of("data=contest")[:2]] == [12, 3]
+
+
+def test_tables_in_a_folder_with_numbers_for_named_classes(here):
+    Path("set").mkdir()
+    Path("set/train.csv").write_text("text,label\na,1\nb,0\n")
+    Path("set/dev.tsv").write_text("text\tlabel\nc\t1\n")
+    train, valid, _, _ = sets_of("data=set", 'data.classes=["no", "yes"]')
+    assert (contents(train)[1], contents(valid)[1]) == (["yes", "no"], ["yes"])
+
+
+@pytest.mark.parametrize(("target", "loss"), [("2.5", "mse"), ("[0, 1]", "binary_cross_entropy")])
+def test_targets_that_are_no_classes_size_the_head(here, cli, target, loss):
+    Path("mine.py").write_text(
+        f"import numpy\ndef data():\n    return [(numpy.ones((8, 8), 'u1'), {target})] * 9"
+    )
+    settings = "train.epochs=40", f"train.loss={loss}", "layers.conv.norm=false"
+    trained(cli, "--data", "mine:data", *(f"--set={one}" for one in settings))
+    Image.fromarray(np.ones((8, 8), np.uint8)).save("one.png")
+    found = [one["score"] for one in cli("predict", "run", "one.png", "--json").data]
+    assert found == pytest.approx(np.ravel(json.loads(target)), abs=0.1)

@@ -56,6 +56,12 @@ def test_a_head_of_the_right_size_for_other_classes_is_new_too(here, hf):
         assert torch.equal(now, before) == is_kept
 
 
+def test_arguments_that_would_lose_pretrained_tensors_are_refused(here, cli, hf):
+    save_resnet(hf)
+    said = refused(cli, "--data", "photos", "--set=model.arguments.num_channels=1", net="hf:resnet")
+    assert "embedder.convolution.weight would no longer fit" in said
+
+
 def test_an_image_model_goes_from_its_name_back_to_its_own_library(here, cli, hf):
     start = save_resnet(hf)[0].state_dict()
     asked = "--data", "photos", "--set=train.epochs=2", "--set=data.size=28"

@@ -170,6 +170,24 @@ def test_without_a_file_the_head_trains_first_and_then_the_last_stage(here, cli)
     assert [one["name"] for one in scored["classes"]] == ["blue", "green", "red"]
 
 
+def test_only_what_is_known_to_be_pretrained_is_frozen_and_own_freezes_are_the_plan(here, cli):
+    net_of_mine()
+
+    def frozen(*more):
+        layers = cli("explain", "mine:Net", "--data", "photos", "--json", *more).data["layers"]
+        return {one["name"].split(".")[0] for one in layers if one["state"] == "frozen"}
+
+    known = "--set=model.pretrained=true"
+    assert (frozen(), frozen(known), frozen("--set=model.head=fc")) == (
+        set(),
+        *[{"low", "top"}] * 2,
+    )
+    assert frozen(known, "--freeze", "top") == frozen(known, "--set=freeze.select=top") == {"top"}
+    assert frozen(known, "--set", 'thaw_top_down={ select = "top", every = 1 }') == {"top"}
+    assert frozen(known, "--set", "freeze.1.until=0") == {"low"}
+    assert "counts as untrained" in cli("check", "mine:Net", "--data", "photos").out
+
+
 def test_weights_may_come_from_a_wrapper_and_must_fit(here, cli):
     start = net_of_mine().state_dict()
     torch.save({"state_dict": {f"model.{key}": t for key, t in start.items()}}, "last.ckpt")
@@ -211,6 +229,7 @@ def test_explain_takes_a_recipe_or_a_name(here, cli):
         ("mine:Nett", "Nearest names: Net"),
         ("absent:net", "No module named 'absent'"),
         ("builtins:dict", "Return an nn.Module"),
+        ("microsoft/resnet-50", "hf:microsoft/resnet-50"),
         ("absent.toml", "this recipe does not exist"),
     ],
 )
@@ -267,6 +286,7 @@ def test_a_cfg_keeps_its_freezes_with_any_data(here, cli):
     top = "[connected]\noutput=3\nactivation=linear\n"
     text = f"[net]\nwidth=8\nheight=8\nchannels=3\n{top}stopbackward=1\n{top}[softmax]"
     asked = written(Path("c.cfg"), text), "--data", "photos", "--set=train.steps=1", "--json"
+    assert cli("check", *asked[:3]).status == 0
     assert cli("train", *asked).data["frozen"] == 2
     assert cli("train", *asked, "--set=model.keep_freezes=false", "--out=b").data["frozen"] == 0
 

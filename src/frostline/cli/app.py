@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from frostline import __version__
-from frostline.cli.families import command, trained
+from frostline.cli.families import command, needs_recipe, trained
 from frostline.cli.options import (
     Data,
     Device,
@@ -25,7 +25,6 @@ from frostline.cli.options import (
 )
 from frostline.cli.output import reporting
 from frostline.cli.processes import end_with_launcher, is_launched, launch
-from frostline.formats.naming import is_recipe
 
 app = typer.Typer(
     help="Fine-tune networks so that frozen means frozen, and prove it.",
@@ -157,7 +156,7 @@ def train(
     switches = {"cache_half": cache_half, "compile": compile, "tensorboard": tensorboard}
     flags = {key: value for key, value in flags.items() if value is not None}
     flags |= {key: True for key, is_on in switches.items() if is_on}
-    if is_recipe(net) or settings or (net.suffix == ".cfg" and data and data.is_dir()):
+    if needs_recipe(net, data, settings):
         from frostline.cli import recipes
 
         given = recipes.changes(settings or [], **of_input, **flags)
@@ -216,7 +215,7 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Show what each layer will do, why, and at what cost."""
-    if is_recipe(net) or settings:
+    if needs_recipe(net, data, settings):
         from frostline.cli import recipes
 
         recipes.explain(net, freeze or [], recipes.changes(settings or [], data=data)).show(as_json)
@@ -233,8 +232,10 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Read a network and its data as training would, and report every problem."""
-    if settings:
-        import_module("frostline.cli.recipes").check(net, data, weights, settings).show(as_json)
+    if needs_recipe(net, data, settings):
+        import_module("frostline.cli.recipes").check(net, data, weights, settings or []).show(
+            as_json
+        )
     else:
         command("check", net)(net, data, weights).show(as_json)
 

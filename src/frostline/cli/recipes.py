@@ -21,10 +21,10 @@ from frostline.engine.devices import choose_device
 from frostline.engine.engine import Engine
 from frostline.engine.executor import Inputs
 from frostline.errors import FormatError
-from frostline.formats.naming import KEPT, is_caffe
+from frostline.formats.naming import KEPT, is_caffe, is_model_name, is_recipe
 from frostline.formats.recipes.assembly import Assembly
 from frostline.formats.recipes.job import job, outline
-from frostline.formats.recipes.judging import judge_of, main_loss
+from frostline.formats.recipes.judging import chances_of, judge_of, main_loss
 from frostline.formats.recipes.recipe import Change, open_recipe
 from frostline.formats.recipes.resolved import require_same
 from frostline.formats.recipes.sets import to_score
@@ -72,6 +72,8 @@ def init(model: Path, out: Path, given: Sequence[Change]) -> Outcome:
         raise FormatError(f"{out}: exists already. Remove it, or choose another name with --out.")
     if out.suffix.lower() != ".toml":
         raise FormatError(f"{out}: a recipe's name must end in .toml. Choose another with --out.")
+    if is_recipe(model) and not is_model_name(model):
+        raise FormatError(f"{model}: is or has a recipe already. Copy that, or name a model.")
     with seeded(0):
         text, notes = commented(open_recipe(model, given), out)
     with replacing(out) as partial:
@@ -127,13 +129,13 @@ def evaluate(
 
 
 def predict(net: Path, images: Sequence[Path], weights: Path | None, **options: Any) -> Outcome:
-    """A text model takes text files."""
+    """A text model takes text files. A regression gives all of its outputs."""
     names, thresh, save = (options[key] for key in ("names", "thresh", "save"))
     recipe, weights = recipe_and_weights(net, weights)
     if network := network_of(recipe, net):
         return command("predict", network)(network, images, weights, **options)
     for image in images:
-        require_file(image, "image")
+        require_file(image, "image or text file")
     if names:
         recipe = recipe.changed(Change("data.classes", str(names.absolute()), "--names"))
     assembly = with_weights(recipe, weights)
@@ -142,6 +144,7 @@ def predict(net: Path, images: Sequence[Path], weights: Path | None, **options: 
         what = "texts, which cannot be drawn" if encoding.texts else "its own kind of input"
         raise FormatError(f"{net}: this model takes {what}. Use it from Python, or omit --save.")
     engine = _engine(assembly, options["device"], options["fast"])
+    chances = chances_of(main_loss(recipe), assembly)
 
     @torch.no_grad()
     def look(path: Path) -> list[Finding]:
@@ -150,10 +153,14 @@ def predict(net: Path, images: Sequence[Path], weights: Path | None, **options: 
         else:
             sample = read_text(path, "text", MOST_BYTES)
         inputs = Inputs.of(encoding.batch([sample]))
-        scores = assembly.model.logits(engine(*inputs.args, **inputs.kwargs))[0].cpu()
-        chances = scores.sigmoid() if "binary" in recipe.train.loss.lower() else scores.softmax(0)
-        labels = assembly.classes or [str(kind) for kind in range(len(scores))]
-        return best_classes(chances, labels, thresh)
+        scores = chances(engine(*inputs.args, **inputs.kwargs))[0].flatten().cpu()
+        if assembly.classes:
+            return best_classes(scores, assembly.classes, thresh)
+        if main_loss(recipe).get("loss", str, "cross_entropy") == "cross_entropy":
+            return best_classes(scores, [str(kind) for kind in range(len(scores))], thresh)
+        return [
+            Finding(kind, f"output {kind}", value) for kind, value in enumerate(scores.tolist())
+        ]
 
     return findings.of_images(images, look, save, thresh)
 

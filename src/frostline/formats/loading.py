@@ -1,5 +1,7 @@
 """Open a network file by its kind."""
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,12 +15,10 @@ from frostline.formats.caffe.job import job as caffe_job
 from frostline.formats.darknet.job import job as darknet_job
 from frostline.formats.darknet.network import Network
 from frostline.formats.darknet.weights import load_weights, read_tensors
-from frostline.formats.naming import is_caffe, is_recipe
+from frostline.formats.naming import is_caffe
 from frostline.formats.request import Request
 from frostline.nn.graph import Graph
 from frostline.run.job import Job
-
-__all__ = ["is_caffe", "is_recipe", "load", "reopen", "training_job"]
 
 _OTHER_KINDS = (
     *(".toml", ".weights", ".data", ".safetensors", ".pt", ".pth"),
@@ -64,6 +64,11 @@ def training_job(request: Request) -> Job:
 
 
 def _require_network(path: PathLike) -> Path:
+    if not os.path.lexists(path) and re.fullmatch(r"[\w-]+(/[\w-]+)?", str(path)):
+        raise FormatError(
+            f"{path}: this network file does not exist. Check the path; or, for a pretrained "
+            f"model, give the command hf:{path} or timm:{path}."
+        )
     path = require_file(path, "network file")
     if path.suffix.lower() in _OTHER_KINDS:
         raise FormatError(

@@ -45,3 +45,7 @@ def network_in(run: Path) -> Path:
         f"{run}: a run of fit does not describe its model. Give package.module:function, which "
         f"makes it, or a recipe; and add --weights {run}."
     )
+
+
+def is_function(source: str | None) -> bool:
+    return bool(source and REFERENCE.fullmatch(source) and not source.startswith(HUBS))

@@ -68,11 +68,13 @@ class Drawn:
     workers: int = 0
     distinct: int | None = None
     """How many different inputs there are, unless augmentation makes each one new."""
+    with_replacement: bool = True
+    """Or else in passes."""
 
     def repeats(self, first: Batch, world: int) -> Repeats | str:
         if self.distinct is None:
             return "augmentation makes every input new; see --views"
-        return Repeats(self.distinct, self.samples, with_replacement=True)
+        return Repeats(self.distinct, self.samples, self.with_replacement)
 
     def first(self) -> Batch:
         return self.make(self.first_step, range(min(self.batch, self.samples)))

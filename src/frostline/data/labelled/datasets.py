@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sized
 from itertools import islice
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset
@@ -32,7 +33,7 @@ def of_dataset(dataset: Any, source: str, limit: int | None) -> Examples:
         inputs, target = _parts(dataset[key], source)
         if isinstance(inputs, Image.Image):
             inputs = np.asarray(inputs if inputs.mode == "L" else inputs.convert("RGB"))
-        return np.atleast_3d(inputs) if is_picture(inputs) else inputs, target
+        return np.atleast_3d(inputs) if is_picture(inputs) else inputs, _dense(target)
 
     def name(key: int) -> str:
         return f"{source}, sample {key}"
@@ -91,5 +92,6 @@ def _parts(item: Any, source: str) -> tuple[Any, Any]:
 
 
 def _dense(value: Any) -> Any:
-    """A tokenizer gives lists, which batching would turn on their side."""
-    return np.asarray(value) if isinstance(value, list) else value
+    """Batching would turn a list of numbers on its side."""
+    are_numbers = isinstance(value, list) and all(isinstance(one, Real) for one in value)
+    return torch.tensor(value) if are_numbers else value

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from frostline.errors import FormatError, nearest
+from frostline.plan.seeding import derived
 
 Numbers = NDArray[np.int64]
 
@@ -20,6 +21,8 @@ class Examples:
     """From a key: pixels, a text or a model's own input; and its target, unless `labels` has it."""
     name: Callable[[int], str]
     """From a key, for messages."""
+    identity: Callable[[int], str] = str
+    """From a key: what stays the same when the set is moved, or gets more samples."""
     keys: Numbers
     labels: Numbers | None = None
     """The class of each position. None if the targets are no classes."""
@@ -30,6 +33,12 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    @property
+    def fingerprint(self) -> int:
+        """Of which samples it has, and their classes."""
+        labels = None if self.labels is None else self.labels.tolist()
+        return derived([self.identity(key) for key in self.keys.tolist()], labels)
 
     def part(self, positions: Numbers) -> "Examples":
         labels = None if self.labels is None else self.labels[positions]
@@ -64,6 +73,9 @@ class Examples:
                 )
             return replace(self, classes=classes)
         numbers = {name: number for number, name in enumerate(classes)}
+        if _are_numbers(self.classes) and numbers.keys().isdisjoint(self.classes):
+            labels = np.array([int(name) for name in self.classes])[self.labels]
+            return replace(self, labels=labels, classes=None).numbered_as(classes)
         for name in (self.classes[label] for label in np.unique(self.labels)):
             if name not in numbers:
                 raise FormatError(
@@ -74,7 +86,10 @@ class Examples:
         return replace(self, labels=new[self.labels], classes=classes)
 
     def _shuffled(self, seed: int) -> list[Numbers]:
-        order = np.random.default_rng(seed).permutation(len(self))
+        """Each class, by a hash of its samples' identities. So a new one moves no other far."""
+        order = np.argsort(
+            [derived(seed, self.identity(key)) for key in self.keys.tolist()], kind="stable"
+        )
         if self.labels is None:
             return [order]
         order = order[np.argsort(self.labels[order], kind="stable")]
@@ -86,7 +101,7 @@ def by_names(
 ) -> Examples:
     """From each sample's class name. Classes go by name, or by number if all are numbers."""
     classes = sorted(set(names))
-    if all(re.fullmatch(r"-?[0-9]{1,18}", one) for one in classes):
+    if _are_numbers(classes):
         classes.sort(key=int)
     numbers = {one: number for number, one in enumerate(classes)}
     return replace(by_numbers(source, read, name, [numbers[n] for n in names]), classes=classes)
@@ -101,3 +116,7 @@ def by_numbers(
     return Examples(
         source=source, read=lambda key: (read(key), None), name=name, keys=keys, labels=labels
     )
+
+
+def _are_numbers(names: Sequence[str]) -> bool:
+    return all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names)

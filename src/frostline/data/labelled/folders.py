@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from unicodedata import normalize
 
@@ -15,18 +16,30 @@ _IMAGES = (
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif"),
 )
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "icon\r")
-_TRAIN, _VALID = ("train", "training"), ("valid", "val", "validation", "dev", "test", "testing")
+_TRAIN, _VALID = ("train", "training"), ("val", "dev", "test")
 
 
 def sets_in(folder: Path) -> tuple[Path, Path | None]:
-    """The folder itself, unless it has `train/` with folders or a database in it."""
-    inner = {path.name.lower(): path for path in _entries(folder) if path.is_dir()}
+    """The folder itself, unless it has a `train` that is a set, and not a class of vehicles."""
+    inner = {p.name.lower(): p for p in _entries(folder) if p.is_dir()}
+    inner |= {p.stem.lower(): p for p in _entries(folder) if is_table(p)}
     train = next((inner[name] for name in _TRAIN if name in inner), None)
-    if train is None or not any(p.is_dir() or p.name == "data.mdb" for p in _entries(train)):
+    named = [p for start in _VALID for name, p in inner.items() if name.startswith(start)]
+    others = [p for p in inner.values() if p != train]
+    if train is None or not _is_labelled(train) or (others and not named and train.is_dir()):
         return folder, None
-    if not inner.keys() & set(_VALID) and len(inner) > 1 and any(_images(_entries(train))):
-        return folder, None  # A class of vehicles, with folders of its own.
-    return train, next((inner[name] for name in _VALID if name in inner), None)
+    valid = next(filter(_is_labelled, named), None)
+    if unused := [p.name for p in others if p != valid and not (valid and p in named)]:
+        warn(f"{folder}: {train.name} is the set to train on, and {some(unused)} is not used.")
+    return train, valid
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv") and path.is_file()
+
+
+def _is_labelled(path: Path) -> bool:
+    return is_table(path) or any(p.is_dir() or p.name == "data.mdb" for p in _entries(path))
 
 
 def class_folders(folder: Path) -> Examples:
@@ -52,7 +65,9 @@ def class_folders(folder: Path) -> Examples:
         return read_image(path) if has_images else read_text(path, "text", MOST_BYTES)
 
     names = [_printable(inner.name) for inner, own in kept.items() for _ in own]
-    return by_names(str(folder), read, lambda key: str(paths[key]), names)
+    found = by_names(str(folder), read, lambda key: str(paths[key]), names)
+    inner_paths = [_printable(path.relative_to(folder).as_posix()) for path in paths]
+    return replace(found, identity=inner_paths.__getitem__)
 
 
 def _printable(name: str) -> str:

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -80,8 +80,8 @@ def image_list(
     that the path holds or, without labels, the image's folder."""
     problems, lines = Problems(), [one for one in entries(listing) if one[1][0] not in "#;"]
     numbered = read_image_list(listing, problems) if lines and _is_numbered(lines[0][1]) else []
-    paths = []
-    for number, entry in [(one.line, one.path) for one in numbered] or lines:
+    paths, lines = [], [(one.line, one.path) for one in numbered] or lines
+    for number, entry in lines:
         if found := find(entry, listing, *holders):
             paths.append(found[1])
         else:
@@ -89,20 +89,27 @@ def image_list(
     problems.require_none()
     about = str(listing), lambda key: read_image(paths[key]), lambda key: str(paths[key])
     if numbered:
-        return by_numbers(*about, [one.label for one in numbered])
-    if labels is None:
-        return by_names(*about, [path.absolute().parent.name for path in paths])
-    matcher, kinds = Matcher(labels), []
-    for (number, entry), path in zip(lines, paths, strict=True):
-        in_folder = [kind for kind in matcher.within(entry) if labels[kind] == path.parent.name]
-        kinds.append(in_folder or matcher.within(entry))
+        listed = by_numbers(*about, [one.label for one in numbered])
+    elif labels is None:
+        listed = by_names(*about, [path.absolute().parent.name for path in paths])
+    else:
+        listed = replace(by_numbers(*about, _held(listing, lines, labels)), classes=labels)
+    return replace(listed, identity=lambda key: lines[key][1])
+
+
+def _held(listing: Path, lines: Sequence[tuple[int, str]], labels: Sequence[str]) -> list[int]:
+    """Of several labels in a path, the one that is its folder's name counts."""
+    matcher, problems, kinds = Matcher(labels), Problems(), []
+    for number, entry in lines:
+        found, folder = matcher.within(entry), PureWindowsPath(entry).parent.name
+        kinds.append([kind for kind in found if labels[kind] == folder] or found)
         if len(kinds[-1]) != 1:
             problems.add(
                 f"{listing}:{number}: {entry[:200]} holds {len(kinds[-1])} of the labels "
                 f"({some(labels)}), and needs exactly one. Rename the file or its folder."
             )
     problems.require_none()
-    return replace(by_numbers(*about, [own[0] for own in kinds]), classes=labels)
+    return [own[0] for own in kinds]
 
 
 def _is_numbered(line: str) -> bool:
@@ -132,7 +139,8 @@ def text_table(path: Path) -> Examples:
             names.append(row[label_at].strip())
             lines.append(reader.line_num)
     problems.require_none()
-    return by_names(str(path), texts.__getitem__, lambda key: f"{path}:{lines[key]}", names)
+    found = by_names(str(path), texts.__getitem__, lambda key: f"{path}:{lines[key]}", names)
+    return replace(found, identity=texts.__getitem__)
 
 
 def _rows(reader: Any, path: Path, lenient: bool = False) -> Any:

@@ -18,6 +18,7 @@ from frostline.run.feeds import Batch, Drawn, Position, Turn
 class Passes(Drawn):
     whole: Drawn | None
     """Deals out whole passes, where a part of one would give another loss."""
+    with_replacement: bool = False
 
     def turns(self, start: Position, rank: int, world: int) -> Generator[Turn, None, None]:
         if self.whole is None:

@@ -43,9 +43,9 @@ def open_subject(net: Path, weights: Path) -> Subject:
     if not is_recipe(net):
         return (open_caffe if is_caffe(net) else open_darknet)(_require_network(net), weights)
     trained = open_trained(net, weights)
-    if trained.network:
-        subject = open_subject(trained.network, weights)
-        return replace(subject, sources=[trained.network, *subject.sources])
+    if isinstance(trained, Path):
+        subject = open_subject(trained, weights)
+        return replace(subject, sources=[trained, *subject.sources])
     model, save = trained.model, trained.save_native
     about = {"classes": trained.classes, "preprocessing": trained.preprocessing}
     known = {key: value for key, value in about.items() if value}

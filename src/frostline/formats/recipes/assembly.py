@@ -39,7 +39,8 @@ def assemble(
 ) -> Assembly:
     """`is_blank` fetches no weights, because the caller has its own. Draws from PyTorch's
     generator."""
-    table, model = recipe["model"], None
+    table, model, named = recipe["model"], None, classes
+    classes = classes or _outputs_for(recipe, train)
     if recipe.model.source is not None:
         with code.running(table, "source", f"loading {recipe.model.source}"):
             model = _open(recipe, classes, is_blank)
@@ -57,8 +58,20 @@ def assemble(
     if has_weights and not is_blank and networks.file_of(recipe) is None:
         with table.blaming("weights"):
             start_from(model, table.path("weights"))
-    is_pretrained = model.is_pretrained or has_weights or bool(recipe.model.pretrained)
-    return Assembly(replace(model, is_pretrained=is_pretrained), encoding, tokens, example, classes)
+    is_said = "head" in table if recipe.model.pretrained is None else recipe.model.pretrained
+    model = replace(model, is_pretrained=model.is_pretrained or has_weights or is_said)
+    return Assembly(model, encoding, tokens, example, named)
+
+
+def _outputs_for(recipe: Recipe, train: Examples | None) -> list[str] | None:
+    """Our losses need an output for each value of a target that is a number or a vector."""
+    if train is None or ":" in recipe.train.loss:
+        return None
+    target = train.read(int(train.keys[0]))[1]
+    shape = getattr(target, "shape", () if isinstance(target, float) else None)
+    if shape is None or len(shape) > 1:
+        return None
+    return [str(number) for number in range(shape[0] if shape else 1)]
 
 
 def hub_name(recipe: Recipe) -> str:
@@ -109,15 +122,11 @@ def _with_head(
     outputs, called = _trial(recipe, model, example)
     last = name or next((n for n in reversed(called) if n in linear), None)
     is_ours = recipe.train.loss == "cross_entropy"
-    if classes and last and (name or (is_ours and not model.head)):
+    if classes and last and (name or _is_unfit(recipe, model, outputs, linear[last], len(classes))):
         old = linear[last]
-        if name or (
-            old.out_features != len(classes)
-            and old.out_features == _shape(recipe, model, outputs)[-1]
-        ):
-            new = nn.Linear(old.in_features, len(classes), old.bias is not None)
-            model.module.set_submodule(last, new.to(old.weight))
-            model, (outputs, _) = replace(model, is_pretrained=True), _trial(recipe, model, example)
+        new = nn.Linear(old.in_features, len(classes), old.bias is not None)
+        model.module.set_submodule(last, new.to(old.weight))
+        outputs, _ = _trial(recipe, model, example)
     if classes and is_ours and (shape := _shape(recipe, model, outputs)) != [len(classes)]:
         raise table.error(
             "source",
@@ -126,6 +135,14 @@ def _with_head(
             "output for each.",
         )
     return replace(model, head=[last] if last and (name or not model.head) else model.head)
+
+
+def _is_unfit(recipe: Recipe, model: Model, outputs: Any, last: nn.Linear, wanted: int) -> bool:
+    """One output serves two classes, if the loss is binary."""
+    if model.head or ":" in recipe.train.loss or last.out_features == wanted:
+        return False
+    is_binary = (last.out_features, wanted) == (1, 2) and recipe.train.loss != "cross_entropy"
+    return not is_binary and _shape(recipe, model, outputs) == [last.out_features]
 
 
 def _shape(recipe: Recipe, model: Model, outputs: Any) -> list[int]:

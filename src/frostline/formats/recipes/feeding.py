@@ -3,7 +3,6 @@
 Every update has the same number of samples, so a pass's last one is filled from its first.
 """
 
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -12,22 +11,14 @@ from frostline.data.labelled.examples import Numbers
 from frostline.data.labelled.loading import Loader
 from frostline.engine.executor import Inputs
 from frostline.formats.recipes.recipe import Recipe
-from frostline.run.feeds import Batch, Drawn, Repeats
-
-
-@dataclass(frozen=True, kw_only=True)
-class Passes(Drawn):
-    def repeats(self, first: Batch, world: int) -> Repeats | str:
-        if self.distinct is None:
-            return "augmentation makes every input new; see --views"
-        return Repeats(self.distinct, self.samples, with_replacement=False)
+from frostline.run.feeds import Batch, Drawn
 
 
 def epoch_length(recipe: Recipe, samples: int) -> int:
     return -(-samples // (recipe.train.batch * recipe.train.accumulate))
 
 
-def feed(recipe: Recipe, loader: Loader, workers: int) -> Passes:
+def feed(recipe: Recipe, loader: Loader, workers: int) -> Drawn:
     examples, views, train = loader.examples, recipe.augment.views, recipe.train
     count, samples = len(examples), train.batch * train.accumulate
     length, is_fixed = epoch_length(recipe, count), loader.is_fixed()
@@ -45,7 +36,8 @@ def feed(recipe: Recipe, loader: Loader, workers: int) -> Passes:
         origin = f"the batch of {examples.name(int(examples.keys[positions[0]]))}"
         return Batch(Inputs.of(inputs), targets, len(positions), origin)
 
-    return Passes(
+    return Drawn(
+        with_replacement=False,
         make=make,
         samples=samples,
         batch=train.batch,

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import nn
 
 from frostline.data.labelled.pictures import Preparation
-from frostline.errors import FormatError, extra, nearest
+from frostline.errors import FormatError, extra, nearest, some
 from frostline.formats.recipes.model import Model, linear_layers
 
 _CONVNEXT_STRETCHES_FROM = 384
@@ -122,7 +122,12 @@ def _weights(maker: Any, name: str, config: Any) -> tuple[Any, list[str]]:
     module, found = maker.from_pretrained(
         name, config=config, ignore_mismatched_sizes=True, output_loading_info=True
     )
-    unfit = (key if isinstance(key, str) else key[0] for key in found["mismatched_keys"])
+    unfit = sorted(key if isinstance(key, str) else key[0] for key in found["mismatched_keys"])
+    if lost := [key for key in unfit if key.startswith(f"{module.base_model_prefix}.")]:
+        raise FormatError(
+            f"with these arguments, the pretrained {some(lost)} would no longer fit. Remove them, "
+            "or set pretrained = false."
+        )
     new = {*found["missing_keys"], *unfit}
     owners = (key.rpartition(".")[0] or key for key, _ in module.named_parameters() if key in new)
     return module, list(dict.fromkeys(owners))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from frostline.codecs.problems import Problems
 from frostline.codecs.tensor_files import write_safetensors
 from frostline.data.labelled.loading import Loader
-from frostline.formats.naming import KEPT
+from frostline.formats.naming import KEPT, is_function
 from frostline.formats.recipes import networks
 from frostline.formats.recipes.assembly import Assembly, assemble
 from frostline.formats.recipes.choosing import complete
@@ -19,7 +19,7 @@ from frostline.formats.recipes.encoding import augmentation
 from frostline.formats.recipes.feeding import epoch_length, feed
 from frostline.formats.recipes.judging import judge_of, loss_of, main_loss
 from frostline.formats.recipes.lengths import Span
-from frostline.formats.recipes.recipe import Recipe
+from frostline.formats.recipes.recipe import Change, Recipe
 from frostline.formats.recipes.resolved import as_text, resolve
 from frostline.formats.recipes.rules import Reader
 from frostline.formats.recipes.sets import named_classes, open_sets
@@ -30,23 +30,23 @@ from frostline.plan.rules import Freeze, Rule
 from frostline.plan.updating import Autocast
 from frostline.run.job import Job
 
+_INTERVALS = ("validate_every", "checkpoint_every")
 FINAL = "final.safetensors"
 _MOST_VALIDATIONS, _CHECKPOINT_EVERY, _ASSUMED_SAMPLES = 10, 500, 1000
 
 
 def job(recipe: Recipe, request: Request) -> Job:
-    """Of the request, only `freeze`, `steps`, `workers` and `first_step` count."""
+    """The recipe stands for the request's files and `views`."""
+    recipe = _with_freezes(recipe, request.freeze)
     if networks.trains_itself(recipe):
         recipe, assembly = recipe.changed(*recipe.waiting), None
         made, span = networks.own_job(recipe, replace(request, freeze=()))
     else:
         recipe, assembly, made, span = _classifier(recipe, request)
-    recipe, train = with_freezes(recipe, request.freeze), recipe["train"]
-    lengths: dict[str, Any] = {
-        key: max(1, span.updates(train, key))
-        for key in ("validate_every", "checkpoint_every")
-        if key in train
-    }
+    train = recipe["train"]
+    lengths: dict[str, Any] = {key: span.updates(train, key) for key in _INTERVALS if key in train}
+    for key in (key for key, length in lengths.items() if not length):
+        raise train.error(key, f'{key} must be above 0. For once at the end, write "100%".')
     made = replace(
         made,
         rules=rules_for(recipe, span, made.model, made.rules),
@@ -78,6 +78,7 @@ def outline(recipe: Recipe, request: Request) -> Outline:
     if networks.trains_itself(recipe):
         made = job(recipe, request)
         return Outline(made.model, made.rules, made.probe, ())
+    recipe = _with_freezes(recipe, request.freeze)
     sets = open_sets(recipe) if recipe.data.train else None
     samples = len(sets.train) if sets else _ASSUMED_SAMPLES
     assembly = assemble(
@@ -85,7 +86,7 @@ def outline(recipe: Recipe, request: Request) -> Outline:
     )
     recipe, chosen = complete(recipe, assembly, samples)
     module, span = assembly.model.module, span_of(recipe, samples)
-    rules = rules_for(with_freezes(recipe, request.freeze), span, module, assembly.model.rules)
+    rules = rules_for(recipe, span, module, assembly.model.rules)
     data = sets.summary() if sets else f"There is no data, so {samples:,} samples are assumed."
     return Outline(module, rules, assembly.example, [data, *chosen])
 
@@ -95,13 +96,16 @@ def _write_state(path: Path, module: nn.Module) -> None:
     write_safetensors(path, {key: t for key, t in state.items() if isinstance(t, Tensor)})
 
 
-def with_freezes(recipe: Recipe, selectors: Sequence[str]) -> Recipe:
-    if selectors:
-        tables = [dict(table.values) for table in recipe.document.top.tables("freeze")]
-        origins = recipe.document.origins
-        recipe.document.data["freeze"] = [*tables, {"select": list(selectors)}]
-        origins["freeze", len(tables)] = "--freeze"
-    return recipe
+def _with_freezes(recipe: Recipe, selectors: Sequence[str]) -> Recipe:
+    """No freezes will be chosen then, so changes to them need not wait."""
+    if not selectors:
+        return recipe
+    early = [change for change in recipe.waiting if change.key.startswith("freeze.")]
+    recipe = replace(recipe, waiting=[c for c in recipe.waiting if c not in early]).changed(*early)
+    tables = recipe.document.data["freeze"] = [
+        t.values for t in recipe.document.top.tables("freeze")
+    ]
+    return recipe.changed(Change(f"freeze.{len(tables)}.select", list(selectors), "--freeze"))
 
 
 def span_of(recipe: Recipe, samples: int) -> Span:
@@ -131,6 +135,7 @@ def rules_for(recipe: Recipe, span: Span, model: Any, first: Sequence[Rule] = ()
 def _classifier(recipe: Recipe, request: Request) -> tuple[Recipe, Assembly, Job, Span]:
     sets, problems = open_sets(recipe), Problems()
     assembly = assemble(recipe, sets.classes, sets.train)
+    recipe = recipe.changed(Change("data.fingerprint", sets.fingerprint, "the data"))
     recipe, chosen = complete(recipe, assembly, len(sets.train))
     train, span, module = recipe.train, span_of(recipe, len(sets.train)), assembly.model.module
     rules_for(recipe, span, module, assembly.model.rules)  # Before the wait for the data.
@@ -144,9 +149,8 @@ def _classifier(recipe: Recipe, request: Request) -> tuple[Recipe, Assembly, Job
     losses = {name: loss_of(t, assembly, train.label_smoothing) for name, t in tables.items()}
     main = main_loss(recipe)
     judge = judge_of(assembly, valid or loader, main, train.batch)
-    names = ("top1", "top5", "loss") if judge.has_classes else ("loss",)
-    if train.best and train.best.removeprefix("-") not in names:
-        raise recipe["train"].error("best", f"best should be one of {', '.join(names)}.")
+    if train.best and train.best.removeprefix("-") not in judge.names:
+        raise recipe["train"].error("best", f"best should be one of {', '.join(judge.names)}.")
     if train.best == "loss":
         recipe = replace(recipe, train=replace(train, best="-loss"))
     assert span.epoch
@@ -186,4 +190,7 @@ def _about(recipe: Recipe, assembly: Assembly) -> str:
     )
     takes = f", for {assembly.tokens} tokens" if assembly.tokens else ""
     takes += f", for pictures of {pictures.size[1]} x {pictures.size[0]}" if pictures else ""
-    return f"Model: {count:,} {'pretrained ' * model.is_pretrained}parameters{head}{takes}."
+    about = f"Model: {count:,} {'pretrained ' * model.is_pretrained}parameters{head}{takes}."
+    is_open = "pretrained" not in recipe["model"] and is_function(recipe.model.source)
+    doubt = " It counts as untrained; if it is not, set model.pretrained=true."
+    return about + doubt * (is_open and not model.is_pretrained)

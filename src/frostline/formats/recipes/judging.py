@@ -55,14 +55,32 @@ def loss_of(table: Table, assembly: Assembly, smoothing: float = 0) -> Loss:
     return loss
 
 
+def chances_of(table: Table, assembly: Assembly) -> Callable[[Any], Tensor]:
+    """From outputs to probabilities, as the table's loss means them. A regression's stay as they
+    are."""
+    name, logits = table.get("loss", str, "cross_entropy").lower(), assembly.model.logits
+    if "binary" in name or "bce" in name:
+        return lambda outputs: logits(outputs).sigmoid()
+    if name in _ELEMENTWISE or (":" in name and not assembly.classes):
+        return logits
+    return lambda outputs: logits(outputs).softmax(1)
+
+
 @dataclass(frozen=True)
 class Judge:
     assembly: Assembly
     loader: Loader
     loss: Loss
+    chances: Callable[[Any], Tensor]
     batch: int
     has_classes: bool
     """Whether the model gives a score for each class."""
+
+    @property
+    def names(self) -> list[str]:
+        """Of its scores."""
+        tops = {1, _TOP if len(self.assembly.classes or ()) > 2 * _TOP else 1}
+        return [*(f"top{top}" for top in sorted(tops) if self.has_classes), "loss"]
 
     def scores(self, engine: Engine) -> dict[str, float]:
         return self.tally(engine)[0]
@@ -83,8 +101,7 @@ class Judge:
         count = len(self.loader.examples)
         parts = engine._replicas.shared_out(range(0, count, self.batch), judge)
         accuracy = Accuracy([one for _, part in parts for one in part], count)
-        top = _TOP if len(self.assembly.classes or ()) > 2 * _TOP else 1
-        scores = accuracy.scores(top) if self.has_classes else {}
+        scores = {name: top for name, top in accuracy.scores(_TOP).items() if name in self.names}
         return scores | {"loss": sum(total for total, _ in parts) / count}, accuracy
 
     @torch.no_grad()
@@ -93,7 +110,7 @@ class Judge:
         if not (self.has_classes and names):
             return []
         outputs, targets = self._run(engine, positions := spread(len(examples)))
-        chances, found = self.assembly.model.logits(outputs).softmax(1), []
+        chances, found = self.chances(outputs), []
         for key, row, kind in zip(examples.keys[positions].tolist(), chances, targets, strict=True):
             raw = examples.read(key)[0]
             found.append(
@@ -123,4 +140,11 @@ def judge_of(assembly: Assembly, loader: Loader, table: Table, batch: int) -> Ju
         if not isinstance(value := loss(outputs, targets), Tensor) or value.numel() != 1:
             raise table.error("loss", "the loss must be a tensor of one value, the batch's mean.")
         shape = assembly.model.logits(outputs).shape[1:] if assembly.classes else None
-    return Judge(assembly, loader, loss, batch, shape == (len(assembly.classes or ()),))
+    return Judge(
+        assembly,
+        loader,
+        loss,
+        chances_of(table, assembly),
+        batch,
+        shape == (len(assembly.classes or ()),),
+    )

@@ -26,6 +26,8 @@ FORMAT = 1
 _TOP = ("format", "root", *SECTIONS, "layers", *rules.KINDS)
 _HOMES = dict.fromkeys(("optimizer", "lr", "schedule", "weight_decay"), "[[optimize]]")
 _HOMES |= {key: f"[{name}]" for name, keys in SECTIONS.items() for key in keywords_of(keys)}
+_OF_A_CHOICE = re.compile(r"(optimize|multiply|on_thaw)\b|freeze\.\d")
+"""Any other rule is a plan of the user's own."""
 _PATHS = ("data", "data.train", "data.valid", "model", "model.source", "model.weights")
 
 
@@ -76,7 +78,7 @@ def open_recipe(net: Path, changes: Sequence[Change] = ()) -> Recipe:
     waiting = []
     for key, value, origin in changes:
         value = absolute(value) if key in _PATHS and isinstance(value, str) else value
-        if (kind := key.partition(".")[0]) in rules.KINDS and kind not in top:
+        if _OF_A_CHOICE.match(key) and key.partition(".")[0] not in top:
             waiting.append(Change(key, value, origin))
         else:
             document.set(key, value, origin)

@@ -41,7 +41,9 @@ def resolve(recipe: Recipe, assembly: Assembly | None) -> dict[str, Any]:
     }
     if assembly:
         pictures, data = assembly.encoding.pictures, found["data"]
-        data |= {"seed": recipe.data.seed} | (asdict(pictures) if pictures else {})
+        data |= {"seed": recipe.data.seed, "fingerprint": recipe.data.fingerprint} | (
+            asdict(pictures) if pictures else {}
+        )
         data |= {"tokens": assembly.tokens} if assembly.tokens else {}
         data |= {"classes": list(assembly.classes)} if assembly.classes else {}
     return {name: value for name, value in found.items() if value != {}}
@@ -57,7 +59,9 @@ def require_same(folder: Path, resolved: bytes) -> None:
         return
     before, now = Document.read(folder / KEPT).data, tomlkit.loads(resolved.decode()).unwrap()
     changes = [
-        f"{name}.{key} was {old.get(key, 'absent')} and is {new.get(key, 'absent')}"
+        "the data has other samples"
+        if key == "fingerprint"
+        else f"{name}.{key} was {old.get(key, 'absent')} and is {new.get(key, 'absent')}"
         for name in ("data", "augment", "train")
         for old, new in [(before.get(name, {}), now.get(name, {}))]
         for key in _DECISIVE.get(name, old | new)

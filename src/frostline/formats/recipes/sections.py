@@ -45,6 +45,7 @@ class DataKeys:
     std: Positive | tuple[Positive, ...] | None = None
     bgr: bool | None = None
     tokens: Count | None = None
+    fingerprint: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,12 +11,13 @@ from frostline.codecs.text import MOST_BYTES, filled_lines, read_text
 from frostline.data.labelled import folders, stored
 from frostline.data.labelled.datasets import of_dataset
 from frostline.data.labelled.examples import Examples
-from frostline.errors import FormatError
+from frostline.errors import FormatError, warn
 from frostline.formats.darknet.dataset import DataFile
 from frostline.formats.naming import REFERENCE
 from frostline.formats.recipes import code
 from frostline.formats.recipes.document import Table
 from frostline.formats.recipes.recipe import Change, Recipe, absolute
+from frostline.plan.seeding import derived
 
 _SPLIT, _MOST_HELD_OUT = 0.2, 5000
 _MOST_CLASSES = 1_000_000
@@ -29,6 +30,10 @@ class Sets(NamedTuple):
     """None if the targets are no classes."""
     split: float | None
     """The share that was held out, if the data had no validation set."""
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{derived(self.train.fingerprint, self.valid and self.valid.fingerprint):014x}"
 
     def summary(self) -> str:
         of = f" of {len(self.classes)} classes" if self.classes else ""
@@ -75,9 +80,15 @@ def to_score(recipe: Recipe, data: Path | None, classes: Sequence[str] | None) -
         other = recipe.changed(Change("data.valid", absolute(data), "--data"))
         whole, part = open_source(other, "valid", classes)
         return (part or whole).numbered_as(classes) if classes else part or whole
-    if (valid := open_sets(recipe).valid) is None:
-        raise table.error("split", "this recipe has no validation set. Give one with --data.")
-    return valid
+    sets = open_sets(recipe)
+    if sets.valid is None:
+        warn(f"{sets.train.source}: has no validation set, so these are its training samples.")
+    elif recipe.data.fingerprint not in (None, sets.fingerprint):
+        warn(
+            f"{sets.train.source}: does not have the samples that the run had, so this may "
+            "score some that it trained on."
+        )
+    return sets.valid or sets.train
 
 
 def _is_same(table: Table, data: Path) -> bool:
@@ -119,7 +130,7 @@ def _stored(path: Path, labels: Sequence[str] | None) -> Examples:
         return folders.class_folders(path)
     if stored.is_idx(path):
         return stored.idx(path)
-    if path.suffix.lower() in (".csv", ".tsv"):
+    if folders.is_table(path):
         return stored.text_table(path)
     return stored.image_list(path, labels)
 

@@ -10,7 +10,6 @@ from torch import nn
 from frostline.codecs.weight_folders import weights_file
 from frostline.engine.executor import Inputs
 from frostline.errors import FormatError
-from frostline.formats.loading import load
 from frostline.formats.naming import KEPT, REFERENCE, network_in
 from frostline.formats.recipes import networks
 from frostline.formats.recipes.assembly import Assembly, assemble
@@ -21,7 +20,15 @@ from frostline.formats.recipes.sets import named_classes, open_sets
 from frostline.formats.recipes.weights import load_whole
 from frostline.plan.seeding import seeded
 
-_OF_THE_WEIGHTS = (*PICTURE_KEYS, "tokens", "classes")
+_OF_THE_WEIGHTS = (
+    *PICTURE_KEYS,
+    "tokens",
+    "classes",
+    "fingerprint",
+    "seed",
+    "limit",
+    "valid_limit",
+)
 
 
 @dataclass(frozen=True)
@@ -32,15 +39,14 @@ class Trained:
     classes: list[str]
     preprocessing: dict[str, Any]
     save_native: Callable[[Path], None] | None = None
-    network: Path | None = None
-    """The .cfg or .prototxt, if the model trains by that file. It then says all the rest."""
 
 
-def open_trained(net: Path, weights: Path | None) -> Trained:
-    """`net` is a recipe, a model's name, or a run, whose final weights are then the default."""
+def open_trained(net: Path, weights: Path | None) -> Trained | Path:
+    """`net` is a recipe, a model's name, or a run, whose final weights are then the default. If the
+    model trains by its .cfg or .prototxt, that file says all the rest, and is the result."""
     recipe, weights = recipe_and_weights(net, weights)
     if network := network_of(recipe, net):
-        return Trained(load(network, weights), Inputs(()), [], {}, network=network)
+        return network
     assembly = with_weights(recipe, weights)
     save, pictures = assembly.model.save, assembly.encoding.pictures
     return Trained(
@@ -67,6 +73,7 @@ def recipe_and_weights(
             keys = [k for k, v in theirs.values.items() if not REFERENCE.fullmatch(str(v))]
         else:
             keys = [key for key in theirs.values if key in _OF_THE_WEIGHTS]
+            keys += ["split"] if "split" in theirs and "valid" not in own else []
         recipe = recipe.changed(
             *(Change(f"data.{k}", theirs.values[k], theirs.where(k)) for k in keys)
         )
