@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Compiling every module of PyTorch and transformers ahead would double the time.
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 
 .PHONY: setup demo test lint bench
 
@@ -7,9 +9,8 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
-	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade \
-		--target .venv/timm timm torchvision
+	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --no-deps --upgrade --target .venv/timm timm torchvision
 	touch $@
 
 demo: setup

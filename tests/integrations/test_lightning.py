@@ -8,7 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import BackboneFinetuning, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    BackboneFinetuning,
+    LambdaCallback,
+    ModelCheckpoint,
+    WeightAveraging,
+)
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -220,6 +225,7 @@ def test_refusals():
     refused("would never train", frozen_by_hand)
     refused("LBFGS", Classifier(lambda model: torch.optim.LBFGS(model.parameters())))
     refused("beside BackboneFinetuning", Classifier(), BackboneFinetuning())
+    refused("beside WeightAveraging", Classifier(), WeightAveraging())
     refused("beside FreezeCallback", Classifier(), FreezeCallback(thaw))
     refused("under Sharded", Classifier(), strategy=Sharded())
     two = Classifier(lambda model: [adamw(part.parameters()) for part in model.children()])

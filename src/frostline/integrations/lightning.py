@@ -16,6 +16,7 @@ from frostline.plan.rules import Rules
 __all__ = ["FreezeCallback"]
 
 _pl = extra("lightning.pytorch", "lightning", "frostline.integrations.lightning")
+_RIVALS = ("BaseFinetuning", "ModelPruning", "StochasticWeightAveraging", "WeightAveraging")
 
 
 class FreezeCallback(_pl.Callback):  # type: ignore[misc,name-defined]
@@ -43,11 +44,9 @@ class FreezeCallback(_pl.Callback):  # type: ignore[misc,name-defined]
                 f"FreezeCallback cannot keep its rules under {type(strategy).__name__}, which "
                 'keeps the parameters in its own way. Use one device, or strategy="ddp".'
             )
-        rivals = callbacks.BaseFinetuning, callbacks.StochasticWeightAveraging
+        rivals = FreezeCallback, *(getattr(callbacks, n) for n in _RIVALS if hasattr(callbacks, n))
         for other in trainer.callbacks:
-            if other is not self and isinstance(
-                other, (*rivals, callbacks.ModelPruning, FreezeCallback)
-            ):
+            if other is not self and isinstance(other, rivals):
                 raise PlanError(
                     f"FreezeCallback cannot keep its rules beside {type(other).__name__}, which "
                     "also decides what changes. Remove that, and give one FreezeCallback all rules."

@@ -40,6 +40,12 @@ def address(tensor: Tensor) -> int:
         return 0
 
 
+def extent(tensor: Tensor) -> tuple[int, int]:
+    """Where its values start and end in memory."""
+    last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
 def trace_of(tensor: Tensor) -> tuple[int, int, int]:
     """What changes when a tensor is replaced, moved, or written to in a way that is tracked."""
     return id(tensor), address(tensor), 0 if tensor.is_inference() else tensor._version
@@ -180,9 +186,7 @@ class Inventory:
         for name, slot in self.slots.items():
             tensor = slot.tensor
             if tensor.numel() and (memory := address(tensor)):
-                last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-                start = tensor.data_ptr()
-                extents[memory].append((start, start + (last + 1) * tensor.element_size(), name))
+                extents[memory].append((*extent(tensor), name))
             elif tensor is not _NOTHING:
                 extents["object", id(tensor)].append((0, 1, name))
         groups: list[list[str]] = []

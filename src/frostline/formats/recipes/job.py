@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
-from torch import Tensor, nn
+from torch import nn
 
 from frostline.codecs.problems import Problems
-from frostline.codecs.tensor_files import write_safetensors
+from frostline.codecs.tensor_files import write_state
 from frostline.data.labelled.loading import Loader
 from frostline.formats.naming import KEPT, is_function
 from frostline.formats.recipes import networks
@@ -91,11 +90,6 @@ def outline(recipe: Recipe, request: Request) -> Outline:
     return Outline(module, rules, assembly.example, [data, *chosen])
 
 
-def _write_state(path: Path, module: nn.Module) -> None:
-    state = module.state_dict()
-    write_safetensors(path, {key: t for key, t in state.items() if isinstance(t, Tensor)})
-
-
 def _with_freezes(recipe: Recipe, selectors: Sequence[str]) -> Recipe:
     """No freezes will be chosen then, so changes to them need not wait."""
     if not selectors:
@@ -161,7 +155,7 @@ def _classifier(recipe: Recipe, request: Request) -> tuple[Recipe, Assembly, Job
         feed=feed(recipe, loader, request.workers),
         loss=losses or loss_of(main, assembly, train.label_smoothing),
         final_name=FINAL,
-        write_final=lambda path, _: _write_state(path, module),
+        write_final=lambda path, _: write_state(path, module.state_dict()),
         probe=assembly.example,
         planned_step=span.total,
         validate=judge.scores if valid else None,

@@ -65,6 +65,8 @@ class Auditor:
             self._follow_model()
         groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
         if not any(id(watched.current()) in groups for watched in self.members.parameters):
+            if not self.updates:
+                self._idleness.before_foreign_update(self.members.parameters)
             return
         self.updates += 1
         self._look(self.members.inside(""), at_rest=not self._has_run)
@@ -152,14 +154,16 @@ class Auditor:
 
     def _close_update(self) -> None:
         """Now that the update has shown what was idle, judge the forward passes that led to it."""
+        leaking = set()
         for watched in self.members.buffers:
             moved = not watched.frozen and watched.moved(thorough=False)
             if moved and (spells := self._spells(parent_of(watched.name))):
                 self._report(watched, None, spells[0].why, spells)
+                leaking.add(parent_of(watched.name))
         for name, (cause, had_autograd) in self._unruly.items():
             spells = self._spells(name)
-            # A head that no loss used may behave as it likes.
-            if spells and not (had_autograd and spells[0].why == NO_GRADIENT):
+            # A head that no loss used may behave as it likes, if it stores nothing.
+            if spells and (name in leaking or not had_autograd or spells[0].why != NO_GRADIENT):
                 self._claim(Finding(name or "the model", cause, spells[0].why), spells, False)
         self._unruly.clear()
         self._has_stepped = self._has_run = False

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Variable
 
+from frostline.plan.inventory import trace_of
+
 
 def _dense(gradient: Tensor | None) -> bool:
     return type(gradient) is Tensor and gradient.layout == torch.strided
@@ -31,6 +33,8 @@ class _Tap:
     def __init__(self, tensor: Tensor, hook: Any) -> None:
         self.tensor, self.last_pass = tensor, 0
         self.given: Tensor | None = None
+        self.before: object = None
+        """The trace of `.grad` as a pass arrives. `autograd.grad` leaves that as it is."""
         self._had_table = tensor._backward_hooks is not None
         self._handle = tensor.register_hook(partial(hook, self))
         table: Any = tensor._backward_hooks
@@ -92,9 +96,14 @@ class Gradients:
         tap.last_pass = self.passes
         is_plain = _dense(gradient) and not torch._C._functorch.is_legacy_batchedtensor(gradient)
         tap.given = _signal(gradient) if tap.has_company and is_plain else None
+        earlier = tap.tensor.grad
+        tap.before = None if earlier is None else trace_of(earlier)
+        if tap.given is not None and earlier is not None and _dense(earlier):
+            tap.given &= earlier == 0  # Elsewhere, clamped gradients may add up to zero.
 
     def _end_pass(self, task: int) -> None:
         for tap in self._reached.pop(task):
-            if (gradient := tap.tensor.grad) is not None and _dense(gradient):
+            gradient = tap.tensor.grad
+            if gradient is not None and _dense(gradient) and trace_of(gradient) != tap.before:
                 signal = _signal(gradient)
                 tap.given = signal if tap.given is None else signal.logical_or_(tap.given)

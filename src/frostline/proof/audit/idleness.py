@@ -38,11 +38,18 @@ class Spell:
     """Whether it counts if the tensor never trains at all."""
     missed: dict[frozenset[int], bool] | None = None
     """If no optimizer holds it: what those that stepped held, and whether it had a gradient."""
+    is_still: bool = False
+    """Whether nothing wrote to it from one such update to the last."""
 
 
 @dataclass
 class _History:
     holder: Callable[[], Optimizer | None] = lambda: None
+    holding: frozenset[int] = frozenset()
+    passed_over: int = 0
+    """Since its holder's last step: those of optimizers that hold only a part of the same."""
+    takes_turns: bool = False
+    """Whether its holder has come back after that."""
     rate: float = 0.0
     passes: int = 0
     """The count of backward passes at its last update."""
@@ -61,6 +68,7 @@ class Idleness:
     looked_frozen: set[str] = field(default_factory=set)
     _histories: dict[Watched, _History] = field(default_factory=lambda: defaultdict(_History))
     _zeroed: dict[Watched, tuple[Tensor | None, str, str]] = field(default_factory=dict)
+    _waiting: dict[Watched, str] = field(default_factory=dict)
     _holdings: dict[frozenset[int], frozenset[int]] = field(default_factory=dict)
 
     def has_trained(self, watched: Watched) -> bool:
@@ -75,7 +83,12 @@ class Idleness:
         self.settle(held)
         for watched in held:
             rate, history = groups[id(watched.tensor)].get("lr"), self._histories[watched]
-            history.holder = weakref.ref(optimizer)
+            history.takes_turns |= bool(history.passed_over) and history.holder() is optimizer
+            history.holder, history.holding, history.passed_over = (
+                weakref.ref(optimizer),
+                holding,
+                0,
+            )
             history.rate = 1.0 if rate is None else float(rate)
         any_trains = any(self._histories[w].rate and not w.frozen for w in parameters)
         masks: dict[int, Tensor | None] = {}
@@ -85,7 +98,7 @@ class Idleness:
                 history = self._histories[watched]
                 if watched.frozen:  # After a thaw, its old optimizer may be out of use.
                     history.holder, history.passes = _History().holder, self.gradients.passes
-                elif history.holder() is None:
+                elif history.holder() is None or _is_retired(history, holding):
                     self._left_out(watched, holding)
             elif watched.frozen:
                 self._push(watched, optimizer)
@@ -94,6 +107,13 @@ class Idleness:
                     masks[id(tensor)] = self.gradients.zeroed(tensor)
                 self._taken_in(watched, holding)
                 self._judge(watched, groups[id(tensor)], masks[id(tensor)], any_trains)
+
+    def before_foreign_update(self, parameters: list[Watched]) -> None:
+        """By an optimizer that holds nothing of the model, perhaps only a head that it has lost."""
+        for watched in parameters:
+            is_waiting = not watched.frozen and watched.tensor.grad is not None
+            if is_waiting and watched not in self._waiting:
+                self._waiting[watched] = fingerprint(watched.tensor)
 
     def settle(self, among: Iterable[Watched] | None = None) -> None:
         """See what updates did on zero gradients. It waits until the tensor is next used, since a
@@ -109,7 +129,7 @@ class Idleness:
         self.settle([watched])
         if (spell := self.spells.pop(watched, None)) is None:
             return
-        spell.is_over, is_written = True, watched.is_written()
+        spell.is_over, is_written = True, watched.is_written() and not spell.is_still
         moved = watched.moved()
         if spell.missed and any(spell.missed.values()):
             # Whatever moves it, if anything does, is an optimizer that we do not know.
@@ -126,7 +146,11 @@ class Idleness:
         self.settle()
         unheld = any(spell.missed for spell in self.spells.values())
         # One that has all that another steps was replaced by it. Any other may yet have its turn.
-        living = _living_holdings() if unheld else []
+        living = _living_holdings() if unheld or self._waiting else []
+        for watched, before in () if self._holdings else self._waiting.items():
+            is_held = any(id(watched.tensor) in held for held in living)
+            if not is_held and fingerprint(watched.current()) == before:
+                self.report(watched, "no_optimizer", "requires_grad=True", ())
         waiting = {
             stepped: set[int]().union(*(held for held in living if not stepped <= held))
             for stepped in {old for spell in self.spells.values() for old in spell.missed or ()}
@@ -149,6 +173,7 @@ class Idleness:
             self.end(watched)
         spell = self._spell(watched, NO_GRADIENT)
         reached = self.gradients.reached(watched.tensor, self._histories[watched].passes)
+        spell.is_still = bool(spell.missed) and not watched.is_written()
         spell.missed = spell.missed or {}
         spell.missed[holding] = reached
         spell.why = UNHELD if reached else spell.why
@@ -157,7 +182,7 @@ class Idleness:
         """It was left out only if this optimizer, or one that it replaces, stepped without it."""
         if (spell := self.spells.get(watched)) and spell.missed:
             spell.missed = {old: got for old, got in spell.missed.items() if old <= holding}
-            spell.counts = bool(spell.missed)
+            spell.counts = bool(spell.missed) and not self._histories[watched].takes_turns
             self.end(watched)
 
     def _push(self, watched: Watched, optimizer: Optimizer) -> None:
@@ -194,6 +219,12 @@ class Idleness:
         spell.counts |= spell.updates > 1 or why == ZEROED
         is_unscheduled_zero = why == ZERO_RATE and not group.get("initial_lr")
         spell.is_telling = bool(spell.updates) or is_unscheduled_zero
+
+
+def _is_retired(history: _History, holding: frozenset[int]) -> bool:
+    """An old optimizer may live on in a scheduler, long after a narrower one has replaced it."""
+    history.passed_over += holding < history.holding
+    return history.passed_over > 1 and not history.takes_turns
 
 
 def _part(tensor: Tensor, mask: Tensor | None) -> str:

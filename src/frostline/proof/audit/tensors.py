@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from frostline.codecs.tensor_bytes import checksum
-from frostline.plan.inventory import address, join, lineage, parent_of, trace_of
+from frostline.plan.inventory import address, extent, join, lineage, parent_of, trace_of
 
 _SMALL = 2**16
 
@@ -25,8 +25,8 @@ def fingerprint(tensor: Tensor) -> str:
 def overlap(one: Tensor, other: Tensor) -> bool:
     if not address(one) or address(one) != address(other):
         return one is other
-    first, second = sorted((one, other), key=Tensor.data_ptr)
-    return second.data_ptr() < first.data_ptr() + first.nbytes
+    (_, end), (start, _) = sorted(map(extent, (one, other)))
+    return start < end
 
 
 @dataclass(eq=False)
