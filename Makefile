@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Compiling every module of PyTorch and transformers ahead would double the time.
-INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
 
 .PHONY: setup demo test lint bench
 
