@@ -5,11 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from frostline.cli.output import Outcome, say
 from frostline.codecs.columns import table
-from frostline.codecs.tensor_files import write_safetensors
+from frostline.codecs.tensor_files import write_state
 from frostline.codecs.weight_folders import is_index, read_index
 from frostline.errors import some, warn
 from frostline.formats.exporting.onnx_file import MismatchError, write_onnx
@@ -68,6 +66,5 @@ def _written(target: Path, facts: dict[str, Any], *more: str) -> Outcome:
 
 
 def _save_tensors(state: Mapping[str, Any], path: Path) -> None:
-    if others := [key for key, value in state.items() if not isinstance(value, Tensor)]:
+    if others := write_state(path, state):
         warn(f"{some(others)} is no tensor, so {path} lacks it. Load that with strict=False.")
-    write_safetensors(path, {key: value for key, value in state.items() if key not in others})

@@ -53,6 +53,13 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor], about: Any = No
             draft.chmod(mode)
 
 
+def write_state(path: Path, state: Mapping[str, Any]) -> list[str]:
+    """The tensors of a `state_dict`. Gives the keys of all else, which the file lacks."""
+    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+    write_safetensors(path, tensors)
+    return [key for key in state if key not in tensors]
+
+
 class StoredTensors(Mapping[str, Tensor]):
     """Each tensor is read when it is asked for, and is not kept."""
 

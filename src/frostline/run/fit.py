@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader
 
 from frostline.codecs.files import PathLike
-from frostline.codecs.tensor_files import write_safetensors
+from frostline.codecs.tensor_files import write_state
 from frostline.engine.devices import choose_device
 from frostline.engine.engine import as_module
 from frostline.engine.parallel.replicas import Replicas
@@ -110,7 +110,7 @@ def fit(
         loss=loss,
         phases=cycle,
         final_name="final.safetensors",
-        write_final=lambda path, _: write_safetensors(path, _tensors_of(model)),
+        write_final=lambda path, _: write_state(path, model.state_dict()),
         last_step=steps,
         planned_step=_last_step(data, steps, epochs, accumulate, replicas.world),
         best=best,
@@ -161,10 +161,6 @@ def _require_losses(loss: Any, cycle: Sequence[str]) -> None:
             raise PlanError(f'fit: loss has no function for phase "{missing[0]}". Add one.')
     elif not callable(loss):
         raise PlanError(f"fit: loss must be a function of (outputs, targets), got {loss!r}.")
-
-
-def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    return {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
 
 
 def _last_step(
