@@ -30,7 +30,7 @@ class Job:
     loss: Loss | Mapping[str, Loss]
     """One, or one for each phase."""
     final_name: str
-    write_final: Callable[[Path, int], None]
+    write_final: Callable[[Path, int], object]
     """Given a path and the count of updates."""
     probe: Any = None
     """An input for the ledger's probe; without one, the first batch serves."""
