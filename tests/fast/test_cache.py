@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import frostline as fl
+from frostline.fast.caching import settings
 from tests.parallel.ranks import results
 from tests.support import TRAIN_ALL, assert_near, batches, block, net, scramble, state, train
 
@@ -354,3 +355,35 @@ def test_resuming_with_a_cold_cache_is_exact(tmp_path, capsys):
 def test_bad_arguments(options, message):
     with pytest.raises(fl.FrostlineError, match=message):
         fl.Engine(net(), TRUNK, **options)
+
+
+@pytest.mark.parametrize("limit, budget", [(8e8, 1e8), (float("inf"), 4e9), (-1, 0)])
+def test_the_default_budget_is_a_share_of_what_the_process_may_have(monkeypatch, limit, budget):
+    monkeypatch.setattr(settings, "memory_limit", lambda: limit)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert fl.Cache()._budget == budget
+
+
+class Between(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.first, self.second = nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)
+        self.register_buffer("spoilt", torch.full((8, 1, 1), torch.nan))
+
+    def forward(self, x):
+        return self.second(self.function(self, self.first(x).relu())).relu()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda m, y: (y - 9).log(), lambda m, y: y / y, lambda m, y: y * m.spoilt],
+    ids=["log", "division", "shared tensor"],
+)
+def test_a_nan_made_inside_the_frozen_part_is_not_hidden(function):
+    model, x = Between(function), torch.randn(2, 8, 8, 8)
+    expected = eager(model, x).isnan()
+    assert expected.any()
+    engine = features_of(model)
+    for _ in range(2):
+        assert torch.equal(engine(x).isnan(), expected)

@@ -109,14 +109,17 @@ class Recipe:
         """The value, and whether it is known to be finite."""
         run, operands = self.run, [value for value, _ in given]
         if isinstance(run, Tensor):
-            return run, True
+            return run, False
         if isinstance(run, Source):
-            value = run.read(start, stop)
-            return value, value.is_cpu and bool(value.sum().isfinite())
+            return run.read(start, stop), False
         if not isinstance(run, Fused):
-            return run(*operands), all(finite for _, finite in given)
+            return run(*operands), False  # A logarithm, say, makes NaN of finite values.
         if folds is None:
             return run.as_written(*operands), False
         run.fold = run.fold or folds.get(run.conv, run.norm)
-        run.finite = all(finite for _, finite in given) and run.fold.is_finite
+        run.finite = run.fold.is_finite and all(known or _is_finite(x) for x, known in given)
         return run(*operands), run.finite
+
+
+def _is_finite(value: Tensor) -> bool:
+    return value.is_cpu and bool(value.sum().isfinite())

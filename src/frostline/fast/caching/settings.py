@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from frostline.codecs.files import PathLike
+from frostline.codecs.memory import memory_limit
 from frostline.errors import PlanError
 from frostline.plan import arguments
 
@@ -37,14 +38,13 @@ class Cache:
 
     @property
     def _budget(self) -> int:
-        """In bytes. The processes of a machine share a quarter of its memory."""
+        """In bytes. The processes of a machine share a quarter of the memory they may have."""
         if self.gigabytes is not None:
             return int(self.gigabytes * 1e9)
         if not self._in_memory:
             return int(_MOST_ON_DISK * 1e9)
-        pages = os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**21
-        share = pages * 4096 // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        return min(int(_MOST_IN_MEMORY * 1e9), share)
+        share = max(0, memory_limit()) / 4 / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return int(min(_MOST_IN_MEMORY * 1e9, share))
 
 
 def as_cache(value: Any) -> Cache | None:
