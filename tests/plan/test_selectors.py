@@ -149,3 +149,29 @@ def test_upto_sees_writes_in_place_and_refuses_to_split_a_dropout():
     assert tops(Statements(), fl.upto("c")) == {"a", "b", "c"}
     with pytest.raises(fl.FrostlineError, match="one dropout module"):
         chosen(Statements(), fl.upto("d"))
+
+
+@pytest.mark.parametrize(
+    "statement, feeds",
+    [
+        (lambda a, b: a & b, False),
+        (lambda a, b: a | b, False),
+        (lambda a, b: a.bitwise_and_(b), True),
+        (lambda a, b: a.__iand__(b), True),
+    ],
+)
+def test_upto_follows_only_statements_that_write(statement, feeds):
+    class Masks(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.beside, self.last = (nn.Linear(2, 2) for _ in range(3))
+
+        def forward(self, x):
+            mask = self.first(x) > 0
+            other = statement(mask, self.beside(x) > 0)
+            return self.last(x * mask), other
+
+    model = Masks()
+    with fl.Engine(model, [fl.Optimize("*", fl.SGD(0.1)), fl.Freeze(fl.upto("last"))]):
+        assert not model.first.weight.requires_grad
+        assert model.beside.weight.requires_grad != feeds

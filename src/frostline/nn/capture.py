@@ -17,7 +17,7 @@ from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from frostline.nn.autograd_state import saved_tensor_hooks
-from frostline.plan.dataflow import ancestors
+from frostline.plan.dataflow import ancestors, writes
 from frostline.plan.inventory import join, parent_of
 from frostline.plan.seeding import without_draws
 
@@ -148,18 +148,10 @@ def _settings_of(modules: Mapping[str, nn.Module]) -> dict[str, object]:
     }
 
 
-def _writes(node: fx.Node, block: nn.Module) -> bool:
-    if node.op == "call_module":
-        return bool(getattr(block.get_submodule(str(node.target)), "inplace", False))
-    name = str(getattr(node.target, "__name__", node.target))
-    in_place = name.endswith("_") and name not in ("and_", "or_", "not_", "is_")
-    return node.op.startswith("call") and (in_place or node.kwargs.get("inplace") is True)
-
-
 def _follow_writes(graph: fx.Graph, block: nn.Module) -> None:
     """After a statement such as `y.add_(x)`, let later readers of `y` read that statement."""
     for node in graph.nodes:
-        if node.args and isinstance(target := node.args[0], fx.Node) and _writes(node, block):
+        if node.args and isinstance(target := node.args[0], fx.Node) and writes(node, block):
             for reader in [reader for reader in target.users if reader > node]:
                 reader.replace_input_with(target, node)
 
@@ -228,7 +220,7 @@ class _Tracer(fx.Tracer):
 
     def to_bool(self, obj: fx.Proxy) -> bool:
         causes = ancestors([obj.node], lambda node: node.all_input_nodes)
-        if any(node.op == "call_module" or _writes(node, self.root) for node in causes):
+        if any(node.op == "call_module" or writes(node, self.root) for node in causes):
             raise RuntimeError("its path depends on what its layers compute")
         given = {name: self._leaves[index] for index, name in self.inputs.items()}
         is_unknown = any(value is UNKNOWN for value in given.values())

@@ -70,7 +70,7 @@ def _feeders_within(module: nn.Module, name: str, callees: set[str]) -> set[str]
         raise PlanError(
             f"upto(): {where} never calls {some(sorted(callees))}. Name a module that it calls."
         )
-    used = ancestors(calls, _sources(nodes).__getitem__)
+    used = ancestors(calls, _sources(nodes, module).__getitem__)
     feeding = {node.target for node in used if node.op == "call_module"}
     for node in nodes:
         also_later = node.op == "call_module" and node not in used and node.target in feeding
@@ -82,15 +82,23 @@ def _feeders_within(module: nn.Module, name: str, callees: set[str]) -> set[str]
     return {str(node.target) for node in used if node.op in ("call_module", "get_attr")}
 
 
-def _sources(nodes: list[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
+def writes(node: fx.Node, block: nn.Module) -> bool:
+    """Whether this step of `block`'s trace changes its first argument."""
+    if node.op == "call_module":
+        return bool(getattr(block.get_submodule(str(node.target)), "inplace", False))
+    name = str(getattr(node.target, "__name__", node.target))
+    in_place = name.endswith("_") and name not in ("and_", "or_", "not_", "is_")
+    return node.op.startswith("call") and (in_place or node.kwargs.get("inplace") is True)
+
+
+def _sources(nodes: list[fx.Node], module: nn.Module) -> dict[fx.Node, list[fx.Node]]:
     """Each node's inputs, and the earlier statements, such as `y.add_(z)`, that wrote to them."""
     writers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
     sources = {}
     for node in nodes:
         inputs = node.all_input_nodes
         sources[node] = [*inputs, *(writer for given in inputs for writer in writers[given])]
-        name = str(getattr(node.target, "__name__", node.target))
-        if inputs and node.op in ("call_method", "call_function") and name.endswith("_"):
+        if inputs and writes(node, module):
             target = inputs[0]
             writers[target].append(node)
             while target.target is operator.getitem:
