@@ -1,10 +1,8 @@
 """`detector train`, `classifier train` and `partial`: what they write, and where."""
 
-import json
 import math
 import os
 import shutil
-from contextlib import suppress
 from dataclasses import replace
 from itertools import count, takewhile
 from pathlib import Path
@@ -23,7 +21,7 @@ from frostline.formats.darknet.scoring import Scoring
 from frostline.formats.darknet.tasks import open_network
 from frostline.formats.darknet.weights import load_weights, save_weights
 from frostline.formats.request import Request
-from frostline.run.history import METRICS
+from frostline.run.history import METRICS, read_lines
 from frostline.run.job import Job
 
 
@@ -87,9 +85,8 @@ def _run_in(folder: Path, cfg: Path, resume: bool) -> Path:
 
 def _best_score(run: Path) -> float:
     scores = [-math.inf]
-    with suppress(OSError, ValueError), (run / METRICS).open() as lines:
-        for line in lines:
-            scores += list(json.loads(line).get("scores", {}).values())[:1]
+    for line in read_lines(run / METRICS):
+        scores += list(line.get("scores", {}).values())[:1]
     return max(scores)
 
 

@@ -19,7 +19,7 @@ from frostline.formats.darknet.classifier import Classifier
 from frostline.formats.darknet.dataset import DataFile
 from frostline.formats.darknet.detector import Detector
 from frostline.formats.darknet.scoring import Scoring
-from frostline.formats.darknet.tasks import Task, open_network, task_of
+from frostline.formats.darknet.tasks import Task, open_trained, task_of
 from frostline.plan.rules import Freeze
 from frostline.plan.seeding import seeded
 from frostline.tasks.precision import CONFIDENT
@@ -29,7 +29,7 @@ def open_task(net: Path, weights: Path | None, device: str, fast: bool) -> tuple
     """With all of it frozen, the whole network takes the fast path."""
     where = choose_device(device)
     with seeded(0):
-        task = task_of(network := open_network(net, weights))
+        task = task_of(network := open_trained(net, weights))
     if fresh := network.fresh_layers:
         warn(f"{weights} has nothing for layers {some(fresh)}, which keep random values.")
     return task, Engine(network, [Freeze("*")], device=where, fast=fast).eval()

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from frostline.codecs.files import require_file
+from frostline.codecs.weight_folders import is_run
 from frostline.errors import FormatError
 from frostline.formats.darknet.classifier import Classifier
 from frostline.formats.darknet.detector import Detector
@@ -35,4 +36,13 @@ def open_network(path: Path, weights: Path | None = None) -> Network:
     network = Network(path)
     if weights is not None:
         load_weights(network, require_file(weights, "weights file"))
+    return network
+
+
+def open_trained(path: Path, weights: Path | None) -> Network:
+    """To be used as it is. A run wrote even the layers that are `dontload`, so its files are read
+    whole; others are read as Darknet would."""
+    network = open_network(path)
+    if weights is not None:
+        load_weights(network, require_file(weights, "weights file"), whole=is_run(weights.parent))
     return network

@@ -106,8 +106,11 @@ def _way_out(network: Network, path: Path, reached: int, surplus: int = 0) -> st
     )
 
 
-def load_weights(network: Network, path: Path, layers: int | None = None) -> None:
-    """From a .weights file, or from a checkpoint of a run; all of it, or the first `layers`."""
+def load_weights(
+    network: Network, path: Path, layers: int | None = None, whole: bool = False
+) -> None:
+    """From a .weights file, or from a checkpoint of a run; all of it, or the first `layers`.
+    `whole` reads even what the .cfg marks `dontload`."""
     state = network.state_dict()
     if path.suffix.lower() == ".safetensors":
         saved, about = read_safetensors(path)
@@ -121,13 +124,18 @@ def load_weights(network: Network, path: Path, layers: int | None = None) -> Non
         tensors = {name: saved[name] for name in names}
         seen = about.get("steps", 0) * network.batch if isinstance(about, dict) else 0
     else:
-        tensors, seen = read_tensors(network, path, for_loading=True, layers=layers)
+        tensors, seen = read_tensors(network, path, for_loading=not whole, layers=layers)
     for name, tensor in tensors.items():  # load_state_dict takes quadratic time in the layers.
         state[name].copy_(tensor)
     network.seen, network.loaded = seen, frozenset(tensors)
 
 
 def save_weights(network: Network, path: Path, steps: int, layers: int | None = None) -> None:
+    write_network(network, path, steps and steps * network.batch, layers)
+
+
+def write_network(network: Network, path: Path, seen: int, layers: int | None = None) -> None:
+    """`seen` counts images, and need not be a count of whole updates."""
     blocks = (b for b in _blocks(network, for_loading=False) if layers is None or b[0] < layers)
     arrays = (tensor.float().cpu().numpy() for _, block in blocks for tensor in block.values())
-    write_weights(path, steps and steps * network.batch, arrays)
+    write_weights(path, seen, arrays)

@@ -8,15 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from frostline.codecs.darknet_weights import write_weights
-from frostline.codecs.tensor_files import is_tensor_file
-from frostline.codecs.weight_folders import is_run
 from frostline.engine.executor import Inputs
 from frostline.formats.darknet.head_sections import suppression
 from frostline.formats.darknet.network import INPUT, Network
 from frostline.formats.darknet.objective import as_tuple
-from frostline.formats.darknet.tasks import open_network
-from frostline.formats.darknet.weights import _blocks, load_weights, read_tensors
+from frostline.formats.darknet.tasks import open_trained
+from frostline.formats.darknet.weights import write_network
 from frostline.formats.exporting.subject import Deployed, Native, Subject, require_loaded
 from frostline.plan.seeding import seeded
 
@@ -37,18 +34,12 @@ class _WithBoxes(nn.Module):
 
 def open_darknet(path: Path, weights: Path) -> Subject:
     with seeded(0):
-        network = open_network(path)
-    if is_run(weights.parent) and not is_tensor_file(weights):  # It wrote even what is `dontload`.
-        tensors, network.seen = read_tensors(network, weights)
-        network.load_state_dict(tensors, strict=False)
-        network.loaded = frozenset(tensors)
-    else:
-        load_weights(network, weights)
+        network = open_trained(path, weights)
     require_loaded(network.fresh_layers, weights)
     return Subject(
         network.state_dict(),
         partial(_deployed, network),
-        Native(".weights", partial(_save, network)),
+        Native(".weights", partial(write_network, network, seen=network.seen)),
     )
 
 
@@ -64,9 +55,3 @@ def _deployed(network: Network) -> Deployed:
         return Deployed(network, example, ["images"], names or ["output"], about)
     about["suppression"] = asdict(suppression(heads[-1]))
     return Deployed(_WithBoxes(network), example, ["images"], [*names, "boxes", "scores"], about)
-
-
-def _save(network: Network, path: Path) -> None:
-    """With the count of images seen as it came, which need not be one of whole updates."""
-    blocks = _blocks(network, for_loading=False)
-    write_weights(path, network.seen, (t.numpy() for _, block in blocks for t in block.values()))
