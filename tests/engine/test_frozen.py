@@ -246,3 +246,10 @@ def test_recomputation_in_the_backward_pass_stores_nothing(fast, stats, reentran
     twin(x).square().sum().backward()
     assert_near(model.stem[0].weight.grad, twin.stem[0].weight.grad)
     assert not changed(model.body, before)
+
+
+@pytest.mark.parametrize("call", ["freeze", "unfreeze", "release"])
+def test_a_call_without_a_selector_is_named_in_the_error(call, fast):
+    engine = fl.Engine(nn.Linear(2, 2), [fl.Freeze("*")], fast=fast)
+    with pytest.raises(fl.PlanError, match=rf"^{call}\(\) needs a selector"):
+        getattr(engine, call)()

@@ -41,8 +41,8 @@ from frostline.plan import arguments
 from frostline.plan.decision import Planner
 from frostline.plan.inventory import Inventory
 from frostline.plan.phases import require_phase
-from frostline.plan.rules import Freeze, Rules
-from frostline.plan.selectors import Selector
+from frostline.plan.rules import Rules
+from frostline.plan.selectors import Selector, resolve_all
 from frostline.proof.ledger import Event
 
 
@@ -227,15 +227,15 @@ class Engine:
 
     def freeze(self, *selectors: Selector | str) -> None:
         """Freeze from now on, whatever the rules say. This update already leaves them out."""
-        self._override(selectors, frozen=True)
+        self._override("freeze", selectors, frozen=True)
 
     def unfreeze(self, *selectors: Selector | str) -> None:
         """Train from the next forward pass on, whatever the rules and the phase say."""
-        self._override(selectors, frozen=False)
+        self._override("unfreeze", selectors, frozen=False)
 
     def release(self, *selectors: Selector | str) -> None:
         """Take back `freeze` and `unfreeze`, so that the rules and the phase decide again."""
-        self._override(selectors, frozen=None)
+        self._override("release", selectors, frozen=None)
 
     def averaged(self) -> nn.Module:
         """A copy of the model with the weights that `EMA` has averaged, in evaluation mode."""
@@ -406,9 +406,13 @@ class Engine:
             with self._update.changing_to(plan):
                 self._witness.change(plan, planner.certain(step), step, step in planner.edges)
 
-    def _override(self, selectors: tuple[Selector | str, ...], frozen: bool | None) -> None:
+    def _override(
+        self, call: str, selectors: tuple[Selector | str, ...], frozen: bool | None
+    ) -> None:
         self._follow_model()
-        names = Freeze(*selectors)._resolve(self._inventory.catalog)
+        if not selectors:
+            raise PlanError(f'{call}() needs a selector, as in {call}("layer1") or {call}("*").')
+        names = resolve_all(selectors, self._inventory.catalog)
         manual = {name: on for name, on in self._planner.manual.items() if name not in names}
         manual |= {} if frozen is None else dict.fromkeys(sorted(names), frozen)
         self._planner.override(manual, self.steps)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from frostline.errors import PlanError, nearest
 from frostline.plan.inventory import Inventory, lineage, parent_of
 from frostline.plan.rules import Rules, flatten
-from frostline.plan.selectors import Selector, any_of, as_selector
+from frostline.plan.selectors import Selector, any_of, as_selector, resolve_all
 from frostline.plan.updating import WholeRun
 
 
@@ -43,7 +43,7 @@ class Phase(WholeRun):
         return f'Phase("{self.name}", train={list(self.train)}{rules})'
 
     def _trained(self, inventory: Inventory) -> frozenset[str]:
-        chosen = frozenset().union(*(part.resolve(inventory.catalog) for part in self.train))
+        chosen = resolve_all(self.train, inventory.catalog)
         if not any(slot.is_parameter and name in chosen for name, slot in inventory.slots.items()):
             raise PlanError(f"{self!r} selects no parameter to train. Correct it or remove it.")
         return chosen

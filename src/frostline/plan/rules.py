@@ -11,7 +11,7 @@ from frostline.plan.arguments import is_count
 from frostline.plan.inventory import Catalog
 from frostline.plan.optimizers import Optimizer
 from frostline.plan.rows import RowChoice, as_choice
-from frostline.plan.selectors import Selector, as_selector
+from frostline.plan.selectors import Selector, as_selector, resolve_all
 
 Stats = Literal["stored", "batch", "adapt"]
 
@@ -108,7 +108,7 @@ class Freeze(Rule):
         return bool(self.when if isinstance(self.when, Tensor) else self.when(step))
 
     def _resolve(self, catalog: Catalog) -> frozenset[str]:
-        return frozenset().union(*(selector.resolve(catalog) for selector in self.selectors))
+        return resolve_all(self.selectors, catalog)
 
 
 class Optimize(Rule):

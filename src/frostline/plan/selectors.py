@@ -96,6 +96,11 @@ def any_of(selectors: Iterable[Selector | str]) -> Selector:
     return reduce(operator.or_, map(as_selector, selectors))
 
 
+def resolve_all(selectors: Iterable[Selector | str], catalog: Catalog) -> frozenset[str]:
+    """Unlike with `any_of`, each must match something."""
+    return frozenset().union(*(as_selector(part).resolve(catalog) for part in selectors))
+
+
 def outermost(selector: Selector, catalog: Catalog) -> list[str]:
     """The selected modules that are not inside another selected one."""
     chosen = selector.resolve(catalog)
