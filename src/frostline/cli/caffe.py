@@ -13,9 +13,10 @@ from frostline.codecs.columns import table
 from frostline.codecs.files import require_file
 from frostline.codecs.labels import read_names
 from frostline.codecs.problems import Problems
+from frostline.codecs.tensor_files import require_finite
 from frostline.engine.devices import choose_device
 from frostline.engine.engine import Engine
-from frostline.errors import FormatError, some, warn
+from frostline.errors import some, warn
 from frostline.formats.caffe.classifier import Classifier, warn_if_unprepared
 from frostline.formats.caffe.feeding import Feed, Survey
 from frostline.formats.caffe.files import kept_layers
@@ -145,11 +146,8 @@ def _engine(layout: Layout, weights: Path, where: torch.device, fast: bool) -> E
 
 def _sound_weights(net: Net, files: Sequence[Path]) -> Loaded:
     loaded = load_weights(net, files)
-    if broken := [name for name, blob in net.state_dict().items() if not blob.isfinite().all()]:
-        raise FormatError(
-            f"{files[-1]}: {some(broken)} holds values that are not finite. The training that "
-            "wrote it had diverged; use an earlier snapshot."
-        )
+    if files:
+        require_finite(files[-1], net.state_dict(), "snapshot")
     return loaded
 
 

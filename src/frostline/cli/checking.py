@@ -7,8 +7,9 @@ from frostline.cli.output import Outcome
 from frostline.codecs.columns import table
 from frostline.codecs.files import require_file
 from frostline.codecs.problems import Problems
+from frostline.codecs.tensor_files import require_finite
 from frostline.data.detection import DetectionSet
-from frostline.errors import FormatError, some, warn
+from frostline.errors import some, warn
 from frostline.formats.darknet.job import Recipe
 from frostline.formats.darknet.network import Network
 from frostline.formats.darknet.rules import rules
@@ -47,12 +48,7 @@ def check(net: Path, data: Path | None, weights: Path | None) -> Outcome:
 
 def _weights(network: Network, path: Path) -> _Report:
     load_weights(network, require_file(path, "weights file"))
-    state = network.state_dict()
-    if broken := [name for name in state if not state[name].isfinite().all()]:
-        raise FormatError(
-            f"{path}: {some(broken)} holds values that are not finite. The training that wrote "
-            "it had diverged; use an earlier file."
-        )
+    require_finite(path, network.state_dict())
     fresh = network.fresh_layers
     cover = f"nothing for layers {some(fresh)}" if fresh else "all layers"
     line = f"{path}: {cover}; {network.seen:,} images seen."

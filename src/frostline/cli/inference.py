@@ -11,7 +11,7 @@ from frostline.codecs.columns import table
 from frostline.codecs.files import require_file
 from frostline.codecs.labels import read_names
 from frostline.codecs.problems import Problems
-from frostline.data.images import Pixels, read_image
+from frostline.data.images import Pixels, in_pixels, read_image
 from frostline.engine.devices import choose_device
 from frostline.engine.engine import Engine
 from frostline.errors import FormatError, some, warn
@@ -95,12 +95,11 @@ def look(
     """By falling score. A classifier's best class is there whatever its score."""
     if isinstance(task, Classifier):
         return best_classes(task.scores(engine, [pixels])[0], names, thresh)
-    (rows,), (height, width) = task.detect(engine, [pixels], thresh), pixels.shape[:2]
-    found = []
-    for x, y, w, h, score, kind in sorted(rows.tolist(), key=lambda row: -row[4]):
-        box = (x - w / 2) * width, (y - h / 2) * height, w * width, h * height
-        found.append(Finding(int(kind), names[int(kind)], score, box))
-    return found
+    (rows,) = task.detect(engine, [pixels], thresh)
+    return [
+        Finding(int(kind), names[int(kind)], score, in_pixels(box, pixels.shape))
+        for *box, score, kind in sorted(rows.tolist(), key=lambda row: -row[4])
+    ]
 
 
 def predict(

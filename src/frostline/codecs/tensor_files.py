@@ -142,6 +142,15 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], Any]:
     return dict(StoredTensors(found)), about
 
 
+def require_finite(path: Path, tensors: Mapping[str, Tensor], kind: str = "file") -> None:
+    """`tensors` came from `path`, which its makers call a `kind`."""
+    if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise FormatError(
+            f"{path}: {some(broken)} holds values that are not finite. The training that wrote "
+            f"it had diverged; use an earlier {kind}."
+        )
+
+
 def is_tensor_file(path: Path) -> bool:
     """Whether it is, or is named like, a file for `read_model_tensors`."""
     head = _head(path)

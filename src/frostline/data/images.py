@@ -1,5 +1,6 @@
 """Read images, and bring them to a network's size for inference."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import cv2
@@ -71,3 +72,9 @@ def unletterbox(boxes: Tensor, image: tuple[int, int], canvas: tuple[int, int]) 
     """Boxes on the canvas, as fractions of the original image."""
     share = boxes.new_tensor(fitted_size(image, canvas)) / boxes.new_tensor(canvas)
     return torch.cat([(boxes[:, :2] - (1 - share) / 2) / share, boxes[:, 2:] / share], 1)
+
+
+def in_pixels(box: Sequence[float], shape: Sequence[int]) -> tuple[float, float, float, float]:
+    """Left, top, width and height, from a centre and sides that are shares of the image's."""
+    (x, y, w, h), (height, width) = box, shape[:2]
+    return (x - w / 2) * width, (y - h / 2) * height, w * width, h * height

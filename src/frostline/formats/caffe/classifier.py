@@ -1,6 +1,5 @@
 """Classify image files with a net, prepared as its first data or Input layer would."""
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -14,20 +13,16 @@ from frostline.codecs.problems import Problems
 from frostline.errors import FormatError, warn
 from frostline.formats.caffe.fillers import Shape
 from frostline.formats.caffe.layout import Feeder, Layout
-from frostline.formats.caffe.scoring import verdict_of
+from frostline.formats.caffe.scoring import image_verdict_of
 from frostline.formats.caffe.sources import new_size, open_source, read_bgr
 from frostline.formats.caffe.transform import Transform
 
 
 class Classifier:
     def __init__(self, layout: Layout) -> None:
-        feeder, verdict = layout.feeders[0], verdict_of(layout)
+        feeder, verdict = layout.feeders[0], image_verdict_of(layout)
         self._input, self._shape = feeder.tops[0], layout.shapes[feeder.tops[0]]
-        shape = layout.shapes[verdict.scores] if verdict else ()
-        is_image = len(self._shape) == 4 and self._shape[1] in (1, 3)
-        if not (
-            verdict and is_image and math.prod(shape) == self._shape[0] * verdict.classes.limit
-        ):
+        if not verdict:
             raise layout.net.error(
                 None,
                 "this net does not turn a grey or colour image into one score for each class. Run "

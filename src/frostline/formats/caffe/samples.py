@@ -1,11 +1,9 @@
 """A few images with the classes that a net gives them, for a run's report."""
 
-import math
-
 from frostline.engine.engine import Engine
 from frostline.formats.caffe.feeding import Feed
 from frostline.formats.caffe.network import Net
-from frostline.formats.caffe.scoring import verdict_of
+from frostline.formats.caffe.scoring import image_verdict_of
 from frostline.formats.caffe.testing import Tests
 from frostline.run.samples import (
     Label,
@@ -22,12 +20,9 @@ def samples(trained: Net, feed: Feed, tests: Tests, engine: Engine) -> list[Samp
     """From the first batch of the first test net, which the last validation has brought up to
     date, or else of the training net. None unless that classifies images."""
     net, feed, _ = tests.nets[0] if tests.nets else (trained, feed, 0)
-    layout, verdict = net.layout, verdict_of(net.layout)
-    shape = layout.shapes[layout.inputs[0]]
-    if not verdict or len(shape) != 4 or shape[1] not in (1, 3):
+    if not (verdict := image_verdict_of(net.layout)):
         return []
-    if math.prod(layout.shapes[verdict.scores]) != shape[0] * verdict.classes.limit:
-        return []
+    shape = net.layout.shapes[net.layout.inputs[0]]
     inputs, labels = feed.batch(0)
     pictures = {at: as_picture(inputs[0][at].flip(0)) for at in spread(shape[0])}  # From BGR.
     device, call = next(trained.parameters()).device, net if tests.nets else engine

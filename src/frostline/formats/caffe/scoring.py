@@ -53,6 +53,15 @@ def verdict_of(layout: Layout) -> Verdict | None:
     )
 
 
+def image_verdict_of(layout: Layout) -> Verdict | None:
+    """Only if the net turns each grey or colour image into one score for each class."""
+    verdict, shape = verdict_of(layout), layout.shapes[layout.inputs[0]]
+    if not verdict or len(shape) != 4 or shape[1] not in (1, 3):
+        return None
+    scores = math.prod(layout.shapes[verdict.scores])
+    return verdict if scores == shape[0] * verdict.classes.limit else None
+
+
 def spare_classes(layout: Layout) -> list[Classes]:
     """What a net that takes no labels allows them to be."""
     verdict = verdict_of(layout)

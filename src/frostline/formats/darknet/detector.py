@@ -60,9 +60,7 @@ class Detector:
         network, fit = self.network, letterbox if self.letter_box else resize
         batch = torch.stack([fit(to_tensor(pixels), *network.size) for pixels in images])
         raws = as_tuple(engine(batch, outputs=network.head_inputs))
-        heads = zip(network.heads, raws, strict=True)
-        decoded = [head.decode(raw, network.size) for head, raw in heads]
-        all_boxes, all_scores = (torch.cat(parts, 1) for parts in zip(*decoded, strict=True))
+        all_boxes, all_scores = network.decode(raws)
         found = []
         for pixels, boxes, scores in zip(images, all_boxes, all_scores, strict=True):
             if self.letter_box:

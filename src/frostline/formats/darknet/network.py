@@ -1,6 +1,7 @@
 """A .cfg as a Graph whose nodes are named by their layer numbers."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -106,6 +107,12 @@ class Network(Graph):
     @property
     def head_inputs(self) -> tuple[str, ...]:
         return tuple(self._wiring[name][0] for name in self.head_names)
+
+    def decode(self, raws: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The boxes and the scores of all heads, from the values of `head_inputs`."""
+        decoded = (head.decode(raw, self.size) for head, raw in zip(self.heads, raws, strict=True))
+        boxes, scores = zip(*decoded, strict=True)
+        return torch.cat(boxes, 1), torch.cat(scores, 1)
 
     def probe(self) -> Tensor:
         """A fixed image. It is arithmetic, so that no change to a generator can alter it."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from frostline.data.classification import ClassificationSet
 from frostline.data.detection import DetectionSet
+from frostline.data.images import in_pixels
 from frostline.engine.engine import Engine
 from frostline.formats.darknet.classifier import Classifier
 from frostline.formats.darknet.dataset import DataFile
@@ -30,11 +31,11 @@ def _detected(task: Detector, data: DetectionSet, names: Names, engine: Engine) 
         yield Sample(
             picture=pixels,
             truth=[
-                Label(name_of(int(kind), names), None, _in_pixels(box, pixels.shape))
+                Label(name_of(int(kind), names), None, in_pixels(box, pixels.shape))
                 for kind, *box in data.boxes[index].tolist()
             ],
             predictions=[
-                Label(name_of(int(kind), names), score, _in_pixels(box, pixels.shape))
+                Label(name_of(int(kind), names), score, in_pixels(box, pixels.shape))
                 for *box, score, kind in sorted(rows, key=lambda row: -row[4])
             ],
             source=f"{data.listing.name}: {data.paths[index].name}",
@@ -52,9 +53,3 @@ def _classified(
             predictions=likeliest(task.scores(engine, [pixels])[0], names),
             source=f"{data.listing.name}: {data.paths[index].name}",
         )
-
-
-def _in_pixels(box: Sequence[float], shape: Sequence[int]) -> list[float]:
-    """From a centre and sides, as shares of the image's."""
-    (x, y, w, h), (height, width) = box, shape[:2]
-    return [(x - w / 2) * width, (y - h / 2) * height, w * width, h * height]

@@ -25,11 +25,9 @@ class _WithBoxes(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         network = self.network
-        pairs = list(
-            zip(network.heads, as_tuple(network(images, outputs=network.head_inputs)), strict=True)
-        )
-        boxes, scores = zip(*(head.decode(raw, network.size) for head, raw in pairs), strict=True)
-        return *(head(raw) for head, raw in pairs), torch.cat(boxes, 1), torch.cat(scores, 1)
+        raws = as_tuple(network(images, outputs=network.head_inputs))
+        decoded = network.decode(raws)
+        return *(head(raw) for head, raw in zip(network.heads, raws, strict=True)), *decoded
 
 
 def open_darknet(path: Path, weights: Path) -> Subject:
