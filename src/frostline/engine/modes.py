@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from frostline.nn.attachments import Attachments, strip
+from frostline.nn.attention import plain_attention
 from frostline.plan.decision import Plan
 from frostline.plan.inventory import Inventory
 
@@ -155,10 +156,7 @@ class Modes:
                     # cuDNN refuses the backward pass of an RNN that ran in evaluation mode.
                     stack.enter_context(_setting(rnn, training=True, dropout=0.0))
             if self._resting:
-                # Attention in evaluation mode may take a path that pads with zeros.
-                mha = torch.backends.mha
-                stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-                mha.set_fastpath_enabled(False)
+                stack.enter_context(plain_attention())
             yield
 
     @contextmanager

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from frostline.nn.attention import plain_attention
 from frostline.nn.autograd_state import saved_tensor_hooks
 from frostline.plan.dataflow import ancestors, writes
 from frostline.plan.inventory import join, parent_of
@@ -177,14 +178,11 @@ def _tracing(modules: Iterable[nn.Module]) -> Iterator[None]:
     homes = {kind.__module__ for module in modules for kind in type(module).__mro__}
     homes -= {"builtins", nn.Module.__module__}
     scopes = [vars(sys.modules[h]) for h in (*homes, "torch", F.__name__) if h in sys.modules]
-    with ExitStack() as undo, without_draws():
+    with ExitStack() as undo, without_draws(), plain_attention():
         for scope in scopes:
             if "isinstance" not in scope:
                 scope["isinstance"] = _is_instance
                 undo.callback(scope.pop, "isinstance")
-        mha = torch.backends.mha
-        undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        mha.set_fastpath_enabled(False)  # Training never takes it.
         yield
 
 

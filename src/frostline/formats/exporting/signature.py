@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from frostline.errors import FormatError
 from frostline.formats.exporting.subject import Deployed
+from frostline.nn.attention import plain_attention
 from frostline.nn.graph import Graph
 
 
@@ -63,12 +64,8 @@ class Flat(nn.Module):
         leaves = [next(given).clone() if isinstance(x, Tensor) else x for x in self._leaves]
         args, kwargs = tree_unflatten(leaves, self._tree)
         # Attention's fast path is not what gets exported, and differs where a text is padded.
-        was_fast = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)
-        try:
+        with plain_attention():
             return self.model(*args, **kwargs)
-        finally:
-            torch.backends.mha.set_fastpath_enabled(was_fast)
 
 
 def resized(batch: Tensor, size: int) -> Tensor:
