@@ -7,9 +7,9 @@ from pathlib import Path
 
 from frostline.cli.output import Outcome
 from frostline.codecs.files import replacing
+from frostline.codecs.weight_folders import LEDGER
 from frostline.errors import FormatError, FrostlineError, some
 from frostline.formats.loading import reopen
-from frostline.run.history import LEDGER
 from frostline.run.report.page import page
 from frostline.run.verify import Verdict, verify
 

@@ -3,8 +3,7 @@
 from typing import Any
 
 from frostline.codecs.prototxt import Field, Grammar
-
-MOST_LAYERS = 20_000
+from frostline.codecs.text import MOST_LAYERS
 
 V1_TYPES = (
     *("", "Accuracy", "BNLL", "Concat", "Convolution", "Data", "Dropout", "EuclideanLoss"),

@@ -11,10 +11,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from frostline.codecs.text import MOST_BYTES, filled_lines, read_text
+from frostline.codecs.text import MOST_BYTES, MOST_LAYERS, filled_lines, read_text
 from frostline.errors import FormatError, nearest, warn
-
-MOST_LAYERS = 20_000
 
 _NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 _LARGEST_INTEGER = 2**31 - 1

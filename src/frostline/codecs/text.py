@@ -12,6 +12,9 @@ from frostline.errors import FormatError
 MOST_BYTES = 16 * 2**20
 """For a network's text, and for other files that people type."""
 
+MOST_LAYERS = 20_000
+"""Of a network, in any format."""
+
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),

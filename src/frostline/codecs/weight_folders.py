@@ -8,6 +8,9 @@ from pathlib import Path
 from frostline.codecs.files import require_file
 from frostline.errors import FormatError, some
 
+RECORD, LEDGER, CHECKPOINTS = "run.json", "ledger.jsonl", "checkpoints"
+"""In a run's folder."""
+
 _FINALS = ("final.safetensors", "final.weights", "final.caffemodel")
 # The first pattern with a match decides. The full names are in the order that transformers tries.
 _PATTERNS = (
@@ -20,7 +23,7 @@ _SHARD = re.compile(r"-\d+-of-\d+\.")
 
 
 def is_run(folder: Path) -> bool:
-    return all(os.path.isfile(folder / name) for name in ("run.json", "ledger.jsonl"))  # noqa: PTH113
+    return all(os.path.isfile(folder / name) for name in (RECORD, LEDGER))  # noqa: PTH113
 
 
 def weights_file(path: Path) -> Path:
@@ -46,7 +49,7 @@ def _final(run: Path) -> Path:
     for name in _FINALS:
         if (run / name).is_file():
             return run / name
-    last = max(run.glob("checkpoints/*.safetensors"), default=None)
+    last = max(run.glob(f"{CHECKPOINTS}/*.safetensors"), default=None)
     other = f", or give the weights of its last checkpoint, {last}" if last else ""
     raise FormatError(f"{run}: this run has no final weights. Finish it with --resume{other}.")
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from frostline.codecs.weight_folders import RECORD
 from frostline.errors import FormatError
-from frostline.run.history import RECORD
 
 LOCK = ".lock"
 _PATIENCE = 2.0  # Seconds for a process that was just killed to let go.

@@ -13,12 +13,13 @@ from torch import nn
 from frostline import __version__
 from frostline.codecs.files import replacing, writing
 from frostline.codecs.tensor_files import write_safetensors
+from frostline.codecs.weight_folders import LEDGER, RECORD
 from frostline.engine.engine import Engine
 from frostline.plan.outline import of_rule
 from frostline.proof.digests import file_digest
 from frostline.proof.ledger import Entry, Event
 from frostline.run.board import Board
-from frostline.run.history import AVERAGE, FORMAT, LEDGER, METRICS, RECORD, pending
+from frostline.run.history import AVERAGE, FORMAT, METRICS, pending
 from frostline.run.job import Job
 from frostline.run.shelf import Shelf, name_for
 

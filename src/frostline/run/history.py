@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from frostline.codecs.weight_folders import LEDGER, RECORD
 from frostline.errors import FormatError
 from frostline.proof import ledger
 from frostline.proof.digests import file_digest
 from frostline.proof.ledger import Entry
 
 FORMAT = 2
-RECORD, LEDGER, METRICS = "run.json", "ledger.jsonl", "metrics.jsonl"
-CHECKPOINTS, FROZEN, AVERAGE = "checkpoints", "frozen", "average.safetensors"
+METRICS, FROZEN, AVERAGE = "metrics.jsonl", "frozen", "average.safetensors"
 
 
 class DamagedError(Exception):

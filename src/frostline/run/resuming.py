@@ -9,21 +9,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from frostline.codecs.files import writing
+from frostline.codecs.weight_folders import CHECKPOINTS, LEDGER
 from frostline.engine.checkpoint import Checkpoint
 from frostline.engine.engine import Engine
 from frostline.errors import FormatError, some, warn
 from frostline.proof.probe import departures
 from frostline.run.claim import is_scrap
 from frostline.run.folder import RunFolder, layers_of
-from frostline.run.history import (
-    CHECKPOINTS,
-    FROZEN,
-    LEDGER,
-    METRICS,
-    DamagedError,
-    History,
-    place_of,
-)
+from frostline.run.history import FROZEN, METRICS, DamagedError, History, place_of
 from frostline.run.job import Job
 from frostline.run.shelf import Shelf
 

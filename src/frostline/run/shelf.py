@@ -13,10 +13,11 @@ from typing import Any
 from torch import Tensor
 
 from frostline.codecs.tensor_files import write_safetensors
+from frostline.codecs.weight_folders import CHECKPOINTS
 from frostline.engine.checkpoint import Checkpoint
 from frostline.proof.digests import digest, file_digest
 from frostline.proof.ledger import Entry
-from frostline.run.history import CHECKPOINTS, FROZEN, note_files
+from frostline.run.history import FROZEN, note_files
 
 
 def name_for(step: int) -> str:

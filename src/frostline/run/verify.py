@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from frostline.codecs.tensor_files import read_model_tensors
+from frostline.codecs.weight_folders import LEDGER, RECORD
 from frostline.engine.engine import Engine
 from frostline.errors import FormatError, some
 from frostline.plan.optimizers import SGD
@@ -17,7 +18,7 @@ from frostline.proof import ledger
 from frostline.proof.digests import digest, file_digest
 from frostline.proof.ledger import Entry
 from frostline.proof.probe import departures
-from frostline.run.history import LEDGER, RECORD, DamagedError, History, place_of
+from frostline.run.history import DamagedError, History, place_of
 
 Reopen = Callable[[Path, Path], tuple[nn.Module, Mapping[str, Tensor], Any]]
 """From a network file and weights: the loaded model, the tensors in the file, and the probe."""

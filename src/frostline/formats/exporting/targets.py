@@ -7,19 +7,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from frostline.codecs.files import writing
-from frostline.codecs.weight_folders import is_run
+from frostline.codecs.weight_folders import CHECKPOINTS, LEDGER, RECORD, is_run
 from frostline.errors import FormatError, nearest
 from frostline.formats.naming import is_model_name
-from frostline.run.history import (
-    AVERAGE,
-    CHECKPOINTS,
-    FROZEN,
-    LEDGER,
-    METRICS,
-    RECORD,
-    DamagedError,
-    History,
-)
+from frostline.run.history import AVERAGE, FROZEN, METRICS, DamagedError, History
 
 KINDS = ("onnx", "safetensors", "native")
 _ENDINGS = {".onnx": "onnx", ".safetensors": "safetensors"}

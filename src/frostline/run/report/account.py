@@ -7,10 +7,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from frostline.codecs.weight_folders import LEDGER, RECORD
 from frostline.errors import FormatError
 from frostline.proof import ledger
 from frostline.run import diary, samples
-from frostline.run.history import LEDGER, METRICS, RECORD, read_lines
+from frostline.run.history import METRICS, read_lines
 
 Line = dict[str, Any]
 
