@@ -24,12 +24,13 @@ from frostline.formats.caffe.layout import Layout
 from frostline.formats.caffe.network import Net
 from frostline.formats.caffe.opening import lay_out, stated
 from frostline.formats.caffe.record import probe
-from frostline.formats.caffe.rules import Named, require_trainable, review, rules
+from frostline.formats.caffe.rules import require_trainable, review, rules
 from frostline.formats.caffe.scoring import Scorer, scores, spare_classes
 from frostline.formats.caffe.testing import Tests
 from frostline.formats.caffe.weights import Loaded, is_checkpoint, load_weights
 from frostline.plan.rules import Freeze, Rule
 from frostline.plan.seeding import seeded
+from frostline.plan.selectors import Named
 
 _Report = tuple[list[str], dict[str, Any]]
 

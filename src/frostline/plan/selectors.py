@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from functools import reduce
 from typing import NamedTuple
 
-from frostline.errors import PlanError, nearest
+from frostline.errors import PlanError, nearest, some
 from frostline.plan.dataflow import feeders
 from frostline.plan.inventory import Catalog, join, lineage, parent_of
 from frostline.plan.roles import ROLES
@@ -142,6 +142,21 @@ class _Glob(Selector):
                 f"Nearest names: {nearest(self.pattern, names)}."
             )
         return _with_contents(roots, catalog)
+
+
+@dataclass(frozen=True, repr=False)
+class Named(Selector):
+    """Tensors, or layers with their tensors, by their very names: these may look like globs."""
+
+    names: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return some(f'"{name}"' for name in self.names)
+
+    def _judge(self, catalog: Catalog) -> _Verdict:
+        listed = set(self.names)
+        yes = frozenset(n for n in catalog.names if n in listed or parent_of(n) in listed)
+        return _Verdict(yes, frozenset(catalog.names) - yes)
 
 
 @dataclass(frozen=True, repr=False)

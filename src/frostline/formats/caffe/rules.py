@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
 
 from frostline.codecs.prototxt import Block
 from frostline.errors import PlanError, some, warn
@@ -12,26 +11,11 @@ from frostline.formats.caffe.network import Net
 from frostline.formats.caffe.solver import optimizer
 from frostline.plan.additions import StopGradient
 from frostline.plan.decision import Plan, Planner
-from frostline.plan.inventory import Catalog, Inventory, parent_of
+from frostline.plan.inventory import Inventory, parent_of
 from frostline.plan.optimizers import SGD, Optimizer
 from frostline.plan.rules import Freeze, Optimize, Rule
-from frostline.plan.selectors import Selector, _Verdict
+from frostline.plan.selectors import Named
 from frostline.plan.updating import Clip, Multiply, UpdateUnreached
-
-
-@dataclass(frozen=True, repr=False)
-class Named(Selector):
-    """Tensors, or layers with their tensors, by their very names: these may look like globs."""
-
-    names: tuple[str, ...]
-
-    def __repr__(self) -> str:
-        return some(f'"{name}"' for name in self.names)
-
-    def _judge(self, catalog: Catalog) -> _Verdict:
-        listed = set(self.names)
-        yes = frozenset(n for n in catalog.names if n in listed or parent_of(n) in listed)
-        return _Verdict(yes, frozenset(catalog.names) - yes)
 
 
 def rules(net: Net, solver: Block | None, freeze: Sequence[str] = ()) -> list[Rule]:
