@@ -22,7 +22,8 @@ from frostline.fast.caching.unloaded import Unloaded
 from frostline.fast.layout import is_large_batch
 from frostline.fast.memory import keep_freed_memory
 from frostline.fast.path import FastPath
-from frostline.fast.tape import Tape, tensors_in
+from frostline.fast.tape import Tape
+from frostline.nn.operands import tensors_in
 from frostline.plan.decision import Plan
 from frostline.plan.inventory import Inventory
 from frostline.plan.seeding import seeded

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils._pytree import tree_map_only
 
-from frostline.fast.tape import tensors_in
+from frostline.nn.operands import tensors_in
 from frostline.plan.inventory import Inventory, Slot, address
 from frostline.plan.rows import Rows
 

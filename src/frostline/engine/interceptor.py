@@ -8,7 +8,8 @@ from torch.overrides import TorchFunctionMode
 from frostline.engine.guard import Guard
 from frostline.engine.writes import QUERIES, exposes, written_by
 from frostline.fast.layout import Layouts
-from frostline.fast.tape import Deferred, Tape, tensors_in
+from frostline.fast.tape import Deferred, Tape
+from frostline.nn.operands import tensors_in
 from frostline.plan.inventory import address
 
 

@@ -5,12 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from frostline.codecs.columns import Table
+from frostline.engine.drops import Drops
 from frostline.engine.executor import Executor
 from frostline.engine.witness import Witness
 from frostline.errors import some
 from frostline.nn.clock import Moment
-from frostline.nn.dropblock import DropBlock, OneBlock
 from frostline.nn.graph import Graph
 from frostline.nn.residual import Gate
 from frostline.plan.decision import Planner
@@ -19,22 +18,6 @@ from frostline.plan.updating import EMA, Autocast, Clip, LossScale
 
 _NEARLY_ZERO = 0.01
 _UPDATE_RULES = Clip, EMA, Autocast, LossScale
-
-
-class Drops:
-    """A model's DropBlock layers, Darknet's too, and those that rules add."""
-
-    def __init__(self, executor: Executor) -> None:
-        self._executor, modules = executor, executor.inventory.modules
-        self._own = {n: m for n, m in modules.items() if isinstance(m, DropBlock | OneBlock)}
-
-    def rates(self) -> dict[str, float]:
-        """The share that each is set to drop in the next update, unless it is frozen."""
-        return {
-            name: x.current_rate if isinstance(x, DropBlock) else x.probability * x.progress
-            for name, x in (self._own | self._executor.additions.drop_blocks).items()
-            if name not in self._executor.plan.evaluating
-        }
 
 
 class Outlook:
@@ -112,33 +95,6 @@ class Outlook:
             "optimizers": sorted({a.optimizer.kind + " (own)" * bool(a.phase) for a in kinds}),
             "updates": self._witness.phases[name],
         }
-
-
-def tables(data: dict[str, Any]) -> Iterator[Table]:
-    if data["phases"]:
-        rows = [
-            (
-                phase["name"] + " (now)" * (phase["name"] == data["phase"]),
-                phase["train"],
-                ", ".join(phase["optimizers"]),
-                f"{phase['parameters']:,}",
-                str(phase["updates"]),
-            )
-            for phase in data["phases"]
-        ]
-        yield Table([("phase", "trains", "optimizer", "params", "updates"), *rows], "<<<>>")
-    if data["branches"]:
-        rows = [
-            (
-                branch["name"] or "(model)",
-                f"{branch['survival']:.3f}",
-                "sample" if branch["per_sample"] else "update",
-                "" if branch["per_sample"] else "skipped" if branch["skipped"] else "runs",
-                str(branch["skipped_updates"]),
-            )
-            for branch in data["branches"]
-        ]
-        yield Table([("branch", "survival", "drawn by", "now", "updates skipped"), *rows], "<><<>")
 
 
 def notes(data: dict[str, Any]) -> Iterator[str]:

@@ -8,7 +8,6 @@ from itertools import zip_longest
 from typing import Any
 
 from frostline.codecs.columns import Table, amount, fitted, width_of
-from frostline.engine import outlook
 
 WIDTH = 80
 _LEAST_ROOM_FOR_NAMES = 20
@@ -23,7 +22,7 @@ def as_text(data: Facts) -> str:
     layers, footnotes = _layers(data, is_brief=False)
     if width_of(layers.rows, gap=1) > WIDTH:
         layers, footnotes = _layers(data, is_brief=True)
-    tables = [_with_headings(layers), *(fitted(t, WIDTH) for t in outlook.tables(data))]
+    tables = [_with_headings(layers), *(fitted(t, WIDTH) for t in _change_tables(data))]
     lines = [line for text in footnotes for line in _wrapped(text, indent="    ")]
     lines += [line for text in _sentences(data) for line in _wrapped(text, indent="")]
     return "\n\n".join([*("\n".join(rows) for rows in tables), "\n".join(lines)])
@@ -32,7 +31,7 @@ def as_text(data: Facts) -> str:
 def as_html(data: Facts) -> str:
     layers, footnotes = _layers(data, is_brief=False)
     tints = [_TINTS.get(layer["state"]) for layer in data["layers"]]
-    parts = [_html(layers, tints), *(_html(table, ()) for table in outlook.tables(data))]
+    parts = [_html(layers, tints), *(_html(table, ()) for table in _change_tables(data))]
     parts += [f"<div>{escape(text)}</div>" for text in footnotes]
     parts += [f"<p>{escape(text)}</p>" for text in _sentences(data)]
     # Notebooks would take a name between dollar signs for a formula.
@@ -121,3 +120,30 @@ def _html(table: Table, tints: Sequence[str | None]) -> str:
     head, *rows = table.rows
     body = "".join(line(row, "td", tint) for row, tint in zip_longest(rows, tints))
     return f"<table><thead>{line(head, 'th')}</thead><tbody>{body}</tbody></table>"
+
+
+def _change_tables(data: Facts) -> Iterator[Table]:
+    if data["phases"]:
+        rows = [
+            (
+                phase["name"] + " (now)" * (phase["name"] == data["phase"]),
+                phase["train"],
+                ", ".join(phase["optimizers"]),
+                f"{phase['parameters']:,}",
+                str(phase["updates"]),
+            )
+            for phase in data["phases"]
+        ]
+        yield Table([("phase", "trains", "optimizer", "params", "updates"), *rows], "<<<>>")
+    if data["branches"]:
+        rows = [
+            (
+                branch["name"] or "(model)",
+                f"{branch['survival']:.3f}",
+                "sample" if branch["per_sample"] else "update",
+                "" if branch["per_sample"] else "skipped" if branch["skipped"] else "runs",
+                str(branch["skipped_updates"]),
+            )
+            for branch in data["branches"]
+        ]
+        yield Table([("branch", "survival", "drawn by", "now", "updates skipped"), *rows], "<><<>")

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from frostline.fast.tape import tensors_in
+from frostline.nn.operands import tensors_in
 
 # Questions that a tensor can answer without its values.
 QUERIES = frozenset(

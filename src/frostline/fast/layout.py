@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from frostline.fast import norms, trainable
 from frostline.fast.kernels import CHANNELS_LAST, has_channels_last, has_onednn
-from frostline.fast.tape import tensors_in
 from frostline.fast.transforms import Transforms
 from frostline.nn import samples
+from frostline.nn.operands import tensors_in
 
 _LEAST_BYTES = 2**19
 

@@ -22,6 +22,7 @@ from frostline.fast.kernels import has_channels_last
 from frostline.fast.operations import Call, Convolution, Normalisation, Rectifier, understand
 from frostline.fast.program import Node, evaluate
 from frostline.nn.autograd_state import inside_autograd_function
+from frostline.nn.operands import tensors_in
 from frostline.plan.dataflow import ancestors
 from frostline.plan.inventory import address
 
@@ -57,14 +58,6 @@ def _value_of(tensor: Tensor) -> Tensor:
         return tensor
     assert tensor._node.value is not None
     return tensor._node.value
-
-
-def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
 
 
 class Tape:

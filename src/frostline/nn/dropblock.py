@@ -73,6 +73,11 @@ class OneBlock(Clocked):
         """Darknet counts the first update as 1."""
         return min(1, (self._steps() + 1) / (0.85 * self.max_batches)) if self.max_batches else 1
 
+    @property
+    def current_rate(self) -> float:
+        """The share that the next update is set to drop."""
+        return self.probability * self.progress
+
     def extra_repr(self) -> str:
         return f"probability={self.probability}, size={self.size}, share={self.share}"
 

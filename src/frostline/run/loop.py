@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from frostline.engine.checkpoint import Checkpoint
+from frostline.engine.drops import Drops
 from frostline.engine.engine import Engine
-from frostline.engine.outlook import Drops
 from frostline.errors import PlanError, TrainingError, nearest, some, warn
 from frostline.plan.seeding import seeded
 from frostline.run import samples

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from frostline.fast.tape import tensors_in
+from frostline.nn.operands import tensors_in
 
 
 class Mixes(Exception):

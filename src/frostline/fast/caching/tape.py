@@ -23,7 +23,8 @@ from frostline.fast.folds import Folds
 from frostline.fast.kernels import has_channels_last
 from frostline.fast.operations import Call, Convolution
 from frostline.fast.program import Node
-from frostline.fast.tape import Deferred, Tape, deliver, is_held, is_waiting, quietly, tensors_in
+from frostline.fast.tape import Deferred, Tape, deliver, is_held, is_waiting, quietly
+from frostline.nn.operands import tensors_in
 from frostline.plan.dataflow import ancestors
 from frostline.plan.inventory import address
 
