@@ -9,7 +9,7 @@ import torch
 
 import frostline as fl
 from frostline.codecs.labels import find_labels, read_boxes, read_names
-from frostline.codecs.text import read_lines
+from frostline.codecs.text import filled_lines, read_text
 from frostline.data.classification import ClassificationSet
 from frostline.formats.darknet.dataset import DataFile
 from frostline.tasks.precision import Tally
@@ -69,7 +69,7 @@ def test_every_file_in_this_form_means_the_same(tmp_path, form):
 
 def test_lines_keep_their_numbers(tmp_path):
     (tmp_path / "a").write_bytes(b"a\r\r\n\r\n b\r\xe9\x1a")
-    assert read_lines(tmp_path / "a", "list") == [(1, "a"), (2, ""), (3, "b"), (4, "é")]
+    assert list(filled_lines(read_text(tmp_path / "a", "list"))) == [(1, "a"), (3, "b"), (4, "é")]
 
 
 @pytest.mark.parametrize(

@@ -34,9 +34,9 @@ class Op:
         return f"{self.type}({', '.join(self.inputs)} -> {', '.join(self.outputs)})"
 
     @classmethod
-    def of(cls, proto: Any, default_device: Any = None) -> "Op":
+    def of(cls, proto: Any) -> "Op":
         args = {argument.name: _value_of(argument) for argument in proto.arg}
-        device = proto.device_option if proto.HasField("device_option") else default_device
+        device = proto.device_option if proto.HasField("device_option") else None
         blobs = tuple(proto.input), tuple(proto.output)
         return cls(proto.type, *blobs, args, device, proto.is_gradient_op)
 

@@ -46,13 +46,8 @@ def read_text(path: Path, what: str, most_bytes: int | None = None) -> str:
     return text
 
 
-def read_lines(path: Path, what: str, most_bytes: int | None = None) -> list[tuple[int, str]]:
-    """Each line's number and its text, without the blanks around it."""
-    return list(enumerate(map(str.strip, read_text(path, what, most_bytes).split("\n")), 1))
-
-
 def filled_lines(text: str) -> Iterator[tuple[int, str]]:
-    """As `read_lines`, one at a time and without the blank ones."""
+    """Of each line that is not blank: its number, and its text without the blanks around it."""
     number, counted = 1, 0
     for line in _FILLED_LINE.finditer(text):
         number += text.count("\n", counted, line.start())

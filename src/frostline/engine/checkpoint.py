@@ -41,7 +41,7 @@ class Checkpoint:
     state: dict[str, dict[str, Any]]
     """Tensors, or plain values."""
     copies: dict[str, Tensor]
-    """Master copies and averages."""
+    """Master copies, averages, and the buffers outside the `state_dict` that have changed."""
     generators: list[Generators]
     """Of each rank."""
     thaws: dict[str, int | None] = field(default_factory=dict)

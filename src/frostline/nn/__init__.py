@@ -1,1 +1,1 @@
-"""Graph and the layers that imported networks need."""
+"""Graph, layers and regularizers, and the means to read and hook a model's own modules."""

@@ -1,1 +1,1 @@
-"""Digests, the ledger, the probe and diff."""
+"""Evidence of what changed: digests, the ledger, the probe, diff and the audit."""

@@ -1,4 +1,4 @@
-"""A run as plain data. `fit` and each file format make one; `loop.run` carries it out."""
+"""A run as plain data. `fit` and each file format make one; `running.run` carries it out."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
