@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import frostline as fl
+from frostline.errors import PlanError
 from tests.support import TRAIN_ALL, assert_near, batches, changed, net, scramble, state, train
 
 pytestmark = pytest.mark.parametrize("fast", [False, True])
@@ -251,5 +252,5 @@ def test_recomputation_in_the_backward_pass_stores_nothing(fast, stats, reentran
 @pytest.mark.parametrize("call", ["freeze", "unfreeze", "release"])
 def test_a_call_without_a_selector_is_named_in_the_error(call, fast):
     engine = fl.Engine(nn.Linear(2, 2), [fl.Freeze("*")], fast=fast)
-    with pytest.raises(fl.PlanError, match=rf"^{call}\(\) needs a selector"):
+    with pytest.raises(PlanError, match=rf"^{call}\(\) needs a selector"):
         getattr(engine, call)()

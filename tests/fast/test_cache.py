@@ -387,3 +387,12 @@ def test_a_nan_made_inside_the_frozen_part_is_not_hidden(function):
     engine = features_of(model)
     for _ in range(2):
         assert torch.equal(engine(x).isnan(), expected)
+
+
+def test_a_nan_is_not_hidden_after_clean_batches_have_earned_trust():
+    model, x = Between(lambda m, y: (99 - y).sqrt()), torch.randn(2, 8, 8, 8)
+    engine = features_of(model)
+    assert engine(x).isfinite().all()
+    expected = eager(model, 1e4 * x).isnan()
+    assert expected.any()
+    assert torch.equal(engine(1e4 * x).isnan(), expected)

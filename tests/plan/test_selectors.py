@@ -172,6 +172,6 @@ def test_upto_follows_only_statements_that_write(statement, feeds):
             return self.last(x * mask), other
 
     model = Masks()
-    with fl.Engine(model, [fl.Optimize("*", fl.SGD(0.1)), fl.Freeze(fl.upto("last"))]):
-        assert not model.first.weight.requires_grad
-        assert model.beside.weight.requires_grad != feeds
+    fl.Engine(model, [fl.Optimize("*", fl.SGD(0.1)), fl.Freeze(fl.upto("last"))])
+    assert not model.first.weight.requires_grad
+    assert model.beside.weight.requires_grad != feeds

@@ -147,8 +147,7 @@ def _engine(layout: Layout, weights: Path, where: torch.device, fast: bool) -> E
 
 def _sound_weights(net: Net, files: Sequence[Path]) -> Loaded:
     loaded = load_weights(net, files)
-    if files:
-        require_finite(files[-1], net.state_dict(), "snapshot")
+    require_finite(files[-1], net.state_dict(), "snapshot")
     return loaded
 
 
