@@ -98,7 +98,8 @@ def _sources(nodes: list[fx.Node], module: nn.Module) -> dict[fx.Node, list[fx.N
     for node in nodes:
         inputs = node.all_input_nodes
         sources[node] = [*inputs, *(writer for given in inputs for writer in writers[given])]
-        if inputs and writes(node, module):
+        # A block's `inplace` may be meant for its own activation, and not for its input.
+        if inputs and node.op != "call_module" and writes(node, module):
             target = inputs[0]
             writers[target].append(node)
             while target.target is operator.getitem:
