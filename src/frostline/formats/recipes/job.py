@@ -87,7 +87,7 @@ def outline(recipe: Recipe, request: Request) -> Outline:
     module, span = assembly.model.module, span_of(recipe, samples)
     rules = rules_for(recipe, span, module, assembly.model.rules)
     data = sets.summary() if sets else f"There is no data, so {samples:,} samples are assumed."
-    return Outline(module, rules, assembly.example, [data, *chosen])
+    return Outline(module, rules, assembly.example.map(lambda batch: batch[:1]), [data, *chosen])
 
 
 def _with_freezes(recipe: Recipe, selectors: Sequence[str]) -> Recipe:

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from frostline.codecs.memory import memory_limit, too_much
+from frostline.codecs.text import MOST_LAYERS
 from frostline.errors import nearest
 from frostline.formats.recipes import code
 from frostline.formats.recipes.document import Table, keywords_of
 from frostline.formats.recipes.recipe import Recipe
 from frostline.nn.dropblock import DropBlock
 from frostline.nn.graph import Graph
-
-_MOST_LAYERS = 20_000
 
 
 class Concat(nn.Module):
@@ -57,8 +56,8 @@ _OURS = ("kind", "from", "norm", "activation")
 def build(recipe: Recipe, inputs: dict[str, Any], classes: int | None) -> Graph:
     """A layer reads the one before it, unless it names others with `from`."""
     layers, values, nodes = recipe["layers"], dict(inputs), dict[str, tuple[Any, ...]]()
-    if not 0 < len(layers.values) <= _MOST_LAYERS:
-        raise layers.error(None, f"[layers] needs from 1 to {_MOST_LAYERS:,} layers.")
+    if not 0 < len(layers.values) <= MOST_LAYERS:
+        raise layers.error(None, f"[layers] needs from 1 to {MOST_LAYERS:,} layers.")
     room, last = memory_limit(), next(iter(inputs))
     for name in layers.values:
         table = layers.table(name)
