@@ -79,9 +79,9 @@ def _lines(text: str, path: Path) -> dict[Place, int]:
     tokens = _tokens(text)
 
     def note(base: Place, words: str, line: int) -> Place:
-        inner: Any = tomllib.loads(f"{words} = 0")
-        while inner:
-            ((key, inner),) = inner.items()
+        if len(keys := _keys(words)) > _DEEPEST:
+            raise _too_deep(path, line)
+        for key in keys:
             base = (*base, lengths[base] - 1, key) if base in lengths else (*base, key)
             lines.setdefault(base, line)
         return base
@@ -118,6 +118,16 @@ def _lines(text: str, path: Path) -> dict[Place, int]:
         else:
             lines[table := note((), words, line)] = line
     return lines
+
+
+def _keys(dotted: str) -> list[str]:
+    if '"' not in dotted and "'" not in dotted:
+        return [key.strip() for key in dotted.split(".")]
+    keys, inner = [], tomllib.loads(f"{dotted} = 0")
+    while inner:
+        ((key, inner),) = inner.items()
+        keys.append(key)
+    return keys
 
 
 def _too_deep(path: Path, line: int) -> FormatError:
