@@ -237,6 +237,13 @@ def test_weights_bring_the_split_of_their_run(here, cli):
     assert "these are its training samples" in cli("eval", "all", "--data", "photos").err
 
 
+def test_data_that_has_moved_is_still_scored_on_what_was_held_out(here, cli):
+    trained(cli, "--steps", 2)
+    before = cli("eval", "run", "--json").data
+    Path("photos").rename("elsewhere")
+    assert cli("eval", "run", "--data", "elsewhere", "--json").data == before
+
+
 def test_a_class_of_trains_is_no_training_set(here):
     for name in ("car", "ship", "train"):
         draw_classes(Path("vehicles", name), 2)

@@ -110,6 +110,12 @@ def test_a_missing_extra_says_how_to_install_it(here, cli, monkeypatch, net, mod
     assert f'pip install ".[{module}]"' in refused(cli, "--data", "photos", net=net)
 
 
+def test_a_torchvision_of_another_build_is_explained(here, cli):
+    Path("timm.py").write_text("raise RuntimeError('operator torchvision::nms does not exist')")
+    sys.path.insert(0, str(here))
+    assert "install the two together" in refused(cli, "--data", "photos", net="timm:resnet18")
+
+
 WITH_TIMM = """
 import torch
 for name in ("nms", "qnms"):  # PyPI's torchvision expects these beside a CPU build of torch.

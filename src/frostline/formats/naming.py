@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from frostline.codecs.weight_folders import is_run
 from frostline.errors import FormatError
 
 KEPT = "recipe.toml"
@@ -39,7 +40,7 @@ def network_in(run: Path) -> Path:
     for name in ("net.cfg", "net.prototxt", KEPT):
         if (run / name).is_file():
             return run / name
-    if not (run / "run.json").is_file():
+    if not is_run(run):
         raise FormatError(f"{run}: holds no run. Give the folder that was passed as --out.")
     raise FormatError(
         f"{run}: a run of fit does not describe its model. Give package.module:function, which "

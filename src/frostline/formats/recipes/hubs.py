@@ -20,7 +20,13 @@ _CONVNEXT_STRETCHES_FROM = 384
 def from_timm(
     name: str, classes: Sequence[str] | None, pretrained: bool, arguments: Mapping[str, Any]
 ) -> Model:
-    timm = extra("timm", "timm", f"timm:{name}")
+    try:
+        timm = extra("timm", "timm", f"timm:{name}")
+    except RuntimeError as cause:
+        raise FormatError(
+            f"timm cannot be imported: {cause}. It needs a torchvision that was built for this "
+            "PyTorch: install the two together, both for CPU or both for CUDA."
+        ) from cause
     name = name.removeprefix("timm/")
     if ":" not in name and not timm.is_model(name):
         raise FormatError(f"timm has no {name}. Nearest: {nearest(name, timm.list_models())}.")

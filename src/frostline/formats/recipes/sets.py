@@ -1,5 +1,6 @@
 """`[data]`: find out what kind of data a path holds, and set some aside for validation."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -77,6 +78,8 @@ def to_score(recipe: Recipe, data: Path | None, classes: Sequence[str] | None) -
     """The recipe's validation set; or, of other `data`, its validation set or else all of it."""
     table = recipe["data"]
     if data is not None and not _is_same(table, data):
+        if held_out := _held_out_of_copy(recipe, data):
+            return held_out
         other = recipe.changed(Change("data.valid", absolute(data), "--data"))
         whole, part = open_source(other, "valid", classes)
         return (part or whole).numbered_as(classes) if classes else part or whole
@@ -89,6 +92,16 @@ def to_score(recipe: Recipe, data: Path | None, classes: Sequence[str] | None) -
             "score some that it trained on."
         )
     return sets.valid or sets.train
+
+
+def _held_out_of_copy(recipe: Recipe, data: Path) -> Examples | None:
+    """If `data` has the run's own samples in another place, most of them were trained on."""
+    with suppress(FormatError):
+        if recipe.data.fingerprint:
+            moved = copy.deepcopy(recipe).changed(Change("data.train", absolute(data), "--data"))
+            if (sets := open_sets(moved)).fingerprint == recipe.data.fingerprint and sets.split:
+                return sets.valid
+    return None
 
 
 def _is_same(table: Table, data: Path) -> bool:

@@ -9,7 +9,6 @@ from torch import nn
 
 from frostline.codecs.weight_folders import weights_file
 from frostline.engine.executor import Inputs
-from frostline.errors import FormatError
 from frostline.formats.naming import KEPT, REFERENCE, network_in
 from frostline.formats.recipes import networks
 from frostline.formats.recipes.assembly import Assembly, assemble
@@ -63,8 +62,6 @@ def recipe_and_weights(
 ) -> tuple[Recipe, Path]:
     """Weights in a run's folder bring that run's classes, preprocessing and split, but never its
     code: what runs is what `net` names."""
-    if weights is None and not net.is_dir():
-        raise FormatError(f"{net}: has no trained weights. Add --weights, or give a run's folder.")
     recipe, weights = open_recipe(net), weights_file(weights or net)
     beside = (folder / KEPT for folder in weights.absolute().parents[:2])
     if (kept := next(filter(Path.is_file, beside), None)) and not networks.trains_itself(recipe):
