@@ -139,6 +139,15 @@ def test_each_pass_has_every_sample_and_any_rank_gets_its_share(here):
     assert len(set(first)) == 24 and set(first) == set(second) and first != second
 
 
+def test_layers_may_be_joined_along_any_axis(here):
+    def joined(*settings):
+        changes = map(Change.parse, ("layers.sum.kind=Concat", *settings))
+        model = job(open_recipe(Path("recipe.toml"), [*changes]), Request(net=here)).model
+        return model.blobs(torch.zeros(2, 3, 8, 8))["sum"].shape
+
+    assert (joined(), joined("layers.sum.dim=2")) == ((2, 8, 6, 6), (2, 4, 12, 6))
+
+
 def test_early_stopping(here, cli):
     done = trained(cli, "--set=train.epochs=50", "--set=train.patience=2")
     lines = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())

@@ -5,6 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from frostline.codecs.weight_folders import weights_file
 from frostline.errors import FormatError
 from frostline.formats.naming import is_caffe, is_network, is_recipe, network_in
 
@@ -23,8 +24,6 @@ def command(name: str, net: Path) -> Any:
 
 def trained(net: Path, weights: Path | None) -> tuple[Path, Path]:
     """A run's folder stands for its network, and for its final weights."""
-    from frostline.codecs.weight_folders import weights_file
-
     if weights is None and not net.is_dir():
         raise FormatError(f"{net}: has no trained weights. Add --weights, or give a run's folder.")
     described = net if is_recipe(net) or not net.is_dir() else network_in(net)

@@ -1,6 +1,5 @@
 """`train` and `explain`."""
 
-import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from frostline.cli.output import INTERRUPTED, Outcome, say
+from frostline.codecs.memory import processes_here
 from frostline.data.prefetch import spare_cores
 from frostline.engine.devices import choose_device
 from frostline.engine.engine import Engine
@@ -71,7 +71,7 @@ def train(
     )
     with replicas.together():
         first_step = replicas.led("starting a run", lambda: _first_step(out, resume))
-        workers = spare_cores(where, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        workers = spare_cores(where, processes_here())
         with seeded(request.seed):
             job = make_job(replace(request, workers=workers, first_step=first_step))
     job = replace(job, **{key: value for key, value in changes.items() if value is not None})

@@ -24,6 +24,11 @@ def memory_limit() -> float:
     return min(limits)
 
 
+def processes_here() -> int:
+    """How many of a run's processes share this machine's memory and cores."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def too_much(needed: float, limit: float) -> str:
     """The two amounts, for a message."""
     return f"{needed / 2**30:,.1f} GiB, more than this machine's {limit / 2**30:.1f} GiB"

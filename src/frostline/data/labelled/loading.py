@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 
+from frostline.codecs.memory import processes_here
 from frostline.codecs.problems import Problems
 from frostline.codecs.tensor_bytes import checksum
 from frostline.data.labelled.datasets import is_picture
@@ -51,7 +52,7 @@ class Loader:
         self.examples, self._encoding, self._seed = examples, encoding, seed
         self._augmentation = augmentation
         self._kept: dict[int, Any] = {}
-        self._room = _KEPT_BYTES // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self._room = _KEPT_BYTES // processes_here()
         self._lock = Lock()
         self.allows_threads = examples.is_ours and not encoding.texts
         """A user's data set draws from the global generators, and a tokenizer has state."""

@@ -85,9 +85,6 @@ class Augmentation:
     erase: float = 0
     """The chance that a rectangle is filled with noise (Zhong et al., 2020)."""
 
-    def __bool__(self) -> bool:
-        return self != Augmentation()
-
     def apply(self, scaled: Pixels, size: tuple[int, int], draw: Generator) -> Pixels:
         pixels = self._placed(scaled, size, draw)
         if self.flip and draw.random() < 0.5:

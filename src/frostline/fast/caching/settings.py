@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from frostline.codecs.files import PathLike
-from frostline.codecs.memory import memory_limit
+from frostline.codecs.memory import memory_limit, processes_here
 from frostline.errors import PlanError
 from frostline.plan import arguments
 
@@ -43,7 +43,7 @@ class Cache:
             return int(self.gigabytes * 1e9)
         if not self._in_memory:
             return int(_MOST_ON_DISK * 1e9)
-        share = max(0, memory_limit()) / 4 / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        share = max(0, memory_limit()) / 4 / processes_here()
         return int(min(_MOST_IN_MEMORY * 1e9, share))
 
 

@@ -43,8 +43,10 @@ def encoding_for(
     return Encoding(_pictures(recipe, model, some) if are_pictures else None), None
 
 
-def augmentation(recipe: Recipe) -> Augmentation:
-    return Augmentation(**{f.name: getattr(recipe.augment, f.name) for f in fields(Augmentation)})
+def augmentation(recipe: Recipe) -> Augmentation | None:
+    """None if it would change nothing."""
+    asked = Augmentation(**{f.name: getattr(recipe.augment, f.name) for f in fields(Augmentation)})
+    return None if asked == Augmentation() else asked
 
 
 def _texts(recipe: Recipe, tokenizer: Any, train: Examples | None) -> tuple[Encoding, int]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from frostline.codecs.memory import memory_limit, too_much
 from frostline.codecs.text import MOST_LAYERS
 from frostline.errors import nearest
+from frostline.formats.caffe.operations import Concat
 from frostline.formats.recipes import code
 from frostline.formats.recipes.document import Table, keywords_of
 from frostline.formats.recipes.recipe import Recipe
@@ -19,13 +20,8 @@ from frostline.nn.dropblock import DropBlock
 from frostline.nn.graph import Graph
 
 
-class Concat(nn.Module):
-    def __init__(self, dim: int = 1) -> None:
-        super().__init__()
-        self.dim = dim
-
-    def forward(self, *values: Tensor) -> Tensor:
-        return torch.cat(values, self.dim)
+def _concat(dim: int = 1) -> nn.Module:
+    return Concat(dim)
 
 
 class Mean(nn.Module):
@@ -45,7 +41,7 @@ _KINDS: dict[str, Any] = {
     for name, kind in vars(nn).items()
     if isinstance(kind, type) and issubclass(kind, nn.Module) and "Lazy" not in name
 }
-_KINDS |= {"Concat": Concat, "Mean": Mean, "DropBlock": DropBlock, **_FUNCTIONS}
+_KINDS |= {"Concat": _concat, "Mean": Mean, "DropBlock": DropBlock, **_FUNCTIONS}
 _INPUT_SIZES = {"in_channels": 1, "num_features": 1, "num_channels": 1, "in_features": -1}
 _INPUT_SIZES |= {"normalized_shape": -1, "input_size": -1, "d_model": -1}
 _NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
