@@ -1,1 +1,1 @@
-"""Speed measurements. Run `make bench` with nothing else running."""
+"""These scripts measure speed and memory. Run `make bench` with nothing else running."""

@@ -1,4 +1,4 @@
-"""Race frostline against plain and tuned PyTorch, and print a Markdown table of medians."""
+"""Time frostline against plain and tuned PyTorch, and print a Markdown table of medians."""
 
 import argparse
 import sys
@@ -6,10 +6,11 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import page
-from benchmarks.racing import Runner, race
+from benchmarks.runner import Runner, time_in_turns
 
 _BASELINES = "plain", "tuned"
-RACES = {  # The contenders, and the timed rounds.
+# Each workload has its contenders and its number of timed rounds.
+COMPARISONS = {
     "yolov2": ((*_BASELINES, "frostline", "cached"), 5),
     "resnet50": ((*_BASELINES, "frostline", "cached"), 7),
     "probe": ((*_BASELINES, "frostline", "cached"), 5),
@@ -21,18 +22,21 @@ RACES = {  # The contenders, and the timed rounds.
 
 def measure(workload: str, names: list[str], rounds: int, folder: Path) -> dict[str, Runner]:
     runners = {name: Runner(workload, name, folder) for name in names}
-    # Skipping samples changes what batch norm sees, so there masking is another computation.
+    # Skipping samples changes what batch norm sees, so masking gives another update there.
     if workload != "depth-by-sample":
         require_same_update(workload, runners, folder)
-    race(runners.values(), rounds)
+    time_in_turns(runners.values(), rounds)
     return runners
 
 
 def require_same_update(workload: str, runners: dict[str, Runner], folder: Path) -> None:
-    """Rounding flips a few rectifiers, and each flip changes gradients by far more than rounding.
-    So the yardstick is how far plain's own update moves when its input is shaken by 1e-5."""
-    (shaken := Runner(workload, "shaken", folder)).close()
-    allowed = max(1e-3, 2 * shaken.distance_from(runners["plain"]))
+    """Exit unless every contender's first update matches that of plain PyTorch.
+
+    Rounding flips a few rectifiers, and each flip changes gradients by far more than rounding. So
+    the tolerance comes from how much plain PyTorch's update changes with input noise of 1e-5.
+    """
+    (perturbed := Runner(workload, "perturbed", folder)).close()
+    allowed = max(1e-3, 2 * perturbed.distance_from(runners["plain"]))
     for name, runner in list(runners.items())[1:]:
         distance = runner.distance_from(runners["plain"])
         print(f"{workload}: {name} is {distance:.1e} from plain, of {allowed:.1e}", file=sys.stderr)
@@ -59,10 +63,10 @@ def rows(workload: str, runners: dict[str, Runner]) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", action="append", choices=list(RACES))
-    parser.add_argument("--contender", action="append", help="beside plain, in place of the usual")
+    parser.add_argument("--workload", action="append", choices=list(COMPARISONS))
+    parser.add_argument("--contender", action="append", help="time only plain and this one")
     parser.add_argument("--rounds", type=int)
-    parser.add_argument("--write", action="store_true", help=f"put table and chart in {page.PATH}")
+    parser.add_argument("--write", action="store_true", help=f"update {page.PATH} and its chart")
     options = parser.parse_args()
     table = [
         "| Workload | Contender | Update, s | Range, s | x plain | x tuned | Set-up, s | Peak MB |",
@@ -70,8 +74,8 @@ def main() -> None:
     ]
     speeds = {}
     with tempfile.TemporaryDirectory() as folder:
-        for workload in options.workload or RACES:
-            usual, rounds = RACES[workload]
+        for workload in options.workload or COMPARISONS:
+            usual, rounds = COMPARISONS[workload]
             names = ["plain", *options.contender] if options.contender else list(usual)
             runners = measure(workload, names, options.rounds or rounds, Path(folder))
             table += rows(workload, runners)

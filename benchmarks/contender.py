@@ -1,16 +1,14 @@
-"""One contender on one workload, in a process of its own.
+"""Run one contender on one workload, in a process of its own.
 
-It makes a first update and saves what that changed. Then it makes one more for each line that it
-reads, and answers each with a line of JSON.
+The process makes a first update, and saves the weights before and after it. It then makes one more
+update for each line that it reads, and answers each with a line of JSON.
 """
 
 import json
-import re
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,9 +16,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 import frostline as fl
+from benchmarks.runner import peak_megabytes, timed
 from benchmarks.workloads import WORKLOADS, Workload
 from frostline.fast.memory import keep_freed_memory
-from frostline.nn.clock import Moment
+from frostline.nn.clock import RandomKey
 
 RATE, MOMENTUM, DECAY = 1e-3, 0.9, 5e-4
 Update = Callable[[], None]
@@ -31,7 +30,7 @@ def _mask(kept: Tensor, module: nn.Module, args: Any, y: Tensor) -> Tensor:
 
 
 def _masking(work: Workload) -> Callable[[int], None]:
-    """Stochastic depth as torchvision does it, but with the draws that frostline makes."""
+    """Mask the branches as torchvision does. Return a function that makes frostline's draws."""
     rule, count = work.depth, len(work.batches[0][0])
     blocks = list(work.model.get_submodule("blocks")) if rule else []
     masks = [torch.ones(count if rule.per_sample else 1, 1, 1, 1) for _ in blocks]
@@ -41,16 +40,16 @@ def _masking(work: Workload) -> Callable[[int], None]:
     def draw(step: int) -> None:
         for k, mask in enumerate(masks):
             survival = 1 - (k + 1) / len(masks) * (1 - rule.survival)
-            moment = Moment(0, step, f"blocks.{k}", 0, ())
+            key = RandomKey(0, step, f"blocks.{k}", 0, ())
             places = range(count) if rule.per_sample else [None]
-            kept = [moment.uniform(place) < survival for place in places]
+            kept = [key.uniform(place) < survival for place in places]
             mask.copy_(torch.tensor(kept).view(mask.shape) / survival)
 
     return draw
 
 
 def plain(work: Workload, wrap: Callable[[nn.Module], Any] | None = None, **options: Any) -> Update:
-    """Eager PyTorch, with `requires_grad_(False)` and `eval()` on the frozen part."""
+    """Train in eager PyTorch, with `requires_grad_(False)` and `eval()` on the frozen part."""
     work.model.train()
     for name in work.frozen:
         work.model.get_submodule(name).requires_grad_(False).eval()
@@ -74,14 +73,14 @@ def plain(work: Workload, wrap: Callable[[nn.Module], Any] | None = None, **opti
 
 
 def tuned(work: Workload) -> Update:
-    """Plain, with channels-last weights and images, a fused optimizer and `torch.compile`."""
+    """Train as `plain` does, with channels-last tensors, a fused optimizer and `torch.compile`."""
     layout = torch.channels_last
     work.model.to(memory_format=layout)
     work.batches = [(x.contiguous(memory_format=layout), y) for x, y in work.batches]
     return plain(work, torch.compile, fused=True)
 
 
-def shaken(work: Workload) -> Update:
+def perturbed(work: Workload) -> Update:
     work.batches = [(x + 1e-5 * torch.randn_like(x), y) for x, y in work.batches]
     return plain(work)
 
@@ -107,28 +106,17 @@ def distributed(work: Workload) -> Update:
 CONTENDERS: dict[str, Callable[[Workload], Update]] = {
     "plain": plain,
     "tuned": tuned,
-    "shaken": shaken,
+    "perturbed": perturbed,
     "frostline": frostline,
     "cached": partial(frostline, cache="memory"),
     "compiled": partial(frostline, compile=True),
-    "unhurried": partial(frostline, fast=False),
+    "no-fast": partial(frostline, fast=False),
     "ddp": distributed,
 }
 
 
-def _timed(update: Update) -> float:
-    started = time.perf_counter()
-    update()
-    return time.perf_counter() - started
-
-
-def _peak_megabytes() -> float:
-    """`getrusage` would count the parent's memory too."""
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-
 def main(workload: str, contender: str, changes: str) -> None:
-    if contender != "unhurried" and contender != "ddp":
+    if contender not in ("no-fast", "ddp"):
         keep_freed_memory()  # The fast path does this for its whole process.
     torch.manual_seed(0)
     work = WORKLOADS[workload]()
@@ -137,15 +125,15 @@ def main(workload: str, contender: str, changes: str) -> None:
     )
     started = time.perf_counter()
     update = CONTENDERS[contender](work)
-    seconds = time.perf_counter() - started + _timed(update)
+    seconds = time.perf_counter() - started + timed(update)
     save_file(
         {n: p.detach().contiguous() for n, p in work.model.named_parameters()}, f"{changes}.1"
     )
     while True:
-        print(json.dumps({"seconds": seconds, "megabytes": _peak_megabytes()}), flush=True)
+        print(json.dumps({"seconds": seconds, "megabytes": peak_megabytes()}), flush=True)
         if not sys.stdin.readline():
             return
-        seconds = _timed(update)
+        seconds = timed(update)
 
 
 if __name__ == "__main__":

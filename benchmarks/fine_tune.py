@@ -1,8 +1,8 @@
-"""The plan of examples/recipes/resnet18_thaw.toml as a plain PyTorch loop, on the same images.
+"""Run the plan of examples/recipes/resnet18_thaw.toml as a plain PyTorch loop.
 
     python -m benchmarks.fine_tune
 
-Of frostline it uses only the choice of images. Like `train`, it scales each of them once.
+It uses frostline only to choose the same images. Like `train`, it scales each of them once.
 """
 
 import math
@@ -16,16 +16,16 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from frostline.data.labelled.examples import Examples
-from frostline.formats.recipes.recipe import open_recipe
-from frostline.formats.recipes.sets import open_sets
+from frostline.data.datasets.indexed import IndexedDataset
+from frostline.recipes.datasets import open_splits
+from frostline.recipes.recipe import open_recipe
 
 RECIPE = Path(__file__).parents[1] / "examples/recipes/resnet18_thaw.toml"
 EPOCHS, BATCH, STEPS, WARM_UP, THAW, THAW_WARM_UP = 6, 30, 600, 18, 300, 60
 MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 
 
-def loaded(examples: Examples) -> tuple[Tensor, Tensor]:
+def loaded(examples: IndexedDataset) -> tuple[Tensor, Tensor]:
     images = (Image.fromarray(examples.read(key)[0][..., 0]) for key in examples.keys)
     scaled = np.stack([image.resize((112, 112), Image.Resampling.BICUBIC) for image in images])
     return torch.from_numpy(scaled)[:, None], torch.from_numpy(examples.labels)
@@ -38,10 +38,10 @@ def rate(step: int) -> float:
 
 
 def main() -> None:
-    sets = open_sets(open_recipe(RECIPE))
+    sets = open_splits(open_recipe(RECIPE))
     (x, y), (valid_x, valid_y) = loaded(sets.train), loaded(sets.valid)
     torch.manual_seed(0)
-    # Evaluation mode throughout, since the plan freezes all statistics.
+    # The model stays in evaluation mode, since the plan freezes all statistics.
     model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10).eval()
     model.requires_grad_(False).fc.requires_grad_(True)
     groups = [

@@ -1,10 +1,9 @@
-"""What must not grow faster than it should: time with depth, and memory with updates."""
+"""Measure how time grows with the number of layers, and memory with the number of updates."""
 
 import gc
 import os
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from torch import nn
 
 import frostline as fl
 from benchmarks import page
+from benchmarks.runner import timed
 
 TRAIN = fl.Optimize("*", fl.SGD(0.01, momentum=0.9))
 
@@ -29,16 +29,13 @@ def head() -> nn.Module:
 
 def milliseconds(work: Callable[[], object]) -> float:
     gc.collect()
-    started = time.perf_counter()
-    work()
-    return 1000 * (time.perf_counter() - started)
+    return 1000 * timed(work)
 
 
 def times(layers: int) -> list[float]:
-    model, x = (
-        nn.Sequential(nn.Sequential(*(layer() for _ in range(layers))), head()),
-        torch.ones(2, 4, 8, 8),
-    )
+    """Return the times of planning, of a first pass, and of a pass that hits the cache."""
+    model = nn.Sequential(nn.Sequential(*(layer() for _ in range(layers))), head())
+    x = torch.ones(2, 4, 8, 8)
     made: list[fl.Engine] = []
     planning = milliseconds(
         lambda: made.append(fl.Engine(model, [TRAIN, fl.Freeze("0")], cache="memory"))
@@ -58,7 +55,7 @@ def by_depth() -> list[str]:
 
 
 def by_updates() -> list[str]:
-    """With phases, skipped blocks, a cache, checkpoints and a ledger."""
+    """Tabulate the memory of a run with phases, skipped blocks, a cache and checkpoints."""
     model = nn.Sequential(layer(), fl.Residual(layer(), survival=0.5), fl.DropBlock(2, 0.1), head())
     rules = [TRAIN, fl.Freeze("0"), fl.Phase("all", "*"), fl.Phase("head", "3"), fl.EMA()]
     data = [(torch.randn(8, 4, 8, 8), torch.randint(3, (8,))) for _ in range(20)]
@@ -70,11 +67,6 @@ def by_updates() -> list[str]:
         return {}
 
     with tempfile.TemporaryDirectory() as out:
-        options: dict[str, Any] = {
-            "validate": note,
-            "validate_every": 1000,
-            "checkpoint_every": 100,
-        }
         fl.fit(
             model,
             rules,
@@ -84,7 +76,9 @@ def by_updates() -> list[str]:
             out=out,
             cache=fl.Cache(gigabytes=0.002),
             progress=False,
-            **options,
+            validate=note,
+            validate_every=1000,
+            checkpoint_every=100,
         )
     return [
         f"| After update | {' | '.join(f'{step:,}' for step in resident)} |",

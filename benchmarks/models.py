@@ -1,4 +1,4 @@
-"""Residual networks, in the form that torchvision gives them."""
+"""Define residual networks, in the form that torchvision gives them."""
 
 from collections import OrderedDict
 from itertools import pairwise

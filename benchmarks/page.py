@@ -1,4 +1,4 @@
-"""Print figures, and put them between their markers in the page on performance."""
+"""Print tables, and write them between their markers in docs/reference/performance.md."""
 
 import os
 import platform
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-PATH = Path(__file__).parents[1] / "docs" / "performance.md"
+PATH = Path(__file__).parents[1] / "docs" / "reference" / "performance.md"
 _COLOURS = {"plain": "#b0b0b0", "tuned": "#6b6b6b", "frostline": "#4a9fd8", "cached": "#14507d"}
 
 
@@ -27,11 +27,13 @@ def show(name: str, lines: Sequence[str], write: bool) -> None:
     if write:
         start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
         before, _, rest = PATH.read_text().partition(start)
+        if end not in rest:
+            raise SystemExit(f"{PATH} has no place for this table. Add {start} and {end} to it.")
         PATH.write_text("\n".join([before + start, *lines, "", end]) + rest.partition(end)[2])
 
 
 def draw(speeds: Mapping[str, Mapping[str, float]]) -> None:
-    """A panel for each workload, since their scales differ."""
+    """Save the chart of speeds, with a panel for each workload, since their scales differ."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 1.7 * -(-len(speeds) // 3) + 0.4), layout="constrained")

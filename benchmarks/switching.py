@@ -1,8 +1,7 @@
-"""What going back to a known plan costs, beside one step of ResNet-18 at 112 x 112, batch 32."""
+"""Time a return to a known plan, against one step of ResNet-18 at 112 x 112 with batch 32."""
 
 import sys
 import time
-from collections.abc import Callable
 from statistics import mean, median
 
 import torch
@@ -11,16 +10,11 @@ import torch.nn.functional as F
 import frostline as fl
 from benchmarks import page
 from benchmarks.models import resnet18
+from benchmarks.runner import timed
 
 TRUNK = ["stem", "blocks"]
 CYCLES = 100
-"""Of two updates each, so that the ledger's occasional hashing is in the mean."""
-
-
-def timed(action: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    action()
-    return time.perf_counter() - started
+"""A cycle has two updates. This many put the ledger's occasional hashing into the mean."""
 
 
 def main() -> None:

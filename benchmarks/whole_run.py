@@ -1,4 +1,4 @@
-"""Where a real run's time goes. It takes the arguments of `frostline train`."""
+"""Run `frostline train` with the given arguments, and print where its time went."""
 
 import resource
 import sys
@@ -9,23 +9,23 @@ from typing import Any
 
 from frostline.cli.app import main
 from frostline.engine.engine import Engine
-from frostline.fast.caching.tape import CachingTape
-from frostline.fast.tape import Tape
-from frostline.formats.darknet.batches import Batches
+from frostline.engine.stepper import Stepper
+from frostline.fast.trace import Trace
+from frostline.run.accumulation import Accumulator
 from frostline.run.loop import Loop
+from frostline.sources.darknet.batches import TrainingBatches
 
 SPENT: Counter[str] = Counter()
 PARTS = {
-    "loading": [(Batches, "batch"), (Batches, "_of_views"), (Batches, "_view")],
-    "frozen part": [
-        (Tape, "_compute"),
-        (CachingTape, "_compute"),
-        (Tape, "record"),
-        (CachingTape, "record"),
+    "loading": [
+        (TrainingBatches, "batch"),
+        (TrainingBatches, "_from_views"),
+        (TrainingBatches, "_view"),
     ],
+    "frozen part": [(Trace, "_compute"), (Trace, "record")],
     "trainable part": [(Engine, "__call__"), (Engine, "backward")],
-    "loss": [(Loop, "_loss")],
-    "update": [(Engine, "_step")],
+    "loss": [(Accumulator, "_forward")],
+    "update": [(Stepper, "step")],
     "validation": [(Loop, "validate")],
 }
 _inside = ["the rest"]
@@ -39,7 +39,10 @@ def _switch() -> None:
 
 
 def _timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Time goes to the innermost part. That holds only while loading has no threads of its own."""
+    """Wrap `function` so that its time counts for `part`, except within another part.
+
+    The count is right only while loading has no threads of its own.
+    """
 
     def timed(*args: Any, **kwargs: Any) -> Any:
         _switch()

@@ -1,4 +1,4 @@
-"""The models, data and losses that every contender gets."""
+"""Define the models, data and losses that every contender gets."""
 
 import tempfile
 from collections.abc import Callable
@@ -21,23 +21,23 @@ class Workload:
     model: nn.Module
     frozen: list[str]
     batches: list[tuple[Tensor, Any]]
-    """Those of one update."""
+    """These batches make one update."""
     loss: Callable[[Callable[..., Tensor], Tensor, Any], Tensor]
-    """Given what to call for a forward pass, the images and the targets."""
+    """It takes the function that runs a forward pass, the images and the targets."""
     depth: fl.StochasticDepth | None = None
 
 
-def _settle(model: nn.Module, images: Tensor) -> nn.Module:
+def _calibrate(model: nn.Module, images: Tensor) -> nn.Module:
     """Give batch norm the statistics of real activations, as pretraining would have."""
     torch.optim.swa_utils.update_bn([images], model)
     return model
 
 
 def resnet50(*more: str) -> Workload:
-    """224 x 224, batch 32; `layer4` and the head train, unless `more` is frozen."""
+    """Train `layer4` and the head at 224 x 224 with batch 32. `more` names more to freeze."""
     images, classes = torch.randn(32, 3, 224, 224), torch.randint(10, (32,))
     return Workload(
-        _settle(ResNet50(), images[:2]),
+        _calibrate(ResNet50(), images[:2]),
         ["conv1", "bn1", "layer1", "layer2", "layer3", *more],
         [(images, classes)],
         lambda forward, x, y: F.cross_entropy(forward(x), y),
@@ -60,26 +60,30 @@ def _yolov2_cfg() -> str:
 
 
 def yolov2() -> Workload:
-    """448 x 448, layers 0..22 frozen, 4 batches of 4 an update, with the [region] loss."""
+    """Train YOLOv2 at 448 x 448 with layers 0..22 frozen, on 4 batches of 4 for each update."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "yolov2.cfg"
         path.write_text(_yolov2_cfg())
         model = fl.load(path)
 
-    def batch() -> tuple[Tensor, heads.Truth]:
+    def batch() -> tuple[Tensor, heads.DetectionTargets]:
         index = torch.arange(12)
         labels = torch.column_stack([index % 4, index % 2, torch.rand(12, 4) * 0.5 + 0.2])
-        return torch.rand(4, 3, 448, 448), heads.Truth(labels, (448, 448), seen=10**6)
+        return torch.rand(4, 3, 448, 448), heads.DetectionTargets(labels, (448, 448), seen=10**6)
 
-    def loss(forward: Callable[..., Tensor], images: Tensor, truth: heads.Truth) -> Tensor:
+    def loss(
+        forward: Callable[..., Tensor], images: Tensor, truth: heads.DetectionTargets
+    ) -> Tensor:
         return heads.loss(model.heads, [forward(images, outputs=model.head_inputs)], truth)
 
     batches = [batch() for _ in range(4)]
-    return Workload(_settle(model, batches[0][0][:1]), [str(n) for n in range(23)], batches, loss)
+    return Workload(
+        _calibrate(model, batches[0][0][:1]), [str(n) for n in range(23)], batches, loss
+    )
 
 
 def depth(per_sample: bool) -> Workload:
-    """ResNet-110 at 32 x 32, batch 64, with survival falling to 0.5."""
+    """Train ResNet-110 at 32 x 32 with batch 64, and survival falling to 0.5."""
     return Workload(
         resnet110(),
         [],
@@ -90,7 +94,7 @@ def depth(per_sample: bool) -> Workload:
 
 
 def full() -> Workload:
-    """ResNet-18 at 112 x 112, batch 32, with nothing frozen."""
+    """Train ResNet-18 at 112 x 112 with batch 32, and nothing frozen."""
     batch = torch.randn(32, 3, 112, 112), torch.randint(10, (32,))
     return Workload(resnet18(), [], [batch], lambda forward, x, y: F.cross_entropy(forward(x), y))
 

@@ -1,4 +1,4 @@
-"""A Caffe2 training script, with only its imports changed.
+"""Train in Caffe2's style. Only the imports differ from a script for Caffe2 itself.
 
     python examples/caffe2_fashion_mnist.py IDX_FOLDER
 
@@ -26,7 +26,7 @@ BATCH = 100
 
 
 def write_lmdb(folder: Path, part: str, target: Path) -> int:
-    """Returns the count of records."""
+    """Write one part of the data set as an LMDB, and return the count of records."""
     images = gzip.decompress((folder / f"{part}-images-idx3-ubyte.gz").read_bytes())[16:]
     labels = gzip.decompress((folder / f"{part}-labels-idx1-ubyte.gz").read_bytes())[8:]
     with lmdb.open(str(target), map_size=2**28) as database, database.begin(write=True) as writer:

@@ -1,4 +1,4 @@
-"""A trunk with two heads: loss 1 trains the trunk and head 1, and loss 2 trains head 2 alone."""
+"""Train a trunk and its first head with one loss, and the second head alone with another."""
 
 import torch
 import torch.nn.functional as F

@@ -1,8 +1,8 @@
-"""Kill `frostline train` with SIGKILL again and again, and hold the result against a whole run.
+"""Kill `frostline train` with SIGKILL again and again, and compare it with an unbroken run.
 
 Two fifths of the kills go to a run in two processes. Of each run's kills, a third come while a
-checkpoint is being written, and a sixth within a second of its taking the folder. Exits with 1 on
-a difference.
+checkpoint is being written, and a sixth within a second after the run has locked its folder. The
+script exits with 1 on any difference.
 """
 
 import argparse
@@ -26,7 +26,7 @@ _MOMENTS = ("saving", "training", "starting", "saving", "training", "training")
 
 
 def network(updates: int) -> str:
-    """A frozen trunk, then live batch norm, dropout and DropBlock, with augmentation."""
+    """Return a .cfg with augmentation, a frozen trunk, and then batch norm and both dropouts."""
     conv = "[convolutional] size=3 pad=1 batch_normalize=1 activation=leaky"
     sections = (
         f"[net] width=64 height=64 channels=3 batch=8 subdivisions=2 max_batches={updates} "
@@ -53,8 +53,8 @@ def is_saving(run: Path) -> bool:
     return any((run / "checkpoints").glob(".*"))
 
 
-def kill_once(command: list[str], run: Path, moment: str, chance: random.Random) -> str:
-    """Returns what the run was doing."""
+def kill_once(command: list[str], run: Path, moment: str, rng: random.Random) -> str:
+    """Start the run, kill it at `moment`, and return what it was really doing then."""
     began = time.time()
     process = subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True)
 
@@ -69,20 +69,20 @@ def kill_once(command: list[str], run: Path, moment: str, chance: random.Random)
 
     wait_until(lambda: is_fresh(".lock" if moment == "starting" else "ledger.jsonl"))
     if moment != "starting":
-        count = len(logged(run)) + chance.randint(1, 2 * _EVERY)
+        count = len(logged(run)) + rng.randint(1, 2 * _EVERY)
         wait_until(lambda: len(logged(run)) >= count)
     if moment == "saving":
         wait_until(lambda: is_saving(run))
     else:
-        time.sleep(chance.uniform(0, 1.0 if moment == "starting" else 0.02))
+        time.sleep(rng.uniform(0, 1.0 if moment == "starting" else 0.02))
     os.killpg(process.pid, signal.SIGKILL)
-    process.communicate()  # Returns once the ranks have gone too.
+    process.communicate()  # This returns only once the ranks have ended too.
     if not is_fresh("ledger.jsonl"):
         return "starting"
     return "saving" if is_saving(run) else "training"
 
 
-def campaign(folder: Path, data: Path, processes: int, kills: int, chance: random.Random) -> bool:
+def check_kills(folder: Path, data: Path, processes: int, kills: int, rng: random.Random) -> bool:
     cfg, whole, killed = (folder / f"{processes}{end}" for end in (".cfg", "-whole", "-killed"))
     cfg.write_text(network(updates=20 + 15 * kills))
     command = [*_COMMAND, "train", str(cfg), "--data", str(data), "--device", "cpu"]
@@ -90,7 +90,7 @@ def campaign(folder: Path, data: Path, processes: int, kills: int, chance: rando
     subprocess.run([*command, str(whole)], check=True, capture_output=True)
     command += [str(killed), "--resume"]
     moments = (_MOMENTS[number % len(_MOMENTS)] for number in range(kills))
-    found = Counter(kill_once(command, killed, moment, chance) for moment in moments)
+    found = Counter(kill_once(command, killed, moment, rng) for moment in moments)
     subprocess.run(command, check=True, capture_output=True)
     last = max((whole / "checkpoints").iterdir()).relative_to(whole)
     verdicts = {
@@ -98,7 +98,7 @@ def campaign(folder: Path, data: Path, processes: int, kills: int, chance: rando
         "state": digests(whole / last) == digests(killed / last),
         "metrics": logged(whole) == logged(killed),
         "verify": not subprocess.run([*_COMMAND, "verify", killed], capture_output=True).returncode,
-        "no scraps": not any(killed.rglob(".*")),
+        "no temporary files": not any(killed.rglob(".*")),
     }
     moments_met = ", ".join(f"{count} while {moment}" for moment, count in sorted(found.items()))
     results = ", ".join(f"{name} {'ok' if ok else 'FAILED'}" for name, ok in verdicts.items())
@@ -107,7 +107,7 @@ def campaign(folder: Path, data: Path, processes: int, kills: int, chance: rando
 
 
 def digests(checkpoint: Path) -> object:
-    """Of weights, optimizer state and generators."""
+    """Return the checkpoint's digests of weights, optimizer state and generators."""
     data = checkpoint.read_bytes()
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
     return json.loads(header["__metadata__"]["frostline"])["sha256"]
@@ -118,11 +118,11 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    chance, shared = random.Random(options.seed), options.kills * 2 // 5
+    rng, shared = random.Random(options.seed), options.kills * 2 // 5
     with tempfile.TemporaryDirectory() as name:
         data = draw_set(Path(name) / "set", ["disc", "cross"], train=24, valid=9, seed=0)
         plans = (1, options.kills - shared), (2, shared)
-        passed = [campaign(Path(name), data, count, kills, chance) for count, kills in plans]
+        passed = [check_kills(Path(name), data, count, kills, rng) for count, kills in plans]
     sys.exit(not all(passed))
 
 

@@ -8,8 +8,11 @@ from hypothesis import settings
 import frostline as fl
 from frostline.cli.app import main
 from frostline.data.shapes import draw_set
-from frostline.formats.darknet.weights import save_weights
+from frostline.engine import small_convolutions
+from frostline.sources.darknet.weights import save_weights
 from tests.support import TINY_CFG, scramble
+
+WITH_OTHER_PROCESSES = {"parallel", "release", "test_resuming.py", "test_caffe_commands.py"}
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("quick")
@@ -18,6 +21,16 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_models_take_the_fast_path(request):
+    """The tests' models are too small for it by default. Tests that compare bits with those of
+    another process keep the default, since that process has it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if WITH_OTHER_PROCESSES.isdisjoint(request.path.parts[-2:]):
+            patch.setattr(small_convolutions, "LEAST_PRODUCTS", 0)
+        yield
 
 
 @pytest.fixture

@@ -109,6 +109,16 @@ def assert_near(got, want, within=1e-5):
     assert (got - want).abs().max() <= within * want.abs().max()
 
 
+def saved_bytes(run, *args, **kwargs):
+    """The bytes that a call keeps for the backward pass, and its result."""
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: sizes.append(t.nbytes) or t, lambda t: t
+    ):
+        result = run(*args, **kwargs)
+    return sum(sizes), result
+
+
 class Case:
     """One of Darknet's reference cases."""
 

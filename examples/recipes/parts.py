@@ -1,4 +1,4 @@
-"""A model and a data set that the recipes beside this file name."""
+"""Define a model and a data set that the recipes beside this file name."""
 
 import ast
 import sysconfig
@@ -27,7 +27,7 @@ class Block(nn.Module):
 
 
 def resnet56(classes: int) -> nn.Module:
-    """For grey pictures, whose sides its stem halves."""
+    """Return a ResNet-56 for grey images. Its stem halves their sides."""
     parts: dict[str, nn.Module] = {"stem": nn.Sequential(_layer(1, 16, stride=2), nn.ReLU())}
     for number, (inputs, outputs) in enumerate([(16, 16), (16, 32), (32, 64)], 1):
         blocks = [Block(inputs, outputs), *(Block(outputs, outputs) for _ in range(8))]
@@ -37,7 +37,7 @@ def resnet56(classes: int) -> nn.Module:
 
 
 def docstrings() -> list[tuple[str, str]]:
-    """The first paragraph of each, with its package as the class."""
+    """Return the first paragraphs of four packages' docstrings, with the package as the class."""
     found = {}
     for package in ("asyncio", "email", "importlib", "logging"):
         for path in sorted(Path(sysconfig.get_path("stdlib"), package).rglob("*.py")):

@@ -12,13 +12,12 @@ if TYPE_CHECKING:
     from frostline import schedules
     from frostline.engine.engine import Engine
     from frostline.errors import FrostlineError, FrostlineWarning, FrozenChangedError
-    from frostline.fast.caching.settings import Cache
-    from frostline.formats.loading import load
+    from frostline.fast.cache.settings import Cache
     from frostline.nn.clock import Clock
     from frostline.nn.dropblock import DropBlock
     from frostline.nn.graph import Graph
     from frostline.nn.residual import Residual
-    from frostline.plan.additions import AddDropBlock, StochasticDepth, StopGradient
+    from frostline.plan.forward_rules import AddDropBlock, StochasticDepth, StopGradient
     from frostline.plan.optimizers import (
         SGD,
         AdaDelta,
@@ -39,9 +38,12 @@ if TYPE_CHECKING:
     )
     from frostline.plan.rules import Freeze, Optimize
     from frostline.plan.selectors import role, select, upto
-    from frostline.plan.updating import EMA, Autocast, Clip, LossScale, Multiply, OnThaw
-    from frostline.proof.audit.blocks import assert_frozen, audit
+    from frostline.plan.update_rules import EMA, Autocast, Clip, LossScale, Multiply, OnThaw
+    from frostline.proof.audit.contexts import assert_frozen, audit
     from frostline.run.fit import fit
+    from frostline.sources.base import ModelSource
+    from frostline.sources.loading import load
+    from frostline.tasks.base import Task
 
 __version__ = "0.1.0"
 
@@ -65,6 +67,7 @@ __all__ = [
     "FrozenChangedError",
     "Graph",
     "LossScale",
+    "ModelSource",
     "Multiply",
     "OnThaw",
     "Optimize",
@@ -73,6 +76,7 @@ __all__ = [
     "Residual",
     "StochasticDepth",
     "StopGradient",
+    "Task",
     "Torch",
     "YellowFin",
     "assert_frozen",
@@ -93,13 +97,13 @@ __all__ = [
 _HOMES = {
     "engine.engine": ("Engine",),
     "errors": ("FrostlineError", "FrostlineWarning", "FrozenChangedError"),
-    "formats.loading": ("load",),
-    "fast.caching.settings": ("Cache",),
+    "sources.loading": ("load",),
+    "fast.cache.settings": ("Cache",),
     "nn.clock": ("Clock",),
     "nn.dropblock": ("DropBlock",),
     "nn.graph": ("Graph",),
     "nn.residual": ("Residual",),
-    "plan.additions": ("AddDropBlock", "StochasticDepth", "StopGradient"),
+    "plan.forward_rules": ("AddDropBlock", "StochasticDepth", "StopGradient"),
     "plan.optimizers": (
         "SGD",
         "Adam",
@@ -120,9 +124,11 @@ _HOMES = {
     ),
     "plan.rules": ("Freeze", "Optimize"),
     "plan.selectors": ("role", "select", "upto"),
-    "plan.updating": ("EMA", "Autocast", "Clip", "LossScale", "Multiply", "OnThaw"),
-    "proof.audit.blocks": ("assert_frozen", "audit"),
+    "plan.update_rules": ("EMA", "Autocast", "Clip", "LossScale", "Multiply", "OnThaw"),
+    "proof.audit.contexts": ("assert_frozen", "audit"),
     "run.fit": ("fit",),
+    "sources.base": ("ModelSource",),
+    "tasks.base": ("Task",),
 }
 
 

@@ -1,4 +1,4 @@
-"""The errors and the warning that frostline raises on purpose, and help with wording them."""
+"""Define the errors and the warning that frostline raises on purpose, and help to word them."""
 
 import warnings
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class FrostlineError(Exception):
-    """Something the user can put right. The message gives the cause and the remedy."""
+    """The user can put this right. The message gives the cause and the remedy."""
 
 
 class FormatError(FrostlineError, ValueError):
@@ -32,7 +32,7 @@ class FrozenChangedError(TrainingError):
 
 
 class FrostlineWarning(UserWarning):
-    """Input that has a definite meaning, though probably not the intended one."""
+    """The input has a definite meaning, though probably not the intended one."""
 
 
 def warn(message: str) -> None:
@@ -40,19 +40,19 @@ def warn(message: str) -> None:
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """The known names most like `word`, ready for a message."""
+    """Return the known names that are most like `word`, joined for a message."""
     return ", ".join(get_close_matches(word, list(known), n=3, cutoff=0)) or "none"
 
 
 def some(names: Iterable[str], most: int = 5) -> str:
-    """A list of names, cut short enough for a message."""
+    """Join the names for a message, and only count those after the first `most`."""
     listed = list(names)
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
 
 
 def extra(module: str, name: str, purpose: str) -> Any:
-    """Import a module that comes with the extra of this name."""
+    """Import a module that comes with the extra `name`, or say how to install it."""
     try:
         return import_module(module)
     except ModuleNotFoundError as cause:

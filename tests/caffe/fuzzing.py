@@ -13,14 +13,14 @@ import torch
 
 import frostline as fl
 from frostline.codecs.caffe_grammar import GRAMMAR
-from frostline.codecs.problems import Problems
+from frostline.codecs.error_list import ErrorList
 from frostline.errors import FormatError, FrostlineWarning, GraphError, PlanError
-from frostline.formats.caffe.feeding import Feed
-from frostline.formats.caffe.network import Net
-from frostline.formats.caffe.opening import lay_out, stated
-from frostline.formats.caffe.record import probe
-from frostline.formats.caffe.rules import review, rules
-from frostline.formats.caffe.testing import Tests
+from frostline.sources.caffe.data_layers import DataLayers
+from frostline.sources.caffe.network import Net
+from frostline.sources.caffe.opening import lay_out, read_net
+from frostline.sources.caffe.record import probe
+from frostline.sources.caffe.rules import review, rules
+from frostline.sources.caffe.test_nets import TestNets
 from tests.caffe.support import CASES, datum, pictures, write_lmdb
 
 KINDS = (
@@ -90,10 +90,10 @@ def use(folder, kind):
         fl.load(folder / "net.prototxt", folder / kind, phase="TRAIN")
         return
     for phase in ("TRAIN", "TEST"):
-        found, solver = stated(folder / "solver.prototxt", phase)
-        layout, problems = lay_out(found), Problems()
-        blobs = [*layout.shapes.values(), *(stored.wanted.shape for stored in layout.stored)]
-        sizes = [*map(math.prod, blobs), *(layer.meaning.scratch for layer in layout.layers)]
+        found, solver = read_net(folder / "solver.prototxt", phase)
+        layout, problems = lay_out(found), ErrorList()
+        blobs = [*layout.shapes.values(), *(stored.spec.shape for stored in layout.stored)]
+        sizes = [*map(math.prod, blobs), *(layer.spec.scratch for layer in layout.layers)]
         if max(sizes) > SMALL:
             continue
         net = Net(layout).train(phase == "TRAIN")
@@ -101,12 +101,12 @@ def use(folder, kind):
             settings = solver and solver.settings
             review(net, rules(net, settings), settings)
             if solver:
-                Tests(solver, net, solver.weights(), 0, problems)
+                TestNets(solver, net, solver.weights(), 0, problems)
         net.blobs(*probe(layout))
         inputs = [torch.rand(layout.shapes[name]) for name in layout.inputs]
         if all(feeder.type != "Input" for feeder in layout.feeders):
-            feed = Feed(layout, [0], None, problems)
-            feed.survey(problems)
+            feed = DataLayers(layout, [0], None, problems)
+            feed.check(problems)
             problems.require_none()
             inputs = feed.batch(0).inputs
         with torch.no_grad():

@@ -2,7 +2,9 @@
 
 import struct
 from collections import defaultdict
+from pathlib import Path
 
+import h5py
 import lmdb
 import numpy as np
 import torch
@@ -164,3 +166,19 @@ max_iter: 12
 test_iter: 2
 test_interval: 6
 """
+
+
+def write_hdf5(path, **datasets):
+    with h5py.File(path, "w") as file:
+        for name, values in datasets.items():
+            file[name] = values
+    return path
+
+
+def write_crop_data():
+    """The data of the case `crop_from_hdf5`, in the working directory: three samples, and four."""
+    data = np.sin(np.arange(7 * 2 * 6 * 6) ** 2.0).reshape(7, 2, 6, 6)
+    label = (data[:, :1] > 0).astype(np.int32) + (data[:, 1:] > 0)
+    write_hdf5("a.h5", data=data[:3], label=label[:3])
+    write_hdf5("b.h5", data=data[3:].astype(np.float32), label=label[3:].astype(np.uint8))
+    written(Path("files.txt"), "a.h5\nb.h5\n")

@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import frostline as fl
-from frostline.codecs.problems import Problems
-from frostline.formats.caffe.feeding import Feed
-from frostline.formats.caffe.files import read_file
-from frostline.formats.caffe.solver import schedule
+from frostline.codecs.error_list import ErrorList
+from frostline.sources.caffe.data_layers import DataLayers
+from frostline.sources.caffe.files import read_file
+from frostline.sources.caffe.solver import schedule
 from tests.caffe.support import CASES, blobs_in, blobs_of, field, layer, write_lmdb, written
 from tests.support import shared
 
@@ -105,7 +105,7 @@ def test_the_command_takes_caffes_steps(name, cli, tmp_path):
         case.assert_close("test_blob", net.blobs(**inputs))
     else:
         case.assert_close(
-            "test_blob", net.blobs(*Feed(net.layout, [0], None, Problems()).batch(0)[0])
+            "test_blob", net.blobs(*DataLayers(net.layout, [0], None, ErrorList()).batch(0)[0])
         )
 
 
@@ -143,7 +143,7 @@ def test_the_same_steps_come_from_databases_of_floats(name, cli, tmp_path):
 def test_a_data_layer_gives_caffes_batches_and_wraps_round():
     case = Case("lmdb_and_images")
     net = fl.load(case.file, phase="TRAIN")
-    feed = Feed(net.layout, [0], None, Problems())
+    feed = DataLayers(net.layout, [0], None, ErrorList())
     for number in (4, 0, 2, 1, 3):
         case.assert_close(
             f"input/{number}", dict(zip(net.input_names, feed.batch(number)[0], strict=True))

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 
 import frostline as fl
-from frostline.formats.caffe.job import job
-from frostline.formats.request import Request
+from frostline.run.config import TrainConfig
+from frostline.sources.caffe.job import job
 from tests.caffe.support import (
     CASES,
     NET,
@@ -133,8 +133,8 @@ def test_two_processes_make_the_same_updates(small, cli):
 
 def test_a_loss_that_is_no_mean_keeps_each_pass_in_one_process(small):
     def shares():
-        feed = job(Request(net=small.solver)).feed
-        batches = (next(feed.turns({"draws": 0}, rank, 3)).batch for rank in range(3))
+        source = job(TrainConfig(net=small.solver)).batches
+        batches = (next(source.micro_batches({"draws": 0}, rank, 3)).batch for rank in range(3))
         return [batch.size if batch else 0 for batch in batches]
 
     written(small.solver, SOLVER, "iter_size: 2")
@@ -200,6 +200,16 @@ def test_predict_and_eval_prepare_images_as_the_net_says(small, cli):
     written(deploy, text.replace("PREPARE", ""))
     assert "BGR from 0 to 255" in cli("predict", deploy, "a.png", *options).err
     assert "Give --data" in cli("eval", deploy, *options).err
+
+
+def test_predict_takes_a_folder_of_more_images_than_a_batch(small, cli):
+    images, _ = pictures(11)
+    Path("new").mkdir()
+    for number, image in enumerate(images):
+        cv2.imwrite(f"new/{number:02}.png", image.transpose(1, 2, 0))
+    found = cli("predict", small.net, "new", "--weights", small.weights, "--thresh", 1, "--json")
+    best = logits(small.weights, images).softmax(1).amax(1).tolist()
+    assert [one["score"] for one in found.data] == pytest.approx(best, abs=1e-5)
 
 
 def test_check_shows_class_counts(small, cli):
@@ -309,8 +319,8 @@ def test_googlenet_takes_a_step_with_its_three_losses(cli, tmp_path, monkeypatch
     Path("examples/imagenet").mkdir(parents=True)
     for part in ("train", "val"):
         write_lmdb(f"examples/imagenet/ilsvrc12_{part}_lmdb", map(datum, *pictures(1, side=256)))
-    made = job(Request(net=published / "solver.prototxt", steps=1))
-    net, batch = made.model, made.feed.first()
+    made = job(TrainConfig(net=published / "solver.prototxt", steps=1))
+    net, batch = made.model, made.batches.first()
     engine, before = fl.Engine(net, made.rules), [p.detach().clone() for p in net.parameters()]
     values = engine(*batch.inputs.args, **batch.inputs.kwargs)
     total = made.loss(values, None)

@@ -14,11 +14,11 @@ from google.protobuf import descriptor_pb2, text_format
 import frostline as fl
 from frostline.codecs.caffe_grammar import GRAMMAR
 from frostline.codecs.caffemodel import read_mean
-from frostline.codecs.problems import Problems
+from frostline.codecs.error_list import ErrorList
 from frostline.codecs.prototxt import as_text
 from frostline.errors import FormatError
-from frostline.formats.caffe.feeding import Feed
-from frostline.formats.caffe.files import read_file
+from frostline.sources.caffe.data_layers import DataLayers
+from frostline.sources.caffe.files import read_file
 from tests.caffe import fuzzing
 from tests.caffe.support import (
     NET,
@@ -315,9 +315,9 @@ def listed(folder, settings, transform=""):
     net = fl.load(
         written(folder / "n.prototxt", layer("ImageData", "d", "", more, "x y")), phase="TRAIN"
     )
-    problems = Problems()
-    feed = Feed(net.layout, [0], None, problems)
-    feed.survey(problems)
+    problems = ErrorList()
+    feed = DataLayers(net.layout, [0], None, problems)
+    feed.check(problems)
     problems.require_none()
     return feed
 
@@ -367,7 +367,7 @@ def test_encoded_records_keep_their_own_channels_unless_forced(tmp_path):
     for force, channels in (("", 1), ("force_color: true", 3)):
         more = f'data_param {{ source: "db" batch_size: 1 }} transform_param {{ {force} }}'
         net = fl.load(written(tmp_path / "n.prototxt", layer("Data", "x", "", more)))
-        (x,) = Feed(net.layout, [0], None, Problems()).batch(0).inputs
+        (x,) = DataLayers(net.layout, [0], None, ErrorList()).batch(0).inputs
         assert torch.equal(x, torch.full((1, channels, 4, 4), 90.0))
 
 
@@ -425,7 +425,7 @@ def test_databases_that_cannot_be_read(small, tmp_path):
         ("#" * (16 * 2**20 + 1), "bytes is more than"),
         ("layer {}" * 20_001, "more than 20,000 layer"),
         ("layer: [" + "{}," * 20_001, "more than 20,000 layer"),
-        ("layer { python_param " + "{ a " * 100_000, "more than 64 deep"),
+        ("layer { power_param " + "{ a " * 100_000, "more than 64 deep"),
         ("layer { " * 10_000, "Close that block"),
         (given(x=(2**40, 2**40)), "GiB"),
         (given(x=(1,) * 33), "up to 32 sizes"),

@@ -6,4 +6,4 @@ from frostline.caffe2 import workspace
 @pytest.fixture(autouse=True)
 def _empty_workspace():
     yield
-    workspace.ResetWorkspace()
+    workspace.ResetWorkspace(".")

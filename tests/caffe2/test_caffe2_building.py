@@ -1,5 +1,7 @@
 """What recording a model gives, before anything runs."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -168,3 +170,32 @@ def test_a_cuda_scope_without_cuda_warns_once_and_keeps_its_names(monkeypatch):
     workspace.RunNetOnce(model.net)
     assert workspace.FetchBlob("wd_1_1") == 0.5
     assert workspace.FetchBlob(made.get_gpu_blob_name("lr", 1)) == -0.25
+
+
+def test_parallelize_sets_and_reads_the_attributes_that_scripts_know():
+    model = ModelHelper()
+
+    def forward(model, scale):
+        return [model.AveragedLoss(brew.fc(model, "x", "fc", 2, 2), "loss")]
+
+    def sgd(model):
+        return optimizer.build_sgd(model, 0.1)
+
+    data_parallel_model.Parallelize_CPU(model, id, forward, None, sgd, devices=[0, 2])
+    assert (model._devices, model._device_prefix, model._shared_model) == ([0, 2], "cpu", False)
+    assert model._device_type == caffe2_pb2.CPU
+    model._device_type, model._devices = caffe2_pb2.CUDA, [3]
+    names = data_parallel_model.GetLearningRateBlobNames(model)
+    assert names == [model._optimizer.get_gpu_blob_name("lr", 3)]
+
+
+def test_a_copy_of_a_net_records_apart_from_the_original():
+    net = core.Net("original")
+    net.Relu("x", "y")
+    twin = copy.deepcopy(net)
+    twin.Tanh("y", "z")
+    workspace.FeedBlob("x", np.ones(1, np.float32))
+    workspace.RunNetOnce(net)
+    assert not workspace.HasBlob("z")
+    workspace.RunNetOnce(twin)
+    assert workspace.FetchBlob("z") == pytest.approx(np.tanh(1))

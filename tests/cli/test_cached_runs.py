@@ -4,9 +4,9 @@ from unittest import mock
 import pytest
 
 import frostline as fl
-from frostline.data.detection import DetectionSet
-from frostline.formats.caffe.job import job
-from frostline.formats.request import Request
+from frostline.data.datasets.detection import DetectionSet
+from frostline.run.config import TrainConfig
+from frostline.sources.caffe.job import job
 from tests.caffe.support import NET, SOLVER, datum, pictures, write_lmdb
 from tests.support import assert_near
 
@@ -64,9 +64,9 @@ def test_views_of_a_caffe_nets_images(tmp_path):
     (tmp_path / "solver.prototxt").write_text(SOLVER)
 
     def distinct(views):
-        feed = job(Request(net=tmp_path / "solver.prototxt", views=views)).feed
-        batches = (feed.make(step, range(4)).inputs.args[0] for step in range(30))
-        return feed.distinct, len({x.numpy().tobytes() for batch in batches for x in batch})
+        source = job(TrainConfig(net=tmp_path / "solver.prototxt", views=views)).batches
+        batches = (source.make(step, range(4)).inputs.args[0] for step in range(30))
+        return source.distinct, len({x.numpy().tobytes() for batch in batches for x in batch})
 
     (promised, found), (endless, many) = distinct(2), distinct(None)
     assert (promised, endless) == (8, None)

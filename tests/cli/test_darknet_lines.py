@@ -9,8 +9,8 @@ import sys
 import numpy as np
 import pytest
 
-from frostline.formats.darknet import backups, job
-from tests.formats.darknet_support import CLASSIFIER_CFG, colour_set, write_weights
+from frostline.sources.darknet import backups, job
+from tests.darknet.darknet_support import CLASSIFIER_CFG, colour_set, write_weights
 from tests.support import TINY_CFG, Case, shared
 
 
@@ -204,7 +204,7 @@ def test_check_and_train_report_everything_at_once(cli, tiny):
     ("old", "new", "message"),
     [
         ("filters=3", "filters=5", r"cfg:17: .*classes=3\. Set filters=3"),
-        ("max_crop=12", "mosaic=1", r"cfg:8: .*not supported in training a classifier"),
+        ("max_crop=12", "contrastive=1", r"cfg:8: .*not supported in training a classifier"),
         ("channels=3", "channels=2", r"cfg:5: .*Use 1 or 3"),
     ],
 )

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from frostline.cli.darknet_training import _best_score
-from frostline.cli.inference import open_task
-from frostline.formats.darknet.network import Network
-from frostline.formats.darknet.weights import save_weights
+from frostline.sources.darknet.network import Network
+from frostline.sources.darknet.source import trained_task
+from frostline.sources.darknet.weights import save_weights
 
 LAYER = "[convolutional]\nfilters=3\nsize=1\nactivation=linear\n"
 
@@ -21,7 +21,7 @@ def test_inference_reads_all_of_a_runs_weights_and_of_no_others(tmp_path, key):
     save_weights(trained := Network(cfg), weights, 0)
 
     def is_read_whole():
-        found = open_task(cfg, weights, "cpu", fast=False)[0].network.state_dict()
+        found = trained_task(cfg, weights).network.state_dict()
         return all(torch.equal(found[name], t) for name, t in trained.state_dict().items())
 
     with pytest.warns(UserWarning, match="dontload skips no bytes|has nothing for layers"):

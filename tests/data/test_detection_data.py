@@ -4,10 +4,10 @@ import pytest
 
 import frostline as fl
 from frostline.codecs.labels import read_boxes, read_names
-from frostline.data.augment import Augmentation
-from frostline.data.detection import DetectionSet
+from frostline.data.datasets.detection import DetectionSet
 from frostline.data.images import read_image
 from frostline.data.prefetch import prefetched
+from frostline.data.transforms.darknet import BoxAugmentation
 
 
 def write(path, text):
@@ -109,9 +109,12 @@ def test_boxes_stay_on_their_objects(options):
     pixels = np.zeros((120, 200, 3), np.uint8)
     pixels[20:60, 30:80] = 255
     boxes = np.array([[1, 55 / 200, 40 / 120, 50 / 200, 40 / 120]], np.float32)
-    augment, centres = Augmentation(jitter=0.3, flip=True, hue=0.1, exposure=1.2, **options), []
+    augment, centres = (
+        BoxAugmentation(size=(96, 64), jitter=0.3, flip=True, hue=0.1, exposure=1.2, **options),
+        [],
+    )
     for seed in range(60):
-        image, moved = augment(pixels, boxes, (96, 64), np.random.default_rng(seed))
+        image, moved = augment((pixels, boxes), np.random.default_rng(seed))
         assert (image.shape, image.min() >= 0, image.max() <= 1) == ((64, 96, 3), True, True)
         rows, columns = np.nonzero(image.mean(2) > 0.5)
         if not len(moved):
@@ -126,8 +129,8 @@ def test_boxes_stay_on_their_objects(options):
 
 def test_without_augmentation_the_picture_is_unchanged():
     pixels = np.random.default_rng(0).integers(256, size=(8, 12, 3), dtype=np.uint8)
-    image, _ = Augmentation()(
-        pixels, np.zeros((0, 5), np.float32), (12, 8), np.random.default_rng(0)
+    image, _ = BoxAugmentation(size=(12, 8))(
+        (pixels, np.zeros((0, 5), np.float32)), np.random.default_rng(0)
     )
     np.testing.assert_allclose(image, pixels / 255, atol=1e-6)
 

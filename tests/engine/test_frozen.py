@@ -27,7 +27,8 @@ def test_nothing_that_a_loop_usually_does_thaws(fast):
         model.body[1].train()
         assert not any(module.training for module in model.body.modules())
         model(x).sum().backward()
-        train(engine, [(x, y)])
+        with pytest.warns(fl.FrostlineWarning, match=r'body\.0\.weight.*Freeze\("body"\) outranks'):
+            train(engine, [(x, y)])
         assert all(parameter.grad is None for parameter in model.body.parameters())
     assert not changed(model.body, before)
 
@@ -168,7 +169,7 @@ def test_modules_that_write_to_themselves(fast, writer, dropout):
         assert_near(model[0].weight.grad, twin[0].weight.grad)
         engine.step()
     engine.check()
-    assert [entry["event"] for entry in engine._witness.ledger.entries] == ["start"]
+    assert [entry["event"] for entry in engine._integrity.ledger.entries] == ["start"]
 
 
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])

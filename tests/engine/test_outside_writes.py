@@ -20,7 +20,7 @@ def engine():
 
 
 def events(engine):
-    return [entry["event"] for entry in engine._witness.ledger.entries]
+    return [entry["event"] for entry in engine._integrity.ledger.entries]
 
 
 def assert_current(engine):
@@ -104,7 +104,9 @@ def test_the_probe_is_not_upset_by_training_upstream_and_leaves_no_trace():
             train(engine, [batch])
             engine.check()
         results.append(engine(X))
-        assert ("body" in engine._witness.ledger.entries[0].get("probe", ())) == (probe is not None)
+        assert ("body" in engine._integrity.ledger.entries[0].get("probe", ())) == (
+            probe is not None
+        )
     assert torch.equal(*results)
 
 

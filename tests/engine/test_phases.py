@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import frostline as fl
-from frostline.engine import witness
-from frostline.fast import folds
+from frostline.fast import frozen_weights
+from frostline.tensors import digests
 from tests.support import TRAIN_ALL, TwoHeads, batches, changed, oracle_optimizer, state
 
 PHASES = [fl.Phase("one", train=["trunk", "head1"]), fl.Phase("two", train=["head2"])]
@@ -240,11 +240,11 @@ def test_going_back_to_a_known_plan_neither_hashes_nor_folds(monkeypatch):
         engine.release("trunk")
 
     cycle()
-    monkeypatch.setattr(witness, "digest", pytest.fail)
-    monkeypatch.setattr(folds, "FoldedConvolution", pytest.fail)
-    entries = len(engine._witness.ledger.entries)
+    monkeypatch.setattr(digests, "buffer_of", pytest.fail)
+    monkeypatch.setattr(frozen_weights, "FoldedConvolution", pytest.fail)
+    entries = len(engine._integrity.ledger.entries)
     cycle()
-    assert len(engine._witness.ledger.entries) == entries
+    assert len(engine._integrity.ledger.entries) == entries
 
 
 def test_an_untracked_write_between_two_visits_of_a_phase_is_used():

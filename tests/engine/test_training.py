@@ -157,3 +157,21 @@ def test_cuda_agrees_with_the_cpu_and_passes_gradients_through_a_frozen_rnn():
     engine = fl.Engine(model, [TRAIN_ALL, fl.Freeze("1")], device="cuda")
     engine.backward(engine(torch.ones(3, 2, 4))[0].sum())
     assert model[0].weight.grad.any()
+
+
+@pytest.mark.filterwarnings(r"ignore:`torch\.jit\.\w+` is")
+@pytest.mark.parametrize("frozen", ["stem", "body"])
+def test_a_scripted_part_with_buffers_trains_and_freezes_as_an_eager_one(frozen):
+    eager = net()
+    scripted = copy.deepcopy(eager)
+    scripted.stem = torch.jit.script(scripted.stem)
+    before = state(eager.get_submodule(frozen))
+    for model in (eager, scripted):
+        engine = fl.Engine(model, [TRAIN_ALL, fl.Freeze(frozen)], fast=False)
+        torch.manual_seed(0)
+        for x, y in batches(2):
+            engine.backward(F.cross_entropy(engine(x), y))
+            engine.step()
+        engine.check()
+    assert state(scripted.get_submodule(frozen)) == before
+    torch.testing.assert_close(scripted.state_dict(), eager.state_dict())

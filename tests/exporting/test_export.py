@@ -14,10 +14,10 @@ from torch import nn
 import frostline as fl
 from frostline.engine.executor import Inputs
 from frostline.errors import FormatError, FrostlineWarning
-from frostline.formats.darknet.weights import save_weights
-from frostline.formats.exporting.onnx_file import MismatchError, write_onnx
-from frostline.formats.exporting.subject import Deployed
-from frostline.formats.exporting.targets import write_folder
+from frostline.export.onnx_file import MismatchError, write_onnx
+from frostline.export.paths import write_folder
+from frostline.sources.darknet.weights import save_weights
+from frostline.sources.experiment import OnnxModel
 from tests.support import FIXTURES, TINY_CFG, assert_near, scramble
 
 # Its scores have the name that the exporter gives to a value of its own.
@@ -114,7 +114,9 @@ class Text(nn.Module):
 def test_keywords_and_nested_outputs_keep_their_names(tmp_path):
     model, ids = Text(), torch.randint(9, (5, 7))
     example = Inputs((ids[:2, :4],), {"mask": ids[:2, :4] % 2, "scale": 3})
-    checked = write_onnx(Deployed(model, example, about={"classes": ["é"]}), tmp_path / "a.onnx")
+    checked = write_onnx(
+        OnnxModel(model, example, metadata={"classes": ["é"]}), tmp_path / "a.onnx"
+    )
     assert checked.inputs == {"ids": ["batch", "sequence"], "mask": ["batch", "sequence"]}
     found = run(tmp_path / "a.onnx", ids=ids, mask=ids % 2)
     assert list(found) == ["logits", "mask_out", "more_pooled"]
@@ -143,12 +145,12 @@ class Calls(nn.Module):
 def test_a_failure_leaves_the_old_file_and_no_other(tmp_path, function, error, words):
     (tmp_path / "a.onnx").write_text("earlier")
     with pytest.raises(error, match=words):
-        write_onnx(Deployed(Calls(function), Inputs((torch.ones(2, 3),))), tmp_path / "a.onnx")
+        write_onnx(OnnxModel(Calls(function), Inputs((torch.ones(2, 3),))), tmp_path / "a.onnx")
     assert files(tmp_path) == {tmp_path / "a.onnx": b"earlier"}
 
 
 def test_a_model_that_fixes_its_batch_is_exported_so_with_a_warning(tmp_path):
-    deployed = Deployed(Calls(lambda x: x.view(2, 3) * 2), Inputs((torch.ones(2, 3),)))
+    deployed = OnnxModel(Calls(lambda x: x.view(2, 3) * 2), Inputs((torch.ones(2, 3),)))
     with pytest.warns(FrostlineWarning, match="takes only 2"):
         assert write_onnx(deployed, tmp_path / "a.onnx").inputs == {"input": [2, 3]}
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import frostline as fl
-from frostline.fast.caching import settings
+from frostline.fast.cache import features, settings
 from tests.parallel.ranks import results
 from tests.support import TRAIN_ALL, assert_near, batches, block, net, scramble, state, train
 
@@ -19,8 +19,8 @@ TRUNK = [TRAIN_ALL, fl.Freeze("stem", "body")]
 
 
 def counts(engine):
-    features = engine._executor.features
-    return features.hits, features.misses
+    cache = engine._executor.features
+    return cache.hits, cache.misses
 
 
 def eager(model, *args, **kwargs):
@@ -284,6 +284,15 @@ def test_a_folder_outlasts_its_engine_and_any_damage(tmp_path):
     )
 
 
+def test_entries_under_another_version_of_the_keys_are_not_read(tmp_path, monkeypatch):
+    model, x = net(), batches(1)[0][0]
+    features_of(model, cache=tmp_path)(x)
+    monkeypatch.setattr(features, "_KEY_VERSION", 0)
+    engine = features_of(model, cache=tmp_path)
+    engine(x)
+    assert counts(engine) == (0, 4)
+
+
 def shared_folder(rank, folder):
     engine, data = fl.Engine(net(), TRUNK, cache=folder), batches(4)
     train(engine, data[rank::2] + data[1 - rank :: 2])
@@ -361,7 +370,7 @@ def test_bad_arguments(options, message):
 def test_the_default_budget_is_a_share_of_what_the_process_may_have(monkeypatch, limit, budget):
     monkeypatch.setattr(settings, "memory_limit", lambda: limit)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert fl.Cache()._budget == budget
+    assert settings.budget_of(fl.Cache()) == budget
 
 
 class Between(nn.Module):

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import frostline as fl
-from frostline.fast import program
+from frostline.fast.passes import slicing
 from tests.support import TRAIN_ALL, assert_near, batches, net, scramble, state, train
 
 
@@ -179,7 +179,7 @@ CODES = [
 @pytest.mark.parametrize("slice_bytes", [1, 1500, 2**23])
 @pytest.mark.parametrize("code", CODES)
 def test_any_python_keeps_its_meaning(code, slice_bytes, monkeypatch):
-    monkeypatch.setattr(program, "SLICE_BYTES", slice_bytes)
+    monkeypatch.setattr(slicing, "SLICE_BYTES", slice_bytes)
     engine, start = pair(code)
     for seed in range(3):
         x, twin, outputs = torch.randn(5, 4, 6, 6), copy.deepcopy(start), []
@@ -252,7 +252,7 @@ def test_hooks_see_and_change_real_values_once_a_call():
 
 
 def test_frozen_work_is_folded_sliced_and_has_no_weight_gradient(monkeypatch):
-    monkeypatch.setattr(program, "SLICE_BYTES", 2 * 6 * 8 * 8 * 4)
+    monkeypatch.setattr(slicing, "SLICE_BYTES", 2 * 6 * 8 * 8 * 4)
     engine = fl.Engine(net(), [TRAIN_ALL, fl.Freeze("stem", "neck")])
     with Kernels() as ran:
         train(engine, batches(1))

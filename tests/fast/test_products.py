@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import frostline as fl
-from frostline.fast import tiles, winograd
+from frostline.fast.kernels import tiles, winograd
 from tests.fast.test_fast_path import Kernels
 from tests.support import TRAIN_ALL, assert_near, scramble
 
@@ -21,12 +21,15 @@ from tests.support import TRAIN_ALL, assert_near, scramble
 )
 def test_values_and_gradients_against_float64(shape, side, layout, monkeypatch):
     monkeypatch.setattr(winograd, "_BAND_BYTES", 0)
-    monkeypatch.setattr(winograd, "_PIECE_BYTES", 0)
+    monkeypatch.setattr(winograd, "_CHUNK_BYTES", 0)
     x = torch.randn(shape).contiguous(memory_format=layout)
     ours = [t.requires_grad_() for t in (x, torch.randn(131, shape[1], 3, 3), torch.randn(131))]
     exact = [t.detach().double().requires_grad_() for t in ours]
     transformed = winograd.transform(ours[1], side)
-    got, want = winograd.Trainable.apply(*ours, transformed, False), F.conv2d(*exact, padding=1)
+    got, want = (
+        winograd.WinogradConvolution.apply(*ours, transformed, False),
+        F.conv2d(*exact, padding=1),
+    )
     grad = torch.randn_like(got)
     assert_near(got, want, 5e-5)
     wanted = torch.autograd.grad(want, exact, grad.double())

@@ -14,7 +14,7 @@ from transformers import (
 
 import frostline as fl
 from frostline.integrations.transformers import FreezeCallback
-from tests.support import batches, block, changed, scramble, state
+from tests.support import batches, block, changed, saved_bytes, scramble, state
 
 DATA = batches(4)
 SAMPLES = [{"x": x, "labels": y} for batch in DATA for x, y in zip(*batch, strict=True)]
@@ -183,3 +183,30 @@ def test_refusals(tmp_path):
     with pytest.raises(fl.FrostlineError, match="a second one"):
         make_trainer(tmp_path, model, FreezeCallback(thaw), FreezeCallback(thaw)).train()
     assert state(model) == before
+
+
+def test_the_trainers_checkpointing_stays_on_in_frozen_blocks(tmp_path):
+    def saved(*callbacks):
+        model = bert()
+        model.bert.encoder.requires_grad_(bool(callbacks))
+        model.activation_checkpointing_enable()
+        trainer = make_trainer(tmp_path, model, *callbacks, max_steps=1, eval_strategy="no")
+        return saved_bytes(trainer.train)[0]
+
+    assert saved(FreezeCallback(fl.Freeze("bert.encoder"))) <= saved()
+
+
+def test_embedding_noise_is_kept_on_request_and_else_named(tmp_path):
+    def head(noise, **how):
+        torch.manual_seed(0)
+        model, callback = (
+            bert(),
+            FreezeCallback(fl.Freeze("bert.embeddings", "*.decoder.weight", **how)),
+        )
+        options = {"max_steps": 2, "eval_strategy": "no", "neftune_noise_alpha": noise}
+        make_trainer(tmp_path, model, callback, **options).train()
+        return state(model.cls)
+
+    with pytest.warns(fl.FrostlineWarning, match="noise.*dropout=True"):
+        head(15)
+    assert head(15, dropout=True) != head(None, dropout=True)

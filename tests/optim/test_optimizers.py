@@ -215,7 +215,7 @@ def test_fused_kernels_serve_large_models_through_a_thaw_and_a_checkpoint(kind, 
             engine.save(tmp_path / "saved")
             engine.load(tmp_path / "saved")
     torch.testing.assert_close(*(engine.model.state_dict() for engine in engines))
-    assert engines[0]._updater._keepers["2.weight", None]._settings["fused"]
+    assert engines[0]._updater._optimizers["2.weight", None]._settings["fused"]
 
 
 @pytest.mark.parametrize(

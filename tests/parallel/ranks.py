@@ -15,7 +15,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch._dynamo", "frostline.run.fit", "tests.support"])
 
 
-def on_ranks(world, function, *arguments, timeout=60):
+def on_ranks(world_size, function, *arguments, timeout=60):
     """Each rank's result, or what it raised, or None if it died."""
     listener = socket.create_server(("127.0.0.1", 0))
     port, wait = listener.getsockname()[1], timedelta(seconds=60)
@@ -23,14 +23,14 @@ def on_ranks(world, function, *arguments, timeout=60):
     environment = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
-        "WORLD_SIZE": str(world),
+        "WORLD_SIZE": str(world_size),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
         "FROSTLINE_TIMEOUT": str(timeout),
     }
     started = []
     try:
-        for rank in range(world):
+        for rank in range(world_size):
             ours, theirs = _CONTEXT.Pipe(duplex=False)
             given = environment | {"RANK": str(rank)}, theirs, function, rank, *arguments
             started.append((_CONTEXT.Process(target=_main, args=given), ours))
@@ -45,8 +45,8 @@ def on_ranks(world, function, *arguments, timeout=60):
         del store
 
 
-def results(world, function, *arguments):
-    found = on_ranks(world, function, *arguments)
+def results(world_size, function, *arguments):
+    found = on_ranks(world_size, function, *arguments)
     for result in found:
         if isinstance(result, BaseException):
             raise result

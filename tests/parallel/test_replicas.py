@@ -81,9 +81,9 @@ def all_at_once(rank, last):
     return seen
 
 
-@pytest.mark.parametrize(("world", "last"), [(2, False), (2, True), (3, True)])
-def test_all_ranks_hold_the_same_bytes_after_every_update(world, last):
-    first, *others = results(world, all_at_once, last)
+@pytest.mark.parametrize(("world_size", "last"), [(2, False), (2, True), (3, True)])
+def test_all_ranks_hold_the_same_bytes_after_every_update(world_size, last):
+    first, *others = results(world_size, all_at_once, last)
     assert all(other == first for other in others)
     assert first[1]["stem.0.weight"] == first[4]["stem.0.weight"] != first[5]["stem.0.weight"]
     assert all(first[0][name] == first[-1][name] for name in first[0] if "heads.2" in name)
@@ -159,10 +159,10 @@ def test_only_gradients_are_sent_and_only_once_an_update():
 def overlap(rank):
     model = nn.Sequential(*(nn.Linear(1500, 1500) for _ in range(3)))
     engine, sent = fl.Engine(model, [TRAIN_ALL]), []
-    model[0].weight.register_hook(lambda _: sent.append(engine._replicas.bytes_sent))
+    model[0].weight.register_hook(lambda _: sent.append(engine._communicator.bytes_sent))
     engine.backward(engine(torch.ones(1, 1500)).mean(), last=True)
     engine.step()
-    return sent[0] / engine._replicas.bytes_sent
+    return sent[0] / engine._communicator.bytes_sent
 
 
 def test_buckets_leave_while_the_backward_pass_runs():
@@ -184,10 +184,10 @@ class Awkward(nn.Module):
         return self.out(x.view(-1, 2, 2, 2)).square().mean()
 
 
-def awkward(rank, world):
+def awkward(rank, world_size):
     engine = fl.Engine(Awkward().double(), [fl.Optimize("*", fl.SGD(0.1))])
     for step in range(3):
-        for part in range(rank, 2, world):
+        for part in range(rank, 2, world_size):
             engine.backward(engine(torch.tensor([[step, 7 + part]])), last=True)
         engine.model.out.bias.grad.mul_(0.5)
         engine.step()
@@ -218,22 +218,22 @@ def test_an_overflow_on_one_rank_stops_the_update_on_all():
     assert ours[0] != ours[1][3] == ours[2][3] != ours[3][3]
 
 
-def masks(rank, world):
+def masks(rank, world_size):
     layers = nn.Conv2d(3, 6, 1), fl.DropBlock(3, 0.4, ramp_steps=10)
     model = nn.Sequential(*layers, fl.Residual(nn.Conv2d(6, 6, 1), survival=0.5, per_sample=True))
     engine, seen = fl.Engine(model, [TRAIN_ALL], seed=3), {}
     model[1].register_forward_hook(lambda m, x, y: seen.update({(step, part): (y == 0).tolist()}))
     for step in range(20):
-        for part, (x, _) in list(enumerate(batches(4)))[rank::world]:  # noqa: B007
+        for part, (x, _) in list(enumerate(batches(4)))[rank::world_size]:  # noqa: B007
             engine.backward(engine(x + step / 10).square().mean())
         engine.step()
     return seen, model.state_dict()
 
 
-@pytest.mark.parametrize("world", [2, 4])
-def test_masks_and_results_do_not_depend_on_the_number_of_processes(world):
+@pytest.mark.parametrize("world_size", [2, 4])
+def test_masks_and_results_do_not_depend_on_the_number_of_processes(world_size):
     seen, weights = masks(0, 1)
-    shared = results(world, masks, world)
+    shared = results(world_size, masks, world_size)
     assert {key: mask for theirs, _ in shared for key, mask in theirs.items()} == seen
     assert seen[19, 0] != seen[19, 1] != seen[0, 1]
     torch.testing.assert_close(shared[0][1], weights, rtol=0, atol=1e-5)

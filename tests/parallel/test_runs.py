@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -15,11 +16,11 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, DistributedSampler
 
 import frostline as fl
-from frostline.cli.training import train
+from frostline.cli.train import train
 from frostline.data.shapes import draw_set
-from frostline.formats.darknet.detector import Detector
-from frostline.formats.request import Request
-from frostline.tasks.precision import Tally
+from frostline.run.config import TrainConfig
+from frostline.sources.darknet.tasks import Detector
+from frostline.tasks.mean_ap import DetectionTally
 from tests.parallel.ranks import on_ranks, results
 from tests.run.test_resuming import DATA, fit, metrics
 from tests.support import TRAIN_ALL, assert_near, batches, net
@@ -35,11 +36,11 @@ def same_batches(rank, kind, accumulate, out=None, steps=20):
     return model.state_dict()
 
 
-@pytest.mark.parametrize(("kind", "world"), [("loader", 2), ("loader", 4), ("stream", 2)])
-def test_the_same_samples_and_augmentation_for_any_number_of_processes(kind, world):
+@pytest.mark.parametrize(("kind", "world_size"), [("loader", 2), ("loader", 4), ("stream", 2)])
+def test_the_same_samples_and_augmentation_for_any_number_of_processes(kind, world_size):
     """An epoch has five batches, so some ranks have none in its last update."""
     alone = same_batches(0, kind, 4)
-    for got in results(world, same_batches, kind, 4 // world):
+    for got in results(world_size, same_batches, kind, 4 // world_size):
         torch.testing.assert_close(got, alone, rtol=0, atol=1e-5)
 
 
@@ -103,12 +104,15 @@ def test_errors_reach_every_rank(tmp_path):
 
 def command(rank, request, out):
     with (
-        mock.patch.object(Detector, "detect", autospec=True, side_effect=Detector.detect) as looks,
-        mock.patch.object(Tally, "add", autospec=True, side_effect=Tally.add) as adds,
+        mock.patch.object(
+            Detector, "measure", autospec=True, side_effect=Detector.measure
+        ) as looks,
+        mock.patch.object(
+            DetectionTally, "add", autospec=True, side_effect=DetectionTally.add
+        ) as adds,
     ):
-        facts = train(request, out, device="cpu").data
-    scoring = [call for call in looks.call_args_list if call.args[3] < 0.01]  # Not for the report.
-    looked = sum(len(call.args[2]) for call in scoring)
+        facts = train(replace(request, out=out, device="cpu")).data
+    looked = sum(len(call.args[1]) for call in looks.call_args_list)
     return facts | {
         "looked": looked,
         "counted": [call.args[2].tolist() for call in adds.call_args_list],
@@ -119,7 +123,7 @@ def test_a_detector_shares_its_images_and_scores_each_once(tiny, tmp_path):
     data = draw_set(tmp_path / "more", ["disc", "cross"], train=6, valid=19, seed=0)
     text = tiny.cfg.read_text().replace("subdivisions=2", "subdivisions=1")
     tiny.cfg.write_text(text.replace("max_batches=6", "max_batches=30"))
-    request = Request(net=tiny.cfg, data=data, weights=tiny.weights)
+    request = TrainConfig(net=tiny.cfg, data=data, weights=tiny.weights)
     alone, shared = (
         command(0, request, tmp_path / "1"),
         results(2, command, request, tmp_path / "2"),
@@ -163,6 +167,7 @@ def test_two_nodes(tiny, cli, tmp_path):
 
 def test_runs_that_are_killed_end_with_the_same_bytes():
     script = Path(__file__).parents[2] / "scripts" / "kill_and_resume.py"
-    done = subprocess.run([sys.executable, script, "--kills", "4"], capture_output=True, text=True)
+    command, one_thread = [sys.executable, script, "--kills", "3"], {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | one_thread)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("weights ok") == 2

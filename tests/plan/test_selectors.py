@@ -1,3 +1,5 @@
+import functools
+import operator
 import random
 
 import pytest
@@ -5,15 +7,15 @@ import torch
 from torch import nn
 
 import frostline as fl
-from frostline.plan.inventory import Inventory
+from frostline.plan.model_index import ModelIndex
 from tests.support import net
 
 
 def chosen(model, selector):
     """The tensors and the leaf modules without any."""
-    inventory = Inventory(model)
-    bare = {name for name, module in inventory.modules.items() if not module.state_dict()}
-    return selector.resolve(inventory.catalog) & (inventory.slots.keys() | bare)
+    model_index = ModelIndex(model)
+    bare = {name for name, module in model_index.modules.items() if not module.state_dict()}
+    return selector.resolve(model_index.name_index) & (model_index.refs.keys() | bare)
 
 
 def tops(model, selector):
@@ -88,7 +90,7 @@ class Projection(nn.Module):
     ],
 )
 def test_roles_come_from_kind_and_shape(module, roles):
-    assert list(Inventory(module).catalog.roles.values()) == roles
+    assert list(ModelIndex(module).name_index.roles.values()) == roles
 
 
 class Branches(nn.Module):
@@ -175,3 +177,14 @@ def test_upto_follows_only_statements_that_write(statement, feeds):
     fl.Engine(model, [fl.Optimize("*", fl.SGD(0.1)), fl.Freeze(fl.upto("last"))])
     assert not model.first.weight.requires_grad
     assert model.beside.weight.requires_grad != feeds
+
+
+def test_exact_names_are_looked_up_and_never_matched_against_the_whole_model(monkeypatch):
+    model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(700)))
+    names = [name for name, _ in model.named_parameters()]
+    monkeypatch.setattr("frostline.plan.selectors.fnmatchcase", None)
+    union = functools.reduce(operator.or_, map(fl.select, names[-1200:]))
+    rules = [fl.Freeze(*names[:200]), fl.Optimize(union, fl.SGD()), fl.Phase("p", names[-1200:])]
+    fl.Engine(model, rules)
+    assert [p.requires_grad for p in model.parameters()] == [False] * 200 + [True] * 1200
+    assert repr(fl.select("a") | "b" | (fl.select("c") | "d")) == '(("a" | "b") | ("c" | "d"))'

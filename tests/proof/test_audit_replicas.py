@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import frostline as fl
-from frostline.integrations.enforcer import Enforcer
+from frostline.integrations.enforcer import CallbackEnforcer
 from frostline.proof.audit import replicas
 from tests.parallel.ranks import results
 from tests.support import SGD_ARGUMENTS, batches, net, state
@@ -39,7 +39,7 @@ def _late_freeze(rank, enforced):
     model = net()
     wrapped = DistributedDataParallel(model, find_unused_parameters=True)
     optimizer = torch.optim.SGD(model.parameters(), **SGD_ARGUMENTS)
-    enforcer = Enforcer(model, [fl.Freeze("stem", since=1)], 0, is_replicated=True)
+    enforcer = CallbackEnforcer(model, [fl.Freeze("stem", since=1)], 0, is_replicated=True)
     with fl.assert_frozen(wrapped) as found:
         for step, (x, y) in enumerate(batches(6)[rank::2]):
             if enforced:

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from frostline.proof.diff import compare_one
-from frostline.proof.digests import digest
+from frostline.tensors.digests import digest
 from tests.support import net
 
 

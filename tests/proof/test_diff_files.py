@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shutil
 import sys
 import weakref
@@ -106,6 +107,13 @@ def test_a_checkpoint_opens_without_its_classes_and_runs_nothing(cli, tmp_path, 
         assert cli("diff", *files, "--frozen", spelling, "--json").data["breaches"] == ["head.bias"]
     assert not (tmp_path / "ran").exists()
     assert not (tmp_path / "imported").exists()
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_files_that_weights_only_loading_refuses_still_open(tmp_path, protocol):
+    state, extras = net().state_dict(), [defaultdict(list, a=[1]), os.getcwd]
+    torch.save({"state_dict": state, "extras": extras}, tmp_path / "a.pt", pickle_protocol=protocol)
+    assert_same(read_model_tensors(tmp_path / "a.pt"), state)
 
 
 def test_what_cannot_be_read_is_never_passed_over_in_silence(cli, tmp_path):

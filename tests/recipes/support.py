@@ -3,8 +3,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from frostline.formats.recipes.recipe import Change, open_recipe
-from frostline.formats.recipes.sets import open_sets
+from frostline.recipes.datasets import open_splits
+from frostline.recipes.recipe import Override, open_recipe
 
 COLOURS = ("red", "green", "blue")
 RECIPE = """\
@@ -47,7 +47,7 @@ def add(text, to="recipe.toml"):
 
 
 def sets_of(*settings):
-    return open_sets(open_recipe(Path("recipe.toml"), [Change.parse(one) for one in settings]))
+    return open_splits(open_recipe(Path("recipe.toml"), [Override.parse(one) for one in settings]))
 
 
 def trained(cli, *arguments, net="recipe.toml", out="run"):

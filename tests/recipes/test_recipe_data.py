@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import frostline as fl
-from frostline.data.labelled.pictures import Augmentation, Preparation
+from frostline.data.transforms.images import Augmentation, ImagePreprocessor
 from tests.caffe.support import datum, write_lmdb
 from tests.recipes.support import COLOURS, draw_classes, picture, refused, sets_of, trained
 
@@ -171,15 +171,19 @@ def test_a_dataset_that_draws_resumes_exactly(here, cli):
 
 def test_a_picture_is_scaled_by_its_shorter_side_cut_and_normalised():
     pixels, mean, std = picture(0, 0, (30, 50)), (0.1, 0.2, 0.3), (0.5, 0.6, 0.7)
-    way = Preparation(size=(14, 14), crop=0.875, interpolation="bicubic", mean=mean, std=std)
+    way = ImagePreprocessor(size=(14, 14), crop=0.875, interpolation="bicubic", mean=mean, std=std)
     cut = Image.fromarray(pixels).resize((26, 16), Image.BICUBIC).crop((6, 1, 20, 15))
     wanted = torch.tensor((np.asarray(cut) / 255 - mean) / std).permute(2, 0, 1).float()
     torch.testing.assert_close(way.batch([way.centre(way.scaled(pixels))])[0], wanted)
-    assert Preparation(size=(8, 8)).scaled(np.zeros((1, 10**6, 3), np.uint8)).shape == (8, 64, 3)
+    assert ImagePreprocessor(size=(8, 8)).scaled(np.zeros((1, 10**6, 3), np.uint8)).shape == (
+        8,
+        64,
+        3,
+    )
 
 
-def views(augmentation, pixels, size, count=200):
-    return [augmentation.apply(pixels, size, np.random.default_rng(n)) for n in range(count)]
+def views(keys, pixels, size, count=200):
+    return [Augmentation(size=size, **keys)(pixels, np.random.default_rng(n)) for n in range(count)]
 
 
 def test_shifts_and_flips_are_those_of_a_padded_crop():
@@ -187,13 +191,13 @@ def test_shifts_and_flips_are_those_of_a_padded_crop():
     padded = np.pad(pixels, ((1, 1), (1, 1), (0, 0)))
     crops = [padded[top : top + 5, left : left + 7] for top in range(3) for left in range(3)]
     wanted = {bytes(crop[:, ::step].copy()) for crop in crops for step in (1, -1)}
-    got = views(Augmentation(shift=1, flip=True), pixels, (5, 7))
+    got = views({"shift": 1, "flip": True}, pixels, (5, 7))
     assert {bytes(one.copy()) for one in got} == wanted
 
 
 def test_a_random_area_stays_inside_and_covers_its_share():
     ramps = np.stack([*np.mgrid[100:140, 100:160], np.full((40, 60), 9)], 2).astype(np.uint8)
-    inner = [one[1:-1, 1:-1].astype(int) for one in views(Augmentation(area=0.5), ramps, (32, 32))]
+    inner = [one[1:-1, 1:-1].astype(int) for one in views({"area": 0.5}, ramps, (32, 32))]
     shares = [np.ptp(one[..., 0]) * np.ptp(one[..., 1]) / (40 * 29 / 32) ** 2 for one in inner]
     assert all((one[..., 2] == 9).all() for one in inner)
     assert 0.45 < min(shares) < 0.55 and 0.9 < max(shares) < 1.05
@@ -203,14 +207,13 @@ def test_rotation_colour_and_erasing_keep_to_their_limits():
     spot = np.zeros((41, 41, 1), np.uint8)
     spot[20, 38] = 255
     places = [
-        np.argwhere(one[..., 0] == one.max())[0]
-        for one in views(Augmentation(rotate=30), spot, (41, 41))
+        np.argwhere(one[..., 0] == one.max())[0] for one in views({"rotate": 30}, spot, (41, 41))
     ]
     assert (min(row for row, _ in places), max(row for row, _ in places)) == (11, 29)
     grey = np.full((20, 20, 3), 100, np.uint8)
-    levels = [int(one[0, 0, 0]) for one in views(Augmentation(colour=0.2), grey, (20, 20))]
+    levels = [int(one[0, 0, 0]) for one in views({"colour": 0.2}, grey, (20, 20))]
     assert 80 <= min(levels) < 83 and 117 < max(levels) <= 120
-    erased = [(one != 100).any(2).mean() for one in views(Augmentation(erase=0.25), grey, (20, 20))]
+    erased = [(one != 100).any(2).mean() for one in views({"erase": 0.25}, grey, (20, 20))]
     assert 0.18 < np.mean(np.array(erased) > 0) < 0.32 and max(erased) < 0.37
     assert (grey == 100).all()
 
@@ -247,6 +250,8 @@ def test_data_that_has_moved_is_still_scored_on_what_was_held_out(here, cli):
 def test_a_class_of_trains_is_no_training_set(here):
     for name in ("car", "ship", "train"):
         draw_classes(Path("vehicles", name), 2)
+        for colour in COLOURS:
+            Path("vehicles", name, colour).rename(Path("vehicles", name, f"{colour} {name}s"))
     assert sets_of("data=vehicles").classes == ["car", "ship", "train"]
 
 

@@ -11,8 +11,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from frostline.formats.recipes.hubs import from_hf
-from frostline.formats.recipes.trained import open_trained
+from frostline.sources.hf import TransformersSource
 from tests.recipes.support import picture, refused, trained
 
 TIMM = Path(sys.prefix) / "timm"
@@ -44,7 +43,10 @@ def save_resnet(hf, processor="ConvNextImageProcessorPil", labels=5):
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_a_model_brings_its_own_preprocessing(here, hf, name):
     _, processor = save_resnet(hf, name)
-    ours, pixels = from_hf("resnet", None, True, {}).pictures, picture(1, 0, (33, 47))
+    ours, pixels = (
+        TransformersSource("hf:resnet", Path()).load(None, True, {}).read_images({}),
+        picture(1, 0, (33, 47)),
+    )
     wanted = processor(Image.fromarray(pixels), return_tensors="pt").pixel_values
     torch.testing.assert_close(ours.batch([ours.centre(ours.scaled(pixels))]), wanted)
 
@@ -52,7 +54,12 @@ def test_a_model_brings_its_own_preprocessing(here, hf, name):
 def test_a_head_of_the_right_size_for_other_classes_is_new_too(here, hf):
     before = save_resnet(hf, labels=2)[0].classifier[1].weight
     for classes, is_kept in ((["a", "b"], False), (["LABEL_0", "LABEL_1"], True)):
-        now = from_hf("resnet", classes, True, {}).module.classifier[1].weight
+        now = (
+            TransformersSource("hf:resnet", Path())
+            .load(classes, True, {})
+            .module.classifier[1]
+            .weight
+        )
         assert torch.equal(now, before) == is_kept
 
 
@@ -73,7 +80,7 @@ def test_an_image_model_goes_from_its_name_back_to_its_own_library(here, cli, hf
 
     Image.fromarray(picture(0, 0, (40, 50))).save("new.png")
     ours = cli("predict", "run", "new.png", "--json").data[0]
-    open_trained(Path("run"), None).save_native(Path("out"))
+    assert cli("export", "run", "--format", "native", "--out", "out").status == 0
     model = hf.ResNetForImageClassification.from_pretrained("out")
     pixels = hf.BitImageProcessorPil.from_pretrained("out")(np.asarray(Image.open("new.png")))
     score, kind = model(torch.tensor(np.array(pixels.pixel_values))).logits.softmax(1).max(1)
@@ -124,7 +131,7 @@ import numpy, pathlib, timm, pytest
 from PIL import Image
 from safetensors.torch import load_file
 from frostline.cli.app import main
-from frostline.formats.recipes.trained import open_trained, recipe_and_weights, with_weights
+from frostline.recipes.experiment import open_trained
 
 start = timm.create_model("test_resnet", num_classes=5)
 timm.models.save_for_hf(start, "start", safe_serialization=True)
@@ -135,14 +142,31 @@ with pytest.raises(SystemExit, match="2"):
     main(["train", "timm:resnet81", *asked, "--out", "other"])
 assert torch.equal(load_file("run/final.safetensors")["conv1.0.weight"], start.conv1[0].weight)
 
-open_trained(pathlib.Path("run"), None).save_native(pathlib.Path("out"))
+with pytest.raises(SystemExit, match="0"):
+    main(["export", "run", "--format", "native", "--out", "out"])
 theirs = timm.create_model("local-dir:out", pretrained=True).eval()
 transform = timm.data.create_transform(**timm.data.resolve_data_config(model=theirs))
-ours = with_weights(*recipe_and_weights(pathlib.Path("run"), None))
-way, image = ours.encoding.pictures, Image.open("photos/red/0.png").resize((40, 40))
-x = way.batch([way.centre(way.scaled(numpy.asarray(image)))])
+(image := Image.open("photos/red/0.png").resize((40, 44))).save("new.png")
+experiment, weights = open_trained(pathlib.Path("run"), None)
+ours = experiment.for_prediction(weights, [pathlib.Path("new.png")], None)
+(x,) = ours.batches[0]().inputs.args
 torch.testing.assert_close(x[0], transform(image))
-assert torch.equal(theirs(x), ours.model.module(x)) and theirs(x).shape == (1, 3)
+assert torch.equal(theirs(x), ours.model(x)) and theirs(x).shape == (1, 3)
+
+timm.models.save_for_hf(timm.create_model("test_vit"), "vit", safe_serialization=True)
+for words in (
+    ["train", "timm:local-dir:vit", "--data=photos", "--set=data.size=32", "--out=small"],
+    ["export", "small", "--format=native", "--out=small-out"],
+):
+    with pytest.raises(SystemExit, match="0"):
+        main(words)
+theirs = timm.create_model("local-dir:small-out", pretrained=True).eval()
+transform = timm.data.create_transform(**timm.data.resolve_data_config(model=theirs))
+experiment, weights = open_trained(pathlib.Path("small"), None)
+ours = experiment.for_prediction(weights, [pathlib.Path("new.png")], None)
+(x,) = ours.batches[0]().inputs.args
+assert x.shape == (1, 3, 32, 32)
+torch.testing.assert_close(ours.model(x), theirs(transform(image)[None]))
 """
 
 

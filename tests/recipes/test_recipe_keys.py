@@ -13,16 +13,16 @@ from hypothesis import strategies as st
 import frostline as fl
 from frostline import schedules
 from frostline.codecs import toml
-from frostline.formats.recipes.document import keywords_of
-from frostline.formats.recipes.job import job
-from frostline.formats.recipes.lengths import Span
-from frostline.formats.recipes.recipe import open_recipe
-from frostline.formats.recipes.rules import KINDS, OPTIMIZERS, Reader
-from frostline.formats.recipes.sections import SECTIONS
-from frostline.formats.request import Request
-from frostline.plan import notation, outline
+from frostline.plan import descriptions, selector_syntax
 from frostline.plan.optimizers import Optimizer
-from frostline.plan.rules import Rule, flatten
+from frostline.plan.rules import Rule, flatten, is_active
+from frostline.recipes.job import job
+from frostline.recipes.lengths import RunLength
+from frostline.recipes.recipe import open_recipe
+from frostline.recipes.rules import KINDS, OPTIMIZERS, RuleReader
+from frostline.recipes.sections import SECTIONS
+from frostline.run.config import TrainConfig
+from frostline.sources.user_code import keywords_of
 from tests.recipes.support import RECIPE, add, refused, trained
 
 ROOT = Path(__file__).parents[2]
@@ -45,7 +45,9 @@ w = 'it"s'
 
 def rules_of(text):
     Path("rules.toml").write_text(f'model = "m:f"\n{text}')
-    return Reader(Span(total=200, epoch=25)).rules(open_recipe(Path("rules.toml")).document.top)
+    return RuleReader(RunLength(total=200, epoch=25)).rules(
+        open_recipe(Path("rules.toml")).document.top
+    )
 
 
 def test_each_key_is_found_at_its_line():
@@ -85,13 +87,13 @@ def test_every_place_of_any_document_has_a_line(data):
     ],
 )
 def test_selectors_bind_as_in_python(text, wanted):
-    assert notation.parse(text) == wanted
+    assert selector_syntax.parse(text) == wanted
 
 
 @pytest.mark.parametrize("text", ["", "a |", "(a", "a)", "role()", "a ~ b", "(" * 5000 + "a"])
 def test_what_is_no_selector_is_refused(text):
     with pytest.raises(fl.FrostlineError, match="is not a selector"):
-        notation.parse(text)
+        selector_syntax.parse(text)
 
 
 SAME = {
@@ -129,7 +131,9 @@ SAME = {
 
 @pytest.mark.parametrize("text", SAME, ids=lambda text: text.split("]")[0].strip("["))
 def test_a_table_is_its_python_rule(here, text):
-    assert [*map(outline.of_rule, rules_of(text))] == [*map(outline.of_rule, flatten(SAME[text]))]
+    assert [*map(descriptions.describe_rule, rules_of(text))] == [
+        *map(descriptions.describe_rule, flatten(SAME[text]))
+    ]
 
 
 def test_every_public_rule_and_optimizer_can_be_said():
@@ -141,7 +145,7 @@ def test_every_public_rule_and_optimizer_can_be_said():
 def test_rows_and_when(here):
     Path("mine.py").write_text("def odd(step):\n    return step % 2\n")
     (rule,) = rules_of('[freeze]\nselect = "a"\nrows = "2..4"\nwhen = "mine:odd"')
-    assert rule._rows == slice(2, 5) and [rule._holds(step) for step in (0, 1)] == [False, True]
+    assert rule.rows == slice(2, 5) and [is_active(rule, step) for step in (0, 1)] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -252,23 +256,27 @@ def test_a_wrong_override_is_named(here, cli, setting, words):
 
 
 def test_the_reference_has_every_key():
-    page = (ROOT / "docs/recipes.md").read_text()
+    page = (ROOT / "docs/reference/recipes.md").read_text()
     keys = [key for section in SECTIONS.values() for key in keywords_of(section)]
     assert [key for key in keys if f"`{key}`" not in page] == []
     assert [kind for kind in KINDS if f"[{kind}]" not in page] == []
 
 
 def test_the_recipes_of_the_reference_are_whole(here):
-    shown = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
+    shown = re.findall(
+        r"```toml\n(.*?)```", (ROOT / "docs/reference/recipes.md").read_text(), re.DOTALL
+    )
     counts = []
     for text in shown:
         Path("recipe.toml").write_text(text)
         recipe = open_recipe(Path("recipe.toml"))
-        counts.append(len(Reader(Span(1000, 100)).rules(recipe.document.top)))
-        assert recipe.model.source or job(recipe, Request(net=here)).model.head.out_features == 3
+        counts.append(len(RuleReader(RunLength(1000, 100)).rules(recipe.document.top)))
+        assert (
+            recipe.model.source or job(recipe, TrainConfig(net=here)).model.head.out_features == 3
+        )
     assert counts == [2, 0, 1]
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/recipes/*.toml")), ids=lambda p: p.stem)
 def test_the_examples_have_only_known_keys(path):
-    assert Reader(Span(1000, 100)).rules(open_recipe(path).document.top)
+    assert RuleReader(RunLength(1000, 100)).rules(open_recipe(path).document.top)

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from frostline.formats.recipes.job import job
-from frostline.formats.recipes.recipe import Change, open_recipe
-from frostline.formats.request import Request
+from frostline.recipes.job import job
+from frostline.recipes.recipe import Override, open_recipe
+from frostline.run.config import TrainConfig
 from tests.caffe.support import datum, given, layer, pictures, write_lmdb, written
 from tests.recipes.support import add, draw_classes, refused, trained
 from tests.support import FIXTURES, changed, state
@@ -124,11 +124,11 @@ def test_resuming_is_exact_and_refuses_another_recipe(here, cli):
 
 def test_each_pass_has_every_sample_and_any_rank_gets_its_share(here):
     made = job(
-        open_recipe(Path("recipe.toml"), [Change.parse("train.batch=10")]), Request(net=here)
+        open_recipe(Path("recipe.toml"), [Override.parse("train.batch=10")]), TrainConfig(net=here)
     )
 
     def drawn(rank, world, updates):
-        turns = made.feed.turns({"draws": 0}, rank, world)
+        turns = made.batches.micro_batches({"draws": 0}, rank, world)
         return [
             [bytes(x.numpy()) for x in next(turns).batch.inputs.args[0]] for _ in range(updates)
         ]
@@ -141,8 +141,8 @@ def test_each_pass_has_every_sample_and_any_rank_gets_its_share(here):
 
 def test_layers_may_be_joined_along_any_axis(here):
     def joined(*settings):
-        changes = map(Change.parse, ("layers.sum.kind=Concat", *settings))
-        model = job(open_recipe(Path("recipe.toml"), [*changes]), Request(net=here)).model
+        changes = map(Override.parse, ("layers.sum.kind=Concat", *settings))
+        model = job(open_recipe(Path("recipe.toml"), [*changes]), TrainConfig(net=here)).model
         return model.blobs(torch.zeros(2, 3, 8, 8))["sum"].shape
 
     assert (joined(), joined("layers.sum.dim=2")) == ((2, 8, 6, 6), (2, 4, 12, 6))

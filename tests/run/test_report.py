@@ -15,8 +15,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import frostline as fl
-from frostline.run.samples import Label, Sample, encode
-from tests.formats.darknet_support import colour_set
+from frostline.run.samples import Sample, encode
+from frostline.tasks.base import Label
+from tests.darknet.darknet_support import colour_set
 from tests.run.test_resuming import contents, crash_at, fit, flip
 from tests.support import FIXTURES, TRAIN_ALL, batches, net
 
@@ -191,22 +192,22 @@ def test_a_breach_is_at_the_top_and_on_its_layer(tmp_path, report):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "is_breach"),
+    ("name", "content", "alarm"),
     [
-        ("final.weights", None, True),
-        ("run.json", b'{"plan": 3}', True),
-        ("ledger.jsonl", b"\xff\n", True),
-        ("metrics.jsonl", b'[]\n{"step": 1, "loss": null, "scores": 2}\n{"st', False),
-        ("diary.jsonl", b'{"step": 0, "format": 1, "layers": [7]}\n', False),
-        ("diary.jsonl", b'{"step": 0, "format": 99}\n', False),
-        ("samples.json", b'{"format": 1, "samples": [{"picture": {"type": "svg+xml"}}]}', False),
+        ("final.weights", None, "DAMAGED"),
+        ("run.json", b'{"plan": 3}', "DAMAGED"),
+        ("ledger.jsonl", b"\xff\n", "DAMAGED"),
+        ("metrics.jsonl", b'[]\n{"step": 1, "loss": null, "scores": 2}\n{"st', ""),
+        ("diary.jsonl", b'{"step": 0, "format": 1, "layers": [7]}\n', ""),
+        ("diary.jsonl", b'{"step": 0, "format": 99}\n', ""),
+        ("samples.json", b'{"format": 1, "samples": [{"picture": {"type": "svg+xml"}}]}', ""),
     ],
 )
-def test_a_damaged_run_still_gets_a_page(tmp_path, report, name, content, is_breach):
+def test_a_damaged_run_still_gets_a_page(tmp_path, report, name, content, alarm):
     folder = shutil.copytree(STORED / "run-2-report", tmp_path / "run")
     flip(folder / name) if content is None else (folder / name).write_bytes(content)
     page = report(folder)
-    assert ("BREACH" in page.verdict) == is_breach
+    assert [word for word in ("BREACH", "DAMAGED") if word in page.verdict] == [alarm] * bool(alarm)
     assert page.facts["missing"] or name == "final.weights"
 
 

@@ -4,9 +4,9 @@ import shutil
 import pytest
 
 import frostline as fl
-from frostline.formats.darknet.rules import rules
 from frostline.proof.ledger import Ledger, contradictions
 from frostline.run.verify import _departures_from_plan
+from frostline.sources.darknet.rules import rules
 from tests.support import FIXTURES
 
 CHECKPOINT = "checkpoints/step-00000006.safetensors"

@@ -5,8 +5,9 @@ import dataclasses
 import pytest
 import torch
 
-from frostline.tasks.heads import Truth
-from frostline.tasks.suppression import Suppression, detections
+from frostline.tasks.heads import DetectionTargets
+from frostline.tasks.mean_ap import DetectionTally
+from frostline.tasks.nms import Suppression, detections
 from tests.support import Case
 
 
@@ -34,9 +35,9 @@ def delta(request):
     case = Case(request.param)
     network = case.network()
     raw = case.tensors[f"head.{network.head_names[0]}.input"]
-    return lambda rows: network.heads[0].delta(raw, Truth(torch.tensor(rows), network.size, 10**6))[
-        0
-    ]
+    return lambda rows: network.heads[0].delta(
+        raw, DetectionTargets(torch.tensor(rows), network.size, 10**6)
+    )[0]
 
 
 def test_x_of_zero_ends_an_images_labels_and_unknown_classes_are_skipped(delta):
@@ -57,8 +58,20 @@ def test_a_label_on_the_far_edge_stays_in_the_grid(delta):
 def test_delta_normalizer_scales_the_delta_and_not_the_cost():
     case = Case("yolo-v3")
     network = case.network()
-    head, truth = network.heads[0], Truth(case.tensors["labels"], network.size, 0)
+    head, truth = network.heads[0], DetectionTargets(case.tensors["labels"], network.size, 0)
     head.settings = dataclasses.replace(head.settings, delta_normalizer=3.0)
     delta, cost = head.delta(case.tensors["head.4.input"], truth)
     case.assert_close("loss", delta / 3, case.tensors["head.4.delta"])
     case.assert_close("loss", cost, case.facts["head_cost"]["4"])
+
+
+def test_darknet_gives_a_label_to_the_first_match_in_its_own_list():
+    """The weak detection of class 0 comes first, since its box scores higher for the last class."""
+    boxes = torch.tensor([[0.4, 0.5, 0.2, 0.2], [0.5, 0.5, 0.2, 0.2]])
+    scores, label = torch.tensor([[0.9, 0.0], [0.1, 0.2]]), torch.tensor([[0, 0.45, 0.5, 0.2, 0.2]])
+    tally = DetectionTally(2)
+    tally.add(detections(boxes, scores, 0.005, Suppression(), positions=True), label)
+    assert (tally.scores().recall, tally.scores(as_darknet=True).recall) == (1, 0)
+    tally.add(detections(boxes, scores, 0.005, Suppression()), label)
+    with pytest.raises(ValueError, match="with their positions"):
+        tally.scores(as_darknet=True)

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from frostline.caffe2._errors import NetError
 from frostline.caffe2._ops import Op
 
-_WORDS = {float: "a float, such as 1.0", int: "an int", bytes: "a string"}
+_TYPE_NAMES = {float: "a float, such as 1.0", int: "an int", bytes: "a string"}
 
 
 class Arguments:
-    """One without a default is required. `prefix` goes before every name."""
+    """Reads the arguments whose names start with `prefix`. One without a default is required."""
 
     def __init__(self, op: Op, prefix: str = "") -> None:
         self.op, self._prefix = op, prefix
@@ -24,17 +24,17 @@ class Arguments:
     def under(self, prefix: str) -> "Arguments":
         return Arguments(self.op, self._prefix + prefix)
 
-    def real(self, name: str, default: float | None = None) -> float:
+    def number(self, name: str, default: float | None = None) -> float:
         return self._scalar(name, float, default)
 
-    def whole(self, name: str, default: int | None = None, least: int | None = None) -> int:
+    def integer(self, name: str, default: int | None = None, least: int | None = None) -> int:
         value = self._scalar(name, int, default)
         if least is not None and value < least:
             self.refuse(f"{self._prefix}{name}={value} cannot work. Make it at least {least}.")
         return value
 
     def flag(self, name: str, default: bool = False) -> bool:
-        return bool(self.whole(name, int(default)))
+        return bool(self.integer(name, int(default)))
 
     def text(self, name: str, default: str | None = None) -> str:
         return os.fsdecode(self._scalar(name, bytes, default))
@@ -45,11 +45,17 @@ class Arguments:
             self.refuse(f"{self._prefix}{name} is {value!r}. Give it as a list.")
         return value
 
-    def wholes(self, name: str) -> list[int]:
+    def integers(self, name: str) -> list[int]:
         values = self.array(name)
         if values.size and values.dtype.kind != "i":
             self.refuse(f"{self._prefix}{name} is {values.tolist()}. Give it as a list of ints.")
         return values.tolist()
+
+    def texts(self, name: str) -> list[str]:
+        values = self.array(name)
+        if values.size and values.dtype != object:
+            self.refuse(f"{self._prefix}{name} is {values.tolist()}. Give it as a list of strings.")
+        return [os.fsdecode(value) for value in values]
 
     def channels_last(self) -> bool:
         order = self.text("order", "NCHW").upper()
@@ -64,7 +70,7 @@ class Arguments:
         value = self._value(name, default)
         if name in self and type(value) is not kind:
             shown = value.tolist() if isinstance(value, np.ndarray) else value
-            self.refuse(f"{self._prefix}{name} is {shown!r}. Give it as {_WORDS[kind]}.")
+            self.refuse(f"{self._prefix}{name} is {shown!r}. Give it as {_TYPE_NAMES[kind]}.")
         return value
 
     def _value(self, name: str, default: Any) -> Any:

@@ -1,17 +1,18 @@
-"""The nodes of a translated graph. Layers have PyTorch's classes, and so its roles and keys."""
+"""The nodes of a net's graph. Layers subclass PyTorch's, so they have its roles and keys."""
 
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
-from frostline.caffe2._operators.layers import Normalisation
+from frostline._torch_compat import PlainStateLoading
+from frostline.caffe2._operators.layers import BatchNormFunction
 from frostline.caffe2._operators.registry import Function
-from frostline.caffe2._operators.windows import Convolution
+from frostline.caffe2._operators.windows import ConvFunction
 
 
 class Operation(nn.Module):
-    """An operator without parameters, as a module that selectors can name."""
+    """Wraps an operator without parameters in a module, so that selectors can name it."""
 
     def __init__(self, kind: str, function: Function) -> None:
         super().__init__()
@@ -25,7 +26,7 @@ class Operation(nn.Module):
 
 
 class Blob(nn.Module):
-    """A parameter or constant that is not part of a layer."""
+    """Holds a parameter or a constant that is not part of a layer."""
 
     value: Tensor
 
@@ -42,13 +43,13 @@ class Blob(nn.Module):
 
 class Conv(nn.Conv2d):
     def __init__(
-        self, function: Convolution, weight: nn.Parameter, bias: nn.Parameter | None = None
+        self, function: ConvFunction, weight: nn.Parameter, bias: nn.Parameter | None = None
     ) -> None:
         window, groups = function.window, function.groups
         padding = window.pads[0], window.pads[1]
         geometry = window.kernel, window.stride, padding, window.dilation
         super().__init__(groups, groups, *geometry, groups, device="meta")
-        self.in_channels = window.enter(weight).shape[1] * groups
+        self.in_channels = window.to_channels_first(weight).shape[1] * groups
         self.out_channels = len(weight)
         self._function, self.weight, self.bias = function, weight, bias
 
@@ -66,10 +67,10 @@ class FC(nn.Linear):
         return self._function(x, self.weight, self.bias)
 
 
-class SpatialBN(nn.BatchNorm2d):
-    """One built with `is_test` uses its stored statistics in both modes."""
+class SpatialBN(PlainStateLoading, nn.BatchNorm2d):
+    """Batch norm. If it was built with `is_test`, it uses its stored statistics in both modes."""
 
-    def __init__(self, function: Normalisation, *tensors: Any) -> None:
+    def __init__(self, function: BatchNormFunction, *tensors: Any) -> None:
         super().__init__(1, function.epsilon, function.momentum, device="meta")
         self.weight, self.bias, self.running_mean, self.running_var = tensors
         self.num_features, self.num_batches_tracked = self.weight.numel(), None
@@ -79,14 +80,10 @@ class SpatialBN(nn.BatchNorm2d):
         function: Function = self._function if self.training else self._stored
         return function(x, self.weight, self.bias, self.running_mean, self.running_var)
 
-    def _load_from_state_dict(self, *args: Any) -> None:
-        """PyTorch's own would look for a count of batches, which Caffe2 does not keep."""
-        nn.Module._load_from_state_dict(self, *args)
-
 
 LAYERS: dict[str, tuple[type[nn.Module], tuple[str, ...]]] = {
     "Conv": (Conv, ("weight", "bias")),
     "FC": (FC, ("weight", "bias")),
     "SpatialBN": (SpatialBN, ("weight", "bias", "running_mean", "running_var")),
 }
-"""By operator: the module, and its attribute for each input after the first."""
+"""Maps an operator to its module, and to the module's attribute for each input but the first."""

@@ -1,17 +1,15 @@
-"""A recorded operator, and its form as a message."""
+"""A recorded operator, and its conversion to and from an `OperatorDef`."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from frostline.caffe2._errors import NetError
+from frostline.caffe2._updates import UpdateSpec
 from frostline.caffe2.proto import caffe2_pb2
-
-if TYPE_CHECKING:
-    from frostline.caffe2._updates import Update
 
 _SCALAR_FIELDS = {float: "f", int: "i", bytes: "s"}
 _LIST_FIELDS = {"f": "floats", "i": "ints", "O": "strings"}
@@ -23,12 +21,12 @@ class Op:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     args: Mapping[str, Any] = field(default_factory=dict)
-    """Each a float, an int, bytes, or a flat array of one of these."""
+    """Each value is a float, an int, bytes, or a flat array of one of these."""
     device: Any = None
     is_gradient: bool = False
-    """Its work is done by the engine's backward pass."""
-    update: "Update | None" = None
-    """If given, its work is done by the engine's step."""
+    """If this is set, the engine's backward pass does the operator's work."""
+    update: UpdateSpec | None = None
+    """If this is given, the engine's step does the operator's work."""
 
     def __str__(self) -> str:
         return f"{self.type}({', '.join(self.inputs)} -> {', '.join(self.outputs)})"
@@ -54,13 +52,12 @@ class Op:
         return proto
 
 
-def recorded(kind: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Keywords as an operator's arguments."""
-    return {name: _plain(kind, name, v) for name, v in keywords.items() if v is not None}
+def to_arguments(kind: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _to_argument(kind, name, v) for name, v in keywords.items() if v is not None}
 
 
 def external_inputs(ops: Iterable[Op]) -> dict[str, Op]:
-    """The blobs that are read before they are written, each with its first reader."""
+    """Return the blobs that are read before they are written, each with its first reader."""
     found: dict[str, Op] = {}
     written: set[str] = set()
     for op in ops:
@@ -69,7 +66,7 @@ def external_inputs(ops: Iterable[Op]) -> dict[str, Op]:
     return found
 
 
-def _plain(kind: str, name: str, value: Any) -> Any:
+def _to_argument(kind: str, name: str, value: Any) -> Any:
     if isinstance(value, str | bytes | os.PathLike):
         return os.fsencode(value)
     if isinstance(value, Sequence) and value and isinstance(value[0], str | bytes):

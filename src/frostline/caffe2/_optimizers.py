@@ -7,20 +7,34 @@ from typing import Any
 
 import numpy as np
 
-from frostline.caffe2 import _methods, scope
+from frostline.caffe2 import _update_rules, scope
 from frostline.caffe2._errors import NetError
-from frostline.caffe2._net import make_op
+from frostline.caffe2._net import make_op, recording_of
 from frostline.caffe2._scoping import is_gpu
-from frostline.caffe2._updates import ITERATION, MomentumUpdate, Rate, Recipe, TunedUpdate, Update
+from frostline.caffe2._updates import (
+    ITERATION,
+    MomentumUpdate,
+    OptimizerSpec,
+    RateBlob,
+    UpdateSpec,
+    YellowFinUpdate,
+)
 from frostline.caffe2.core import BlobReference, DataType, Net
 from frostline.caffe2.modeling.parameter_info import ParameterInfo
 from frostline.plan.optimizers import YellowFin
 
 _optimizer_instance_count: defaultdict[str, int] = defaultdict(int)
 
+_ADAPTIVE = {
+    "RmsProp": (_update_rules.Caffe2RMSProp, 1, ("mean_squares", "momentum")),
+    "Adam": (_update_rules.Caffe2Adam, -1, ("first_moment", "second_moment")),
+    "Adagrad": (_update_rules.Caffe2Adagrad, -1, ("squared_sum",)),
+}
+"""Maps an operator to its update rule, the sign of its rate, and the keys of its state."""
+
 
 class Optimizer:
-    """Subclasses record their operators in `_run`."""
+    """The base class of optimizers. A subclass records one parameter's operators in `_run`."""
 
     _lr_multiplier: Any = None
 
@@ -30,13 +44,13 @@ class Optimizer:
         _optimizer_instance_count[name] += 1
 
     def __call__(self, net: Net, param_init_net: Net, param: Any, grad: Any = None) -> None:
-        """`param` is a `ParameterInfo`, or a blob if `grad` is given."""
+        """Record the update of `param`: a `ParameterInfo`, or a blob if `grad` is given."""
         if grad is not None:
             param = ParameterInfo(None, BlobReference(param), grad=BlobReference(grad))
         self._run(net, param_init_net, param)
 
     def add_lr_multiplier(self, lr_multiplier: Any) -> None:
-        """A blob to multiply the rate by, or None."""
+        """Multiply the learning rate by this blob, or by nothing if it is None."""
         self._lr_multiplier = lr_multiplier
 
     def get_cpu_blob_name(self, base_str: str, node_name: str = "") -> str:
@@ -60,7 +74,7 @@ class Optimizer:
         iter_val: int = 0,
         **kwargs: Any,
     ) -> tuple[BlobReference, BlobReference]:
-        """The blobs of the rate and the iteration. Each is recorded once."""
+        """Return the blobs of the learning rate and the iteration. Each is recorded only once."""
         iteration = count_iterations(net, param_init_net, iter_val)
         rate = BlobReference(self.make_unique_blob_name("lr"), net)
         if not net.BlobIsDefined(rate):
@@ -85,16 +99,32 @@ class _Scheduled(Optimizer):
             raise NetError(f"{type(self).__name__}: lars is not supported. Leave it out.")
         self.base_learning_rate, self.policy, self.init_kwargs = rate, policy, kwargs
 
-    def _rate(self, net: Net, init_net: Net, sign: int) -> Rate:
-        """The first parameter decides the blob's sign."""
+    def _rate(self, net: Net, init_net: Net, sign: int) -> RateBlob:
+        """Return the learning rate's blob. The first parameter decides its sign."""
         base = sign * self.base_learning_rate
         blob, _ = self.build_lr(net, init_net, base, self.policy, **self.init_kwargs)
-        recorded = net._written[self.make_unique_blob_name("lr")].args["base_lr"]
-        return Rate(str(blob), math.copysign(1, recorded))
+        base_lr = recording_of(net).writers[self.make_unique_blob_name("lr")].args["base_lr"]
+        return RateBlob(str(blob), math.copysign(1, base_lr))
+
+    def _add_adaptive(
+        self, net: Net, init_net: Net, info: ParameterInfo, kind: str, **args: float
+    ) -> None:
+        """Record an update whose state blobs are named after the keys of its rule's state."""
+        method, sign, keys = _ADAPTIVE[kind]
+        rate, settings = self._rate(net, init_net, sign), dict(args)
+        decay = settings.pop("weight_decay", 0.0)
+        spec = OptimizerSpec.of(_update_rules.Torch, method=method, **settings)
+        state = {key: _zeros(init_net, info, key) for key in keys}
+        update = UpdateSpec(info.name, str(info.grad), spec, rate, state, _master_of(info))
+        update = replace(update, decay=decay, decays_vectors=False)
+        written, counter = [info.name, *state.values()], [ITERATION] if kind == "Adam" else []
+        _add_update(
+            net, update, kind, [*written, update.grad, rate.blob, *counter], written, **args
+        )
 
 
 class SgdOptimizer(_Scheduled):
-    """The rate is inside the momentum. At a rate of 0, parameters are left alone."""
+    """SGD with the learning rate inside the momentum. A rate of 0 leaves parameters alone."""
 
     def __init__(
         self,
@@ -119,34 +149,36 @@ class SgdOptimizer(_Scheduled):
             )
             return
         rate, one = self._rate(net, init_net, -1), constant(init_net, "ONE", 1.0)
-        update = Update(info.name, str(info.grad), self._recipe(0.0, master=False), rate)
-        _add(net, update, "WeightedSum", [info.name, one, update.grad, rate.blob], [info.name])
+        update = UpdateSpec(info.name, str(info.grad), self._spec(0.0, master=False), rate)
+        _add_update(
+            net, update, "WeightedSum", [info.name, one, update.grad, rate.blob], [info.name]
+        )
 
-    def _recipe(self, momentum: float, master: bool) -> Recipe:
+    def _spec(self, momentum: float, master: bool) -> OptimizerSpec:
         nesterov = bool(self.nesterov and momentum)
-        return Recipe.of(
-            _methods.SGD, momentum=momentum, nesterov=nesterov, rate_inside=True, master=master
+        return OptimizerSpec.of(
+            _update_rules.SGD, momentum=momentum, nesterov=nesterov, rate_inside=True, master=master
         )
 
     def _update(
         self, net: Net, init_net: Net, info: ParameterInfo, velocity: str, master: str | None = None
     ) -> MomentumUpdate:
-        recipe, rate = self._recipe(self.momentum, bool(master)), self._rate(net, init_net, 1)
+        spec, rate = self._spec(self.momentum, bool(master)), self._rate(net, init_net, 1)
         grad, state = str(info.grad), {"momentum_buffer": velocity}
-        spent = f"{grad}_fp32" if master else grad
-        return MomentumUpdate(info.name, grad, recipe, rate, state, master, spent=spent)
+        step_blob = f"{grad}_fp32" if master else grad
+        return MomentumUpdate(info.name, grad, spec, rate, state, master, step_blob=step_blob)
 
     def _with_momentum(self, net: Net, kind: str, update: MomentumUpdate, **args: Any) -> None:
         assert update.rate is not None
         velocity, target = update.state["momentum_buffer"], update.master or update.param
         inputs = [update.grad, velocity, update.rate.blob, target]
-        outputs = [update.spent, velocity, *dict.fromkeys([target, update.param])]
+        outputs = [update.step_blob, velocity, *dict.fromkeys([target, update.param])]
         args |= {"momentum": self.momentum, "nesterov": self.nesterov}
-        _add(net, update, kind, inputs, outputs, **args)
+        _add_update(net, update, kind, inputs, outputs, **args)
 
 
 class MultiPrecisionSgdOptimizer(SgdOptimizer):
-    """Updates a parameter's float32 master copy, if it has one, and rounds that."""
+    """SGD that updates a parameter's float32 master copy, if it has one, and rounds that."""
 
     def __init__(
         self,
@@ -167,7 +199,7 @@ class MultiPrecisionSgdOptimizer(SgdOptimizer):
 
 
 class FP16SgdOptimizer(SgdOptimizer):
-    """Decays every parameter, and updates float16 ones in float16, leaving their masters."""
+    """SGD that decays every parameter, and updates float16 ones without their master copies."""
 
     def __init__(
         self,
@@ -191,8 +223,8 @@ class FP16SgdOptimizer(SgdOptimizer):
             kind, update = "FP16MomentumSGDUpdate", self._update(net, init_net, info, str(half))
             assert update.rate is not None
             momentum, decay = (float(np.float16(n)) for n in (self.momentum, self.weight_decay))
-            recipe, rate = self._recipe(momentum, master=False), replace(update.rate, half=True)
-            update = replace(update, recipe=recipe, rate=rate, decay=decay)
+            spec, rate = self._spec(momentum, master=False), replace(update.rate, half=True)
+            update = replace(update, spec=spec, rate=rate, decay=decay)
         self._with_momentum(net, kind, update, weight_decay=self.weight_decay)
 
 
@@ -211,9 +243,7 @@ class RmsPropOptimizer(_Scheduled):
 
     def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
         args = {"decay": self.decay, "momentum": self.momentum, "epsilon": self.epsilon}
-        rate, keys = self._rate(net, param_init_net, 1), ("mean_squares", "momentum")
-        update = _adaptive(param_init_net, param_info, _methods.Caffe2RMSProp, args, rate, keys)
-        _add_adaptive(net, update, "RmsProp", args)
+        self._add_adaptive(net, param_init_net, param_info, "RmsProp", **args)
 
 
 class AdamOptimizer(_Scheduled):
@@ -232,13 +262,11 @@ class AdamOptimizer(_Scheduled):
     def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
         if self.alpha:
             args = {"beta1": self.beta1, "beta2": self.beta2, "epsilon": self.epsilon}
-            rate, keys = self._rate(net, param_init_net, -1), ("first_moment", "second_moment")
-            update = _adaptive(param_init_net, param_info, _methods.Caffe2Adam, args, rate, keys)
-            _add_adaptive(net, update, "Adam", args, ITERATION)
+            self._add_adaptive(net, param_init_net, param_info, "Adam", **args)
 
 
 class AdagradOptimizer(_Scheduled):
-    """Its `weight_decay` reaches all parameters but vectors, whatever their tags."""
+    """Adagrad. Its `weight_decay` applies to all parameters but vectors, whatever their tags."""
 
     def __init__(
         self,
@@ -256,14 +284,12 @@ class AdagradOptimizer(_Scheduled):
     def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
         if self.alpha:
             args = {"epsilon": self.epsilon, "decay": float(self.decay)}
-            rate, keys = self._rate(net, param_init_net, -1), ("squared_sum",)
-            update = _adaptive(param_init_net, param_info, _methods.Caffe2Adagrad, args, rate, keys)
-            update = replace(update, decay=self.weight_decay, decays_vectors=False)
-            _add_adaptive(net, update, "Adagrad", args | {"weight_decay": self.weight_decay})
+            args["weight_decay"] = self.weight_decay
+            self._add_adaptive(net, param_init_net, param_info, "Adagrad", **args)
 
 
 class YellowFinOptimizer(Optimizer):
-    """Tunes a rate and a momentum for each parameter, so it ignores `policy` and `nesterov`."""
+    """Tunes a learning rate and a momentum for each parameter. Ignores `policy` and `nesterov`."""
 
     def __init__(
         self,
@@ -283,22 +309,24 @@ class YellowFinOptimizer(Optimizer):
         count_iterations(net, param_init_net, 0)
         shared = {"beta": self.beta, "zero_debias": self.zero_debias}
         width = self.curv_win_width
-        recipe = Recipe.of(
+        spec = OptimizerSpec.of(
             YellowFin, lr=self.alpha, momentum=self.mu, window=width, eps=self.epsilon, **shared
         )
-        ends = {"momentum_buffer": "moment", "mean": "g_avg"}
-        state = {key: _zeros(param_init_net, param_info, end) for key, end in ends.items()}
-        update = TunedUpdate(param_info.name, str(param_info.grad), recipe, None, state)
+        suffixes = {"momentum_buffer": "moment", "mean": "g_avg"}
+        state = {
+            key: _zeros(param_init_net, param_info, suffix) for key, suffix in suffixes.items()
+        }
+        update = YellowFinUpdate(param_info.name, str(param_info.grad), spec, None, state)
         starts = (1, self.alpha), (1, self.mu), (width, 0), (5, 0)
-        for blob, (size, value) in zip(update.numbers(), starts, strict=True):
+        for blob, (size, value) in zip(update.scalar_blobs(), starts, strict=True):
             param_init_net.ConstantFill([], BlobReference(blob), shape=[size], value=float(value))
-        written = [update.param, *state.values(), *update.numbers()]
+        written = [update.param, *state.values(), *update.scalar_blobs()]
         args = shared | {"curv_win_width": width, "epsilon": self.epsilon}
-        _add(net, update, "YellowFin", [*written, update.grad, ITERATION], written, **args)
+        _add_update(net, update, "YellowFin", [*written, update.grad, ITERATION], written, **args)
 
 
 def count_iterations(net: Net, init_net: Net, start: int) -> BlobReference:
-    """The model's one counter, which is on the CPU."""
+    """Return the model's one iteration counter, which is on the CPU."""
     iteration = BlobReference(ITERATION, net)
     if not net.BlobIsDefined(iteration):
         with scope.DeviceScope(None):
@@ -309,11 +337,11 @@ def count_iterations(net: Net, init_net: Net, start: int) -> BlobReference:
 
 
 def constant(init_net: Net, base: str, value: float) -> BlobReference:
-    """The current device's blob of this name. The latest value counts for all its readers."""
+    """Return the current device's constant of this name. All its readers see the latest value."""
     device = scope.CurrentDeviceScope()
     where = "0_0" if device is None else f"{device.device_type}_{device.device_id}"
     name = BlobReference(f"{base}_{where}", init_net)
-    known = init_net._written.get(name)
+    known = recording_of(init_net).writers.get(name)
     if known is None or known.args.get("value") != value:
         init_net.ConstantFill([], name, shape=[1], value=value)
     return name
@@ -324,32 +352,12 @@ def _master_of(info: ParameterInfo) -> str | None:
     return None if master is None else str(master)
 
 
-def _zeros(init_net: Net, info: ParameterInfo, end: str) -> str:
-    return str(init_net.ConstantFill([info.blob], info.blob + f"_{end}", value=0.0))
+def _zeros(init_net: Net, info: ParameterInfo, suffix: str) -> str:
+    return str(init_net.ConstantFill([info.blob], info.blob + f"_{suffix}", value=0.0))
 
 
-def _adaptive(
-    init_net: Net,
-    info: ParameterInfo,
-    method: type,
-    args: dict[str, float],
-    rate: Rate,
-    keys: tuple[str, ...],
-) -> Update:
-    """State blobs are named after the method's own keys."""
-    recipe = Recipe.of(_methods.Torch, method=method, **args)
-    state = {key: _zeros(init_net, info, key) for key in keys}
-    return Update(info.name, str(info.grad), recipe, rate, state, _master_of(info))
-
-
-def _add_adaptive(net: Net, update: Update, kind: str, args: dict[str, float], *more: str) -> None:
-    assert update.rate is not None
-    written = [update.param, *update.state.values()]
-    _add(net, update, kind, [*written, update.grad, update.rate.blob, *more], written, **args)
-
-
-def _add(
-    net: Net, update: Update, kind: str, inputs: list[str], outputs: list[str], **args: Any
+def _add_update(
+    net: Net, update: UpdateSpec, kind: str, inputs: list[str], outputs: list[str], **args: Any
 ) -> None:
     reads, writes = ([BlobReference(blob) for blob in blobs] for blobs in (inputs, outputs))
-    net._append(replace(make_op(kind, reads, writes, args), update=update))
+    recording_of(net).append(replace(make_op(kind, reads, writes, args), update=update))

@@ -1,6 +1,6 @@
-"""Caffe2's rate policies, as schedules of the iteration, which is 1 at the first update.
+"""Caffe2's learning rate policies, as schedules that give a multiplier of the base rate.
 
-Each gives a multiplier of the base rate.
+They are functions of the iteration, which is 1 at the first update.
 """
 
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class Alternating:
 
 @dataclass(frozen=True)
 class Triangles:
-    """From 1 to `peak` in `rise` steps and back, each time `decay` times as far."""
+    """Goes from 1 to `peak` in `rise` steps and back, each time `decay` times as far."""
 
     peak: float
     rise: int
@@ -88,23 +88,23 @@ def warn_of_missing_gamma(op: Op) -> None:
 
 
 def _gamma(args: Arguments) -> float:
-    """Raised to a high power, its rounding to float32 shows."""
-    return float(np.float32(args.real("gamma", 0.0)))
+    """Return gamma rounded to float32, since the rounding shows in its high powers."""
+    return float(np.float32(args.number("gamma", 0.0)))
 
 
 def _inverse(args: Arguments) -> Schedule:
-    return Inverse(1.0, _gamma(args), args.real("power", 0.0))
+    return Inverse(1.0, _gamma(args), args.number("power", 0.0))
 
 
 def _poly(args: Arguments) -> Schedule:
     if "max_iter" not in args:
         return _ONE
-    return Poly(1.0, args.real("power", 0.0), args.whole("max_iter", least=1), held=False)
+    return Poly(1.0, args.number("power", 0.0), args.integer("max_iter", least=1), held=False)
 
 
 def _alter(args: Arguments) -> Schedule:
-    active = args.whole("active_period", least=0)
-    inactive = args.whole("inactive_period", least=0 if active else 1)
+    active = args.integer("active_period", least=0)
+    inactive = args.integer("inactive_period", least=0 if active else 1)
     return Alternating(active, inactive, args.flag("active_first", True))
 
 
@@ -113,82 +113,82 @@ def _levels(levels: list[float], *starts: int) -> Schedule:
 
 
 def _gate(args: Arguments) -> Schedule:
-    levels = [args.real(f"multiplier_{n}", 1.0) for n in (1, 2)]
-    return _levels(levels, args.whole("num_iter", 0))
+    levels = [args.number(f"multiplier_{n}", 1.0) for n in (1, 2)]
+    return _levels(levels, args.integer("num_iter", 0))
 
 
 def _constant_warmup(args: Arguments) -> Schedule:
-    return _levels([args.real("multiplier", 0.5), 1.0], args.whole("num_iter", 0))
+    return _levels([args.number("multiplier", 0.5), 1.0], args.integer("num_iter", 0))
 
 
 def _piece_warmup(args: Arguments) -> Schedule:
-    levels = [args.real(f"m{n}", 0.5) for n in (1, 2, 3)]
-    return _levels(levels, args.whole("n1", 0), args.whole("n2", 0))
+    levels = [args.number(f"m{n}", 0.5) for n in (1, 2, 3)]
+    return _levels(levels, args.integer("n1", 0), args.integer("n2", 0))
 
 
 def _linear_warmup(args: Arguments) -> Schedule:
-    return WarmUp(1.0, args.whole("num_iter", 0), 1, _ONE, args.real("start_multiplier", 0.0))
+    return WarmUp(1.0, args.integer("num_iter", 0), 1, _ONE, args.number("start_multiplier", 0.0))
 
 
 def _hill(args: Arguments) -> Schedule:
-    descent = AtLeast(args.real("end_multiplier", 0.0), _inverse(args))
-    return Joined((_linear_warmup(args), descent), (args.whole("num_iter", 0),))
+    descent = AtLeast(args.number("end_multiplier", 0.0), _inverse(args))
+    return Joined((_linear_warmup(args), descent), (args.integer("num_iter", 0),))
 
 
 def _slope(args: Arguments) -> Schedule:
-    first, second = (args.real(f"multiplier_{n}", 0.0) for n in (1, 2))
-    start, end = (args.whole(f"num_iter_{n}", 0) for n in (1, 2))
+    first, second = (args.number(f"multiplier_{n}", 0.0) for n in (1, 2))
+    start, end = (args.integer(f"num_iter_{n}", 0) for n in (1, 2))
     line = Line(first, (second - first) / (end - start)) if end != start else Constant(second)
     return Joined((Constant(first), AtLeast(second, line)), (start,))
 
 
 def _after_warmup(args: Arguments, then: Schedule = _ONE) -> Schedule:
-    low = args.real("start_warmup_multiplier", 0.1)
-    flat, rising = (args.whole(f"{n}_warmup_num_iter", 10**7) for n in ("constant", "linear"))
+    low = args.number("start_warmup_multiplier", 0.1)
+    flat, rising = (args.integer(f"{n}_warmup_num_iter", 10**7) for n in ("constant", "linear"))
     return Joined((Constant(low), WarmUp(1.0, rising, 1, _ONE, low), then), (flat, flat + rising))
 
 
 def _triangles(args: Arguments, top: float, rise: int, decay: float) -> Schedule:
-    base = Arguments(args.op).real("base_lr")
+    base = Arguments(args.op).number("base_lr")
     return Triangles(abs(top / base) if base else 1.0, rise, decay)
 
 
 def _cyclical(args: Arguments) -> Schedule:
-    top, decay = args.real("max_lr", 0.005), args.real("decay", 1.0)
-    return _triangles(args, top, args.whole("stepsize", 0, least=1), decay)
+    top, decay = args.number("max_lr", 0.005), args.number("decay", 1.0)
+    return _triangles(args, top, args.integer("stepsize", 0, least=1), decay)
 
 
 def _composite_cyclical(args: Arguments) -> Schedule:
-    top, decay = args.real("cyclical_max_lr", 0.05), args.real("cyclical_decay", 1.0)
-    rise = args.whole("cyclical_step_size", 10**6, least=1)
+    top, decay = args.number("cyclical_max_lr", 0.05), args.number("cyclical_decay", 1.0)
+    rise = args.integer("cyclical_step_size", 10**6, least=1)
     return _after_warmup(args, _triangles(args, top, rise, decay))
 
 
 def _cosine(args: Arguments) -> Schedule:
-    top, floor = args.real("max_lr", 0.5), args.real("min_lr", 0.1)
-    period, growth = args.whole("period", 50, least=1), args.real("t_mult", 1.0)
+    top, floor = args.number("max_lr", 0.5), args.number("min_lr", 0.1)
+    period, growth = args.integer("period", 50, least=1), args.number("t_mult", 1.0)
     if growth < 1:
         args.refuse(f"with t_mult={growth} the cycles shrink to nothing. Make it at least 1.0.")
-    shrink = args.real("lr_shrink", 0.99)
+    shrink = args.number("lr_shrink", 0.99)
     return Restarts(top, floor, period, growth, reaches_floor=False, shrink=shrink)
 
 
 def _composite(args: Arguments) -> Schedule:
-    lengths, parts = args.wholes("sub_policy_num_iters"), []
+    lengths, parts = args.integers("sub_policy_num_iters"), []
     if min(lengths, default=0) < 1:
         args.refuse(f"sub_policy_num_iters is {lengths}. Give each part at least 1 iteration.")
     for index in range(len(lengths)):
         own = args.under(f"sub_policy_{index}_")
         if own.text("policy") == "composite":
             args.refuse("composite policies do not nest. List all the parts in one.")
-        parts.append(Adjusted(policy(own), own.real("lr_scale", 1.0)))
+        parts.append(Adjusted(policy(own), own.number("lr_scale", 1.0)))
     starts = tuple(end + 1 for end in accumulate(lengths[:-1]))
     return Joined(tuple(parts), starts, restart=False)
 
 
 _POLICIES: dict[str, Callable[[Arguments], Schedule]] = {
     "fixed": lambda args: _ONE,
-    "step": lambda args: StepDecay(1.0, _gamma(args), args.whole("stepsize", 0, least=1)),
+    "step": lambda args: StepDecay(1.0, _gamma(args), args.integer("stepsize", 0, least=1)),
     "exp": lambda args: StepDecay(1.0, _gamma(args)),
     "inv": _inverse,
     "poly": _poly,

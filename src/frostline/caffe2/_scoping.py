@@ -1,7 +1,7 @@
-"""What the scopes share, and the devices that they stand for."""
+"""The state that scopes keep, and the PyTorch devices that device scopes stand for."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -12,11 +12,12 @@ from frostline.errors import warn
 
 T = TypeVar("T")
 
-_announced: ContextVar[bool] = ContextVar("announced", default=False)
+OPTIMIZERS_BY_TAG: ContextVar[Mapping[str, Any] | None] = ContextVar("optimizers", default=None)
+_muted: ContextVar[bool] = ContextVar("muted", default=False)
 
 
 @contextmanager
-def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
+def set_temporarily(variable: ContextVar[T], value: T) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -34,13 +35,11 @@ def device_of(option: Any) -> torch.device:
     return torch.device("cpu")
 
 
-def warn_if_absent(option: Any) -> None:
-    if is_gpu(option) and not torch.cuda.is_available() and not _announced.get():
+def warn_if_no_cuda(option: Any) -> None:
+    if is_gpu(option) and not torch.cuda.is_available() and not _muted.get():
         warn("This machine has no CUDA device, so operators in a CUDA scope run on the CPU.")
 
 
-@contextmanager
-def revisiting() -> Iterator[None]:
-    """Around a return to device scopes that the script has already entered."""
-    with holding(_announced, True):
-        yield
+def no_device_warning() -> AbstractContextManager[None]:
+    """Do not warn again about a device scope that the script has already entered."""
+    return set_temporarily(_muted, True)

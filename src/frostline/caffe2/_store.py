@@ -12,19 +12,21 @@ from torch import Tensor
 
 from frostline.caffe2._errors import NetError
 from frostline.errors import nearest
-from frostline.plan.inventory import address
+from frostline.tensors.storage import address
 
 
-class Later(NamedTuple):
-    """A value that is worked out when it is first read."""
+class LazyValue(NamedTuple):
+    """Stands for a value that is computed when it is first read."""
 
     compute: Callable[[], Any]
 
 
-class Store:
+class BlobStore:
     def __init__(self) -> None:
         self.blobs: dict[str, Any] = {}
-        """None for a blob that is declared and has no value yet."""
+        """A blob that is declared but has no value yet is None here."""
+        self.root = "."
+        """Logs and checkpoints go into this folder."""
         self._shared: dict[str, int] = {}
         self._addresses: set[int] = set()
 
@@ -40,7 +42,7 @@ class Store:
                 f"The workspace has no value for the blob {name!r}. Feed it, or first run the "
                 f"net that writes it, such as model.param_init_net.{hint}"
             )
-        if isinstance(value, Later):
+        if isinstance(value, LazyValue):
             value = self.blobs[name] = value.compute()
         return value
 
@@ -57,7 +59,7 @@ class Store:
         self.blobs[name] = value.clone() if is_view else value
 
     def share(self, name: str, device: Any = None) -> Tensor:
-        """The blob's tensor, which stays the same while its shape, type and device do."""
+        """Return the blob's tensor, which stays the same while its shape, dtype and device do."""
         value = self.get(name)
         if not isinstance(value, Tensor):
             raise NetError(f"The blob {name!r} is used as a parameter. Give it numbers.")
@@ -72,5 +74,5 @@ class Store:
         return name in self._shared
 
 
-STORE = Store()
-"""The one workspace of the process."""
+STORE = BlobStore()
+"""This is the one workspace of the process."""

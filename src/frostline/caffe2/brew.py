@@ -1,4 +1,4 @@
-"""Layers. Each helper is `f(model, blob_in, blob_out, ...)`, and declares its own parameters.
+"""Helpers that add layers. Each is `f(model, blob_in, blob_out, ...)` and declares its parameters.
 
 A keyword comes from the call, or else from `arg_scope` blocks, inner first, or else from the
 model's `arg_scope`.
@@ -13,7 +13,7 @@ from typing import Any
 
 from frostline.caffe2 import scope
 from frostline.caffe2._errors import NetError, UnknownOperatorError
-from frostline.caffe2._scoping import holding, is_gpu
+from frostline.caffe2._scoping import is_gpu, set_temporarily
 from frostline.caffe2.core import BlobReference, DataType
 from frostline.caffe2.model_helper import ModelHelper
 from frostline.caffe2.modeling.initializers import Initializer
@@ -30,6 +30,7 @@ _KERNEL_CHOICES = (
     "float16_compute",
     "engine",
 )
+_DEFAULTS_BY_TAG = {"WEIGHT": ("_w", "XavierFill"), "BIAS": ("_b", "ConstantFill")}
 _scopes: ContextVar[Mapping[str, Mapping[str, Any]] | None] = ContextVar("scopes", default=None)
 
 
@@ -42,10 +43,12 @@ def __getattr__(name: str) -> Any:
 
 @contextmanager
 def arg_scope(helpers: _Helper | Sequence[_Helper], **kwargs: Any) -> Iterator[None]:
-    """Inside, these helpers have these keywords by default."""
+    """Give these helpers these keywords as defaults inside the block."""
     outer = _scopes.get() or {}
     names = [helper.__name__ for helper in ([helpers] if callable(helpers) else helpers)]
-    with holding(_scopes, {**outer, **{name: {**outer.get(name, {}), **kwargs} for name in names}}):
+    with set_temporarily(
+        _scopes, {**outer, **{name: {**outer.get(name, {}), **kwargs} for name in names}}
+    ):
         yield
 
 
@@ -82,7 +85,7 @@ def conv(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> BlobReference:
-    """`kernel` is one side, or `[height, width]`."""
+    """Add a 2D convolution. `kernel` is one side, or `[height, width]`."""
     if not isinstance(kernel, Sequence):
         sides, kwargs["kernel"] = [kernel, kernel], kernel
     elif len(sides := list(kernel)) == 2:
@@ -91,9 +94,9 @@ def conv(
         raise NetError(f"brew.conv: kernel={kernel} is not supported. Give [height, width].")
     blob_out, depth = blob_out or model.net.NextName(), dim_in // group
     shape = [dim_out, *sides, depth] if order == "NHWC" else [dim_out, depth, *sides]
-    inputs = [blob_in, _weight(model, blob_out, shape, weight_init, WeightInitializer)]
+    inputs = [blob_in, _param(model, blob_out, "WEIGHT", shape, weight_init, WeightInitializer)]
     if not no_bias:
-        inputs.append(_bias(model, blob_out, dim_out, bias_init, BiasInitializer))
+        inputs.append(_param(model, blob_out, "BIAS", [dim_out], bias_init, BiasInitializer))
     if transform_inputs is not None:
         transform_inputs(model, blob_out, inputs)
     groups = None if group == 1 else group
@@ -113,9 +116,10 @@ def fc(
     BiasInitializer: type[Initializer] | None = None,
     **kwargs: Any,
 ) -> BlobReference:
+    """Add a fully connected layer, with the parameters `<blob_out>_w` and `<blob_out>_b`."""
     blob_out = blob_out or model.net.NextName()
-    weight = _weight(model, blob_out, [dim_out, dim_in], weight_init, WeightInitializer)
-    bias = _bias(model, blob_out, dim_out, bias_init, BiasInitializer)
+    weight = _param(model, blob_out, "WEIGHT", [dim_out, dim_in], weight_init, WeightInitializer)
+    bias = _param(model, blob_out, "BIAS", [dim_out], bias_init, BiasInitializer)
     return model.net.FC([blob_in, weight, bias], blob_out, **kwargs)
 
 
@@ -133,11 +137,11 @@ def spatial_bn(
     RunningVarianceInitializer: Initializer | None = None,
     **kwargs: Any,
 ) -> BlobReference:
-    """`momentum` is one minus PyTorch's, and `<blob_out>_riv` is a variance."""
+    """Add batch norm. `momentum` is one minus PyTorch's, and `<blob_out>_riv` is a variance."""
     is_test, blob_out = _is_test("spatial_bn", kwargs), blob_out or model.net.NextName()
     params = [
-        model.create_param(blob_out + end, [dim_in], _or_constant(given, value), tag)
-        for end, given, value, tag in (
+        model.create_param(blob_out + suffix, [dim_in], _or_constant(given, value), tag)
+        for suffix, given, value, tag in (
             ("_s", ScaleInitializer, init_scale, ParameterTags.WEIGHT),
             ("_b", BiasInitializer, init_bias, ParameterTags.BIAS),
             ("_rm", RunningMeanInitializer, 0.0, ParameterTags.COMPUTED_PARAM),
@@ -150,42 +154,43 @@ def spatial_bn(
     return model.net.SpatialBN([blob_in, *params], outputs, **kwargs)[0]
 
 
-def _plain(name: str, kind: str, note: str = "") -> _Helper:
-    """A helper that only records an operator, whose second output is named by `note`."""
+def _operator_helper(name: str, kind: str, aux_suffix: str = "") -> _Helper:
+    """Return a helper that only records an operator. `aux_suffix` names its second output."""
 
     def record(model: ModelHelper, blob_in: Any, blob_out: Any = None, **kwargs: Any) -> Any:
         blob_out = blob_out or model.net.NextName()
         if kind == "Dropout":
             _is_test(name, kwargs)
-        if not note:
-            return getattr(model.net, kind)(blob_in, blob_out, **kwargs)
-        return getattr(model.net, kind)(blob_in, [blob_out, "_" + blob_out + note], **kwargs)[0]
+        add = getattr(model.net, kind)
+        if not aux_suffix:
+            return add(blob_in, blob_out, **kwargs)
+        return add(blob_in, [blob_out, "_" + blob_out + aux_suffix], **kwargs)[0]
 
     record.__name__ = record.__qualname__ = name
     return _helper(record)
 
 
-relu = _plain("relu", "Relu")
-tanh = _plain("tanh", "Tanh")
-max_pool = _plain("max_pool", "MaxPool")
-average_pool = _plain("average_pool", "AveragePool")
-sum = _plain("sum", "Sum")
-softmax = _plain("softmax", "Softmax")
-dropout = _plain("dropout", "Dropout", "_mask")
-concat = _plain("concat", "Concat", "_concat_dims")
-lrn = _plain("lrn", "LRN", "_scale")
+relu = _operator_helper("relu", "Relu")
+tanh = _operator_helper("tanh", "Tanh")
+max_pool = _operator_helper("max_pool", "MaxPool")
+average_pool = _operator_helper("average_pool", "AveragePool")
+sum = _operator_helper("sum", "Sum")
+softmax = _operator_helper("softmax", "Softmax")
+dropout = _operator_helper("dropout", "Dropout", "_mask")
+concat = _operator_helper("concat", "Concat", "_concat_dims")
+lrn = _operator_helper("lrn", "LRN", "_scale")
 
 
 @_helper
 def accuracy(model: ModelHelper, blob_in: Sequence[str], blob_out: str, **kwargs: Any) -> None:
-    """As in Caffe2, it returns nothing, and `top_k` counts only in a CUDA scope."""
+    """Add `Accuracy` and return nothing. As in Caffe2, `top_k` counts only in a CUDA scope."""
     device = kwargs.get("device_option", scope.CurrentDeviceScope())
     model.net.Accuracy(blob_in, blob_out, top_k=kwargs.get("top_k") if is_gpu(device) else None)
 
 
 @_helper
 def iter(model: ModelHelper, blob_out: str, **kwargs: Any) -> BlobReference:
-    """A count of the net's runs."""
+    """Add a blob that counts the net's runs."""
     model.param_init_net.ConstantFill([], blob_out, shape=[1], value=0, dtype=DataType.INT64)
     return model.net.Iter(blob_out, blob_out)
 
@@ -194,29 +199,22 @@ def iter(model: ModelHelper, blob_out: str, **kwargs: Any) -> BlobReference:
 def db_input(
     model: ModelHelper, blobs_out: Sequence[str], batch_size: int, db: Any, db_type: str, **_: Any
 ) -> Any:
-    reader = model.CreateDB(f"dbreader_{db}", db=db, db_type=db_type)
-    return model.net.TensorProtosDBInput(reader, blobs_out, batch_size=batch_size)
+    return model.TensorProtosDBInput([], blobs_out, batch_size, db, db_type)
 
 
 @_helper
 def image_input(model: ModelHelper, blob_in: Any, blob_out: Sequence[str], **kwargs: Any) -> Any:
-    """`(data, label)` from a reader: decoded, scaled, cropped, mirrored and normalised."""
+    """Read `(data, label)` from a reader: decoded, scaled, cropped, mirrored and normalised."""
     _is_test("image_input", kwargs)
     return model.net.ImageInput(blob_in, blob_out, **kwargs)
 
 
-def _weight(
-    model: ModelHelper, layer: str, shape: list[int], fill: _Fill | None, kind: Any
+def _param(
+    model: ModelHelper, layer: str, tag: str, shape: list[int], fill: _Fill | None, kind: Any
 ) -> BlobReference:
-    name, arguments = fill or ("XavierFill", {})
-    initializer = (kind or Initializer)(name, **arguments)
-    return model.create_param(layer + "_w", shape, initializer, ParameterTags.WEIGHT)
-
-
-def _bias(model: ModelHelper, layer: str, size: int, fill: _Fill | None, kind: Any) -> str:
-    name, arguments = fill or ("ConstantFill", {})
-    initializer = (kind or Initializer)(name, **arguments)
-    return model.create_param(layer + "_b", [size], initializer, ParameterTags.BIAS)
+    suffix, default_fill = _DEFAULTS_BY_TAG[tag]
+    name, arguments = fill or (default_fill, {})
+    return model.create_param(layer + suffix, shape, (kind or Initializer)(name, **arguments), tag)
 
 
 def _or_constant(given: Any, value: float) -> Initializer:

@@ -2,18 +2,22 @@
 
 from typing import Any, NamedTuple
 
+from frostline.caffe2 import _bindings as C
 from frostline.caffe2._net import BlobReference, Net, ScopedBlobReference, make_op
-from frostline.caffe2._operators import OPERATORS
+from frostline.caffe2._operators.registry import OPERATORS
 from frostline.caffe2.proto import caffe2_pb2
 from frostline.caffe2.scope import DeviceScope, NameScope
+from frostline.caffe2.workspace import GlobalInit
 from frostline.codecs.caffe2_messages import DataType
 
 __all__ = [
     "BlobReference",
+    "C",
     "CreateOperator",
     "DataType",
     "DeviceOption",
     "DeviceScope",
+    "GlobalInit",
     "GradientSlice",
     "IsGPUDeviceType",
     "IsOperator",
@@ -51,5 +55,5 @@ def ScopedName(name: str) -> str:
 
 
 def CreateOperator(operator_type: str, inputs: Any, outputs: Any, **keywords: Any) -> Any:
-    """An `OperatorDef`, for `workspace.RunOperatorOnce` or a `NetDef`."""
+    """Return an `OperatorDef`, for `workspace.RunOperatorOnce` or a `NetDef`."""
     return make_op(operator_type, inputs, outputs, keywords).proto()

@@ -1,15 +1,13 @@
-"""Replicas of a model in one process, each with its own batch. Their gradients are summed."""
+"""Train replicas of a model in one process, each on its own batch, and sum their gradients."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from frostline.caffe2 import core, workspace
-from frostline.caffe2._combining import combine_batch_norms
+from frostline.caffe2 import workspace
 from frostline.caffe2._errors import NetError
-from frostline.caffe2._scoping import revisiting, warn_if_absent
-from frostline.caffe2.core import BlobReference
+from frostline.caffe2._net import recording_of
+from frostline.caffe2._replicas import Replicas
 from frostline.caffe2.proto import caffe2_pb2
 
 _Callback = Callable[..., Any]
@@ -51,20 +49,26 @@ def Parallelize(
     _require_supported(rendezvous, options)
     if param_update_builder_fun and optimizer_builder_fun:
         raise NetError("Give param_update_builder_fun or optimizer_builder_fun, but not both.")
-    _choose_devices(model, devices, cpu_device)
-    model._shared_model = bool(options.get("shared_model"))
-    losses = _build_replicas(model, input_builder_fun, forward_pass_builder_fun, combine_spatial_bn)
+    present = 1 if cpu_device else max(1, workspace.NumCudaDevices())
+    numbers = list(range(present) if devices is None else devices)
+    if not numbers or len(set(numbers)) < len(numbers):
+        raise NetError(f"Parallelize: devices is {devices}. Give one or more different numbers.")
+    replicas = Replicas(model, numbers, cpu_device)
+    # These names with an underscore are part of Caffe2's interface: scripts read and set them.
+    model._devices, model._device_type = numbers, replicas.device_type
+    model._device_prefix, model._shared_model = replicas.prefix, bool(options.get("shared_model"))
+    losses = replicas.build(input_builder_fun, forward_pass_builder_fun, combine_spatial_bn)
     if not (param_update_builder_fun or optimizer_builder_fun):
         return
     model.AddGradientOperators(_all_losses(losses))
-    _sum_gradients(model)
+    replicas.sum_gradients()
     if broadcast_computed_params:
-        _broadcast(model, model.net, model.GetComputedParams(""))
+        replicas.broadcast(model.net, model.GetComputedParams(""))
     if optimizer_builder_fun:
         model._optimizer = optimizer_builder_fun(model)
-    _on_each(model, param_update_builder_fun)
-    _broadcast(model, model.param_init_net, _filled(model))
-    _on_each(model, post_sync_builder_fun)
+    replicas.call_on_each(param_update_builder_fun)
+    replicas.broadcast(model.param_init_net, _initialised_blobs(model))
+    replicas.call_on_each(post_sync_builder_fun)
 
 
 Parallelize_GPU = partial(Parallelize, cpu_device=False)
@@ -83,7 +87,7 @@ def RunNet(model: Any, num_iterations: int) -> None:
 def GetLearningRateBlobNames(model: Any) -> list[str]:
     optimizer = getattr(model, "_optimizer", None)
     if optimizer is None:
-        return [op.outputs[0] for op in model.net._ops if op.type == "LearningRate"]
+        return [op.outputs[0] for op in recording_of(model).ops if op.type == "LearningRate"]
     if model._device_type == caffe2_pb2.CPU:
         return [optimizer.get_cpu_blob_name("lr")]
     return [optimizer.get_gpu_blob_name("lr", device) for device in model._devices]
@@ -100,76 +104,14 @@ def _require_supported(rendezvous: Mapping[str, Any] | None, options: Mapping[st
         )
 
 
-def _choose_devices(model: Any, devices: Sequence[int] | None, on_cpu: bool) -> None:
-    present = 1 if on_cpu else max(1, workspace.NumCudaDevices())
-    model._devices = list(range(present) if devices is None else devices)
-    if not model._devices or len(set(model._devices)) < len(model._devices):
-        raise NetError(f"Parallelize: devices is {devices}. Give one or more different numbers.")
-    model._device_type = caffe2_pb2.CPU if on_cpu else caffe2_pb2.CUDA
-    model._device_prefix = "cpu" if on_cpu else "gpu"
-    warn_if_absent(core.DeviceOption(model._device_type))
-
-
-@contextmanager
-def _replica(model: Any, device: int) -> Iterator[None]:
-    option = core.DeviceOption(model._device_type, device)
-    with revisiting(), core.DeviceScope(option), core.NameScope(f"{model._device_prefix}_{device}"):
-        yield
-
-
-def _build_replicas(model: Any, inputs: _Callback, forward: _Callback, combine: bool) -> list[Any]:
-    """Returns what `forward` did, for each device."""
-    ops, returned, replicas = model.net._ops, [], []
-    first = len(ops)
-    for device in model._devices:
-        start = len(ops)
-        with _replica(model, device):
-            inputs(model)
-            returned.append(forward(model, 1 / len(model._devices)))
-        replicas.append(ops[start:])
-    if combine:
-        ops[first:] = combine_batch_norms(replicas)
-    return returned
-
-
-def _on_each(model: Any, callback: _Callback | None) -> None:
-    if callback is not None:
-        for device in model._devices:
-            with _replica(model, device):
-                callback(model)
-
-
 def _all_losses(returned: Sequence[Any]) -> list[str]:
     if not all(isinstance(losses, list | tuple) for losses in returned):
         raise NetError("forward_pass_builder_fun must return a list of losses, as in [loss].")
     return [loss for losses in returned for loss in losses]
 
 
-def _families(model: Any, blobs: Sequence[str]) -> list[list[BlobReference]]:
-    """Each blob of the first replica with its fellows, if all replicas have it."""
-    prefixes, known = [f"{model._device_prefix}_{d}/" for d in model._devices], set(blobs)
-    own = [blob.removeprefix(prefixes[0]) for blob in blobs if blob.startswith(prefixes[0])]
-    families = [[BlobReference(prefix + name) for prefix in prefixes] for name in own]
-    return [family for family in families if len(family) > 1 and known.issuperset(family)]
-
-
-def _sum_gradients(model: Any) -> None:
-    gradients = list(model.param_to_grad.values())
-    with _replica(model, model._devices[0]):
-        for family in _families(model, gradients):
-            model.net.Sum(family, family[0])
-    _broadcast(model, model.net, gradients)
-
-
-def _broadcast(model: Any, net: core.Net, blobs: Sequence[str]) -> None:
-    for first, *others in _families(model, blobs):
-        for device, other in zip(model._devices[1:], others, strict=True):
-            with _replica(model, device):
-                net.Copy(first, other)
-
-
-def _filled(model: Any) -> list[str]:
-    """The parameters that the init net writes, and their master copies."""
+def _initialised_blobs(model: Any) -> list[str]:
+    """Return the parameters that the init net writes, and their master copies."""
     infos = [model.get_param_info(param) for param in model.GetAllParams("")]
     blobs = [blob for info in infos for blob in (info.blob, *(info.blob_copy or {}).values())]
     return [blob for blob in blobs if model.param_init_net.BlobIsDefined(blob)]

@@ -1,16 +1,17 @@
-"""A model: a net, the net that initialises it, and its parameters."""
+"""`ModelHelper`, the object that a script builds its model on."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from frostline.caffe2 import native, scope
 from frostline.caffe2._errors import NetError
-from frostline.caffe2._net import listed
+from frostline.caffe2._net import as_list, recording_of
+from frostline.caffe2._scoping import OPTIMIZERS_BY_TAG
 from frostline.caffe2.core import BlobReference, Net, ScopedBlobReference
 from frostline.caffe2.modeling.initializers import ExternalInitializer
 from frostline.caffe2.modeling.parameter_info import ParameterInfo, ParameterTags
-from frostline.caffe2.optimizer_context import _optimizer_for
+from frostline.caffe2.optimizer_context import DEFAULT_OPTIM
 from frostline.errors import some
 from frostline.nn.graph import Graph
 
@@ -18,10 +19,11 @@ _USUAL_ARGUMENTS = {"order": "NCHW", "use_cudnn": True, "cudnn_exhaustive_search
 
 
 class ModelHelper:
-    """`model.Op(...)` means `model.net.Op(...)`.
+    """Holds a `net`, the `param_init_net` that initialises it, and its parameters.
 
-    With `init_params=False`, parameters are declared and not filled. With `param_model`, they are
-    that model's. `arg_scope` has keywords for all of `brew`'s helpers.
+    `model.Op(...)` means `model.net.Op(...)`. With `init_params=False`, parameters are declared but
+    not filled. With `param_model`, they are shared with that model. `arg_scope` has default
+    keywords for all of `brew`'s helpers.
     """
 
     def __init__(
@@ -30,7 +32,7 @@ class ModelHelper:
         init_params: bool = True,
         allow_not_known_ops: bool = True,
         skip_sparse_optim: bool = False,
-        param_model: "ModelHelper | None" = None,
+        param_model: Self | None = None,
         arg_scope: Mapping[str, Any] | None = None,
     ) -> None:
         self.name = name or "model"
@@ -38,11 +40,13 @@ class ModelHelper:
         self.init_params = init_params
         self.allow_not_known_ops, self.skip_sparse_optim = allow_not_known_ops, skip_sparse_optim
         self.arg_scope = _USUAL_ARGUMENTS | dict(arg_scope or {})
-        owner = param_model
-        self.param_init_net: Net = owner.param_init_net if owner else Net(f"{self.name}_init")
-        self.params: list[BlobReference] = owner.params if owner else []
-        self._computed_params: list[BlobReference] = owner._computed_params if owner else []
-        self._parameters_info: dict[str, ParameterInfo] = owner._parameters_info if owner else {}
+        if param_model is None:
+            self.param_init_net = Net(f"{self.name}_init")
+            self.params: list[BlobReference] = []
+            self._computed_params: list[BlobReference] = []
+            self._parameters_info: dict[str, ParameterInfo] = {}
+        else:
+            self._share_parameters(param_model)
         self.param_to_grad: dict[BlobReference, BlobReference] = {}
         self.grad_map: dict[BlobReference, BlobReference] = {}
         self.weights: list[BlobReference] = []
@@ -61,13 +65,31 @@ class ModelHelper:
             net.RunAllOnGPU(gpu_id, use_cudnn)
 
     def CreateDB(self, blob_out: str, db: Any, db_type: str, **kwargs: Any) -> BlobReference:
-        """A reader, which is opened when the init net runs."""
+        """Add a database reader, which is opened when the init net runs."""
         return self.param_init_net.CreateDB([], blob_out, db=db, db_type=db_type, **kwargs)
+
+    def TensorProtosDBInput(
+        self,
+        inputs: Any = (),
+        outputs: Any = None,
+        batch_size: int | None = None,
+        db: Any = None,
+        db_type: str = "leveldb",
+        *,
+        blob_out: Any = None,
+        unused_blob_in: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Read batches from `db`, through a reader of its own, or from a reader in `inputs`."""
+        if db is not None and not as_list(inputs):
+            inputs = self.CreateDB(f"dbreader_{db}", db=db, db_type=db_type)
+        outputs = blob_out or outputs
+        return self.net.TensorProtosDBInput(inputs, outputs, batch_size=batch_size, **kwargs)
 
     def create_param(
         self, param_name: str, shape: Sequence[int], initializer: Any, tags: Any = None
     ) -> BlobReference:
-        """Declare a parameter, or give the one that has this name already."""
+        """Declare a parameter, or return the one that already has this name."""
         name = ScopedBlobReference(param_name)
         if known := self._parameters_info.get(name):
             if known.shape is not None and list(known.shape) != list(shape):
@@ -78,15 +100,16 @@ class ModelHelper:
             return known.blob
         initializer = initializer if self.init_params else ExternalInitializer()
         info = initializer.create_param(name, self.param_init_net, shape)
-        info.optimizer = _optimizer_for(listed(tags or ()))
+        by_tag, keys = OPTIMIZERS_BY_TAG.get() or {}, [*as_list(tags or ()), DEFAULT_OPTIM]
+        info.optimizer = next((by_tag[key] for key in keys if key in by_tag), None)
         self._parameters_info[info.name] = info
         self.AddParameter(info.blob, tags)
         return info.blob
 
     def AddParameter(self, param: str, tags: Any = None) -> None:
-        """Declare a blob that is filled in some other way."""
+        """Declare as a parameter a blob that is filled in some other way."""
         info = self.get_param_info(param)
-        info.tags = listed(tags or ())
+        info.tags = as_list(tags or ())
         is_computed = ParameterTags.COMPUTED_PARAM in info.tags
         (self._computed_params if is_computed else self.params).append(info.blob)
         if ParameterTags.WEIGHT in info.tags:
@@ -100,7 +123,7 @@ class ModelHelper:
         return self._parameters_info[param]
 
     def GetParams(self, namescope: str | None = None) -> list[BlobReference]:
-        """The trainable parameters in a name scope: by default the current one; `""` is all."""
+        """Return the trainable parameters in a name scope: by default the current; `""` is all."""
         return _within(self.params, namescope)
 
     def GetComputedParams(self, namescope: str | None = None) -> list[BlobReference]:
@@ -114,24 +137,31 @@ class ModelHelper:
             raise NetError(f"model.params has {some(twice)} more than once. Add each only once.")
 
     def AddGradientOperators(self, ys: Any) -> dict[BlobReference, BlobReference]:
-        """`ys` lists the losses, or maps each to the blob that holds its gradient."""
+        """Record the backward pass. `ys` lists the losses, or maps each to its gradient's blob."""
         self.Validate()
         self.grad_map = self.net.AddGradientOperators(ys)
-        assert self.net._backward is not None
+        backward = recording_of(self.net).backward
+        assert backward is not None
         for param in self.params:
-            if param in self.net._backward.leaves:
+            if param in backward.leaves:
                 self.param_to_grad[param] = self.get_param_info(param).grad = self.grad_map[param]
         return self.grad_map
 
     def GetOptimizationParamInfo(self, params: Iterable[str] | None = None) -> list[ParameterInfo]:
-        """Of the parameters that have a gradient."""
-        if self.net._backward is None:
+        """Return the `ParameterInfo` of each parameter that has a gradient."""
+        if recording_of(self.net).backward is None:
             raise NetError("The model has no gradients. Call model.AddGradientOperators first.")
         chosen = self.params if params is None else params
         return [self.get_param_info(param) for param in chosen if param in self.param_to_grad]
 
-    def _as_module(self) -> Graph:
+    def as_torch_module(self) -> Graph:
+        """Return the forward pass as an `nn.Module`, as `native.graph` does."""
         return native.graph(self)
+
+    def _share_parameters(self, owner: Self) -> None:
+        self.param_init_net, self.params = owner.param_init_net, owner.params
+        self._computed_params = owner._computed_params
+        self._parameters_info = owner._parameters_info
 
 
 def _within(params: Iterable[str], namescope: str | None) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from frostline.caffe2 import scope, workspace
+from frostline.caffe2._net import recording_of
 from frostline.caffe2._optimizers import (
     AdagradOptimizer,
     AdamOptimizer,
@@ -18,7 +19,7 @@ from frostline.caffe2._optimizers import (
     _optimizer_instance_count,
     constant,
 )
-from frostline.caffe2._scoping import revisiting
+from frostline.caffe2._scoping import no_device_warning
 from frostline.caffe2.core import BlobReference, Net
 from frostline.caffe2.model_helper import ModelHelper
 from frostline.caffe2.modeling.parameter_info import ParameterInfo
@@ -64,7 +65,7 @@ class WeightDecayBuilder(Optimizer):
 
 
 def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
-    """For the parameters tagged WEIGHT, which include the scales of batch norms."""
+    """Decay the parameters that are tagged WEIGHT, which include the scales of batch norms."""
     _build(model, WeightDecayBuilder(weight_decay), weights_only=True, use_param_info_optim=False)
 
 
@@ -95,7 +96,7 @@ build_adam = _builder(AdamOptimizer)
 def build_adagrad(
     model: ModelHelper, base_learning_rate: float, parameters: Any = None, *more: Any, **kwargs: Any
 ) -> Optimizer:
-    """As `build_sgd`. `parameters` is ignored, as in Caffe2."""
+    """Add Adagrad, as `build_sgd` adds SGD. `parameters` is ignored, as in Caffe2."""
     return _builder(AdagradOptimizer)(model, base_learning_rate, *more, **kwargs)
 
 
@@ -129,9 +130,9 @@ def get_param_device(
 
 
 def _get_param_to_device(model: ModelHelper) -> dict[str, Any]:
-    """For each blob that the model writes, a `DeviceOption`."""
+    """Return the `DeviceOption` of each blob that the model writes."""
     cpu = caffe2_pb2.DeviceOption()
-    ops = (*model.net._listing(), *model.param_init_net._listing())
+    ops = (op for net in (model.net, model.param_init_net) for op in recording_of(net).placed_ops())
     return {blob: cpu if op.device is None else op.device for op in ops for blob in op.outputs}
 
 
@@ -146,7 +147,7 @@ def _build(
     model.Validate()
     devices, weights = _get_param_to_device(model), set(model.weights)
     infos = [i for i in model.GetOptimizationParamInfo() if not weights_only or i.blob in weights]
-    with scope.NameScope("", reset=True), revisiting():
+    with scope.NameScope("", reset=True), no_device_warning():
         multiplier = None
         if max_gradient_norm is not None and infos:
             multiplier = _clipping_ratio(model, infos, max_gradient_norm)
@@ -161,7 +162,7 @@ def _build(
 
 
 def _clipping_ratio(model: ModelHelper, infos: Iterable[ParameterInfo], limit: float) -> str:
-    """`limit / max(limit, norm)`, with the norm of all these gradients."""
+    """Record `limit / max(limit, norm)`, where `norm` is that of all these gradients together."""
     net = model.net
     with scope.NameScope("norm_clipped_grad_update"):
         squares = [net.SumSqrElements(info.grad, f"{info.name}_squared") for info in infos]

@@ -1,38 +1,37 @@
-"""The commands and their options. Each imports its work only when run, so --help is quick."""
+"""Declare the commands and their options. Each imports its work when run, so --help is quick."""
 
 import sys
-from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from frostline import __version__
-from frostline.cli.families import command, needs_recipe, trained
 from frostline.cli.options import (
     Data,
     Device,
     Fast,
     FreezeOption,
+    InputColumns,
     Json,
     Net,
+    Run,
     Seed,
     Settings,
+    SpikeGuard,
     Start,
+    TargetColumn,
     Trained,
+    Valid,
     Weights,
+    new_app,
+    selectors,
 )
 from frostline.cli.output import reporting
 from frostline.cli.processes import end_with_launcher, is_launched, launch
 
-app = typer.Typer(
-    help="Fine-tune networks so that frozen means frozen, and prove it.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+app = new_app(
+    help="Fine-tune networks so that frozen means frozen, and prove it.", no_args_is_help=True
 )
 
 
@@ -74,16 +73,28 @@ def init(
         ),
     ],
     data: Data = None,
+    valid: Valid = None,
+    inputs: InputColumns = None,
+    target: TargetColumn = None,
     weights: Start = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The recipe.")] = Path("recipe.toml"),
     settings: Settings = None,
     as_json: Json = False,
 ) -> None:
     """Write a commented recipe for a model and its data."""
-    from frostline.cli import recipes
+    from frostline.cli.planning import init
+    from frostline.run.config import TrainConfig
 
-    given = recipes.changes(settings or [], data=data, weights=weights)
-    recipes.init(model, out, given).show(as_json)
+    config = TrainConfig(
+        net=model,
+        data=data,
+        valid=valid,
+        inputs=inputs or (),
+        target=target,
+        weights=weights,
+        settings=settings or (),
+    )
+    init(config, out).show(as_json)
 
 
 @app.command()
@@ -91,6 +102,9 @@ def train(
     context: typer.Context,
     net: Net,
     data: Data = None,
+    valid: Valid = None,
+    inputs: InputColumns = None,
+    target: TargetColumn = None,
     weights: Start = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A folder for the run.")] = Path("run"),
     steps: Annotated[
@@ -137,6 +151,7 @@ def train(
     tensorboard: Annotated[
         bool, typer.Option("--tensorboard", help="Also write TensorBoard's events into DIR.")
     ] = False,
+    spike_guard: SpikeGuard = True,
     seed: Seed = None,
     device: Device = "auto",
     fast: Fast = True,
@@ -146,25 +161,36 @@ def train(
     if processes > 1 and not is_launched():
         launch(processes, context.obj, device)
 
-    from frostline.cli.training import selectors, train
-    from frostline.formats.request import Request
+    from frostline.cli.train import train
+    from frostline.run.config import TrainConfig
 
-    request = Request(net=net, freeze=selectors(freeze or []), steps=steps)
-    of_input: dict[str, Any] = {"data": data, "weights": weights, "views": views, "seed": seed}
-    flags: dict[str, Any] = {"cache": cache, "cache_gb": cache_gb, "fast": None if fast else False}
-    flags |= {"checkpoint_every": checkpoint_every, "validate_every": validate_every}
-    switches = {"cache_half": cache_half, "compile": compile, "tensorboard": tensorboard}
-    flags = {key: value for key, value in flags.items() if value is not None}
-    flags |= {key: True for key, is_on in switches.items() if is_on}
-    if needs_recipe(net, data, settings):
-        from frostline.cli import recipes
-
-        given = recipes.changes(settings or [], **of_input, **flags)
-        recipes.train(request, out, given, device, resume).show(as_json)
-    else:
-        of_input["seed"] = seed or 0
-        request = replace(request, clear=clear, **of_input)
-        train(request, out, device=device, resume=resume, **flags).show(as_json)
+    config = TrainConfig(
+        net=net,
+        data=data,
+        valid=valid,
+        inputs=inputs or (),
+        target=target,
+        weights=weights,
+        out=out,
+        steps=steps,
+        freeze=selectors(freeze),
+        settings=settings or (),
+        clear=clear,
+        resume=resume,
+        checkpoint_every=checkpoint_every,
+        validate_every=validate_every,
+        cache=cache,
+        cache_gb=cache_gb,
+        cache_half=cache_half,
+        views=views,
+        compile=compile,
+        tensorboard=tensorboard,
+        spike_guard=spike_guard,
+        seed=seed,
+        device=device,
+        fast=fast,
+    )
+    train(config).show(as_json)
 
 
 @app.command("eval")
@@ -172,19 +198,34 @@ def evaluate(
     net: Trained,
     weights: Weights = None,
     data: Data = None,
+    valid: Valid = None,
+    inputs: InputColumns = None,
+    target: TargetColumn = None,
     device: Device = "auto",
     fast: Fast = True,
     as_json: Json = False,
 ) -> None:
-    """Score a network on its validation images."""
-    net, weights = trained(net, weights)
-    command("evaluate", net)(net, weights, data, device, fast).show(as_json)
+    """Score a network on its validation set, or on other data."""
+    from frostline.cli.inference import evaluate
+
+    evaluate(net, weights, valid or data, device, fast, inputs or (), target).show(as_json)
 
 
 @app.command()
 def predict(
     net: Trained,
-    images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Pictures to look at.")],
+    paths: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="IMAGE...", help="Pictures; or text files, folders or tables."),
+    ] = None,
+    texts: Annotated[
+        list[str] | None,
+        typer.Option("--text", metavar="TEXT", help="A text to predict on. May be repeated."),
+    ] = None,
+    inputs: InputColumns = None,
+    tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Cut texts to this many tokens.")
+    ] = None,
     weights: Weights = None,
     names: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Class names, one a line.")
@@ -199,10 +240,15 @@ def predict(
     fast: Fast = True,
     as_json: Json = False,
 ) -> None:
-    """Find objects in pictures, or classify them."""
-    net, weights = trained(net, weights)
-    command("predict", net)(
-        net, images, weights, names=names, thresh=thresh, save=save, device=device, fast=fast
+    """Apply a trained model to pictures or texts."""
+    from frostline.cli.predict import predict
+    from frostline.data.datasets.columns import Columns
+    from frostline.data.requests import Request
+
+    columns = Columns(inputs or ())
+    request = Request(paths=paths or (), typed=texts or (), columns=columns, tokens=tokens)
+    predict(
+        net, request, weights, names=names, thresh=thresh, save=save, device=device, fast=fast
     ).show(as_json)
 
 
@@ -210,34 +256,55 @@ def predict(
 def explain(
     net: Net,
     data: Data = None,
+    valid: Valid = None,
+    inputs: InputColumns = None,
+    target: TargetColumn = None,
     freeze: FreezeOption = None,
     settings: Settings = None,
     as_json: Json = False,
 ) -> None:
     """Show what each layer will do, why, and at what cost."""
-    if needs_recipe(net, data, settings):
-        from frostline.cli import recipes
+    from frostline.cli.planning import explain
+    from frostline.run.config import TrainConfig
 
-        recipes.explain(net, freeze or [], recipes.changes(settings or [], data=data)).show(as_json)
-    else:
-        command("explain", net)(net, freeze or []).show(as_json)
+    config = TrainConfig(
+        net=net,
+        data=data,
+        valid=valid,
+        inputs=inputs or (),
+        target=target,
+        freeze=selectors(freeze),
+        settings=settings or (),
+    )
+    explain(config).show(as_json)
 
 
 @app.command()
 def check(
     net: Net,
     data: Data = None,
+    valid: Valid = None,
+    inputs: InputColumns = None,
+    target: TargetColumn = None,
     weights: Annotated[Path | None, typer.Option(metavar="FILE", help="Check these too.")] = None,
     settings: Settings = None,
     as_json: Json = False,
 ) -> None:
     """Read a network and its data as training would, and report every problem."""
-    if needs_recipe(net, data, settings):
-        import_module("frostline.cli.recipes").check(net, data, weights, settings or []).show(
-            as_json
+    from frostline.cli.planning import check
+    from frostline.run.config import TrainConfig
+
+    check(
+        TrainConfig(
+            net=net,
+            data=data,
+            valid=valid,
+            inputs=inputs or (),
+            target=target,
+            weights=weights,
+            settings=settings or (),
         )
-    else:
-        command("check", net)(net, data, weights).show(as_json)
+    ).show(as_json)
 
 
 @app.command()
@@ -261,14 +328,11 @@ def diff(
     """Show what changed between two files of weights."""
     from frostline.cli.diff import diff
 
-    diff(a, b, net, frozen or []).show(as_json)
+    diff(a, b, net, selectors(frozen)).show(as_json)
 
 
 @app.command()
-def verify(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")],
-    as_json: Json = False,
-) -> None:
+def verify(folder: Run, as_json: Json = False) -> None:
     """Check a run against its plan and ledger; exit 1 on a breach."""
     from frostline.cli.verify import verify
 
@@ -277,14 +341,16 @@ def verify(
 
 @app.command()
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")],
+    folder: Run,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The page; by default DIR/report.html.")
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Write one HTML page about a run: its proof, its curves, what moved."""
-    import_module("frostline.cli.report").report(folder, out).show(as_json)
+    from frostline.cli.report import report
+
+    report(folder, out).show(as_json)
 
 
 @app.command()
@@ -302,7 +368,9 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a trained network as ONNX, as safetensors, or in its own format."""
-    import_module("frostline.cli.export").export(net, weights, out, kind).show(as_json)
+    from frostline.cli.export import export
+
+    export(net, weights, out, kind).show(as_json)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -311,6 +379,8 @@ def main(arguments: list[str] | None = None) -> None:
         end_with_launcher()
     with reporting():
         if words and words[0] in ("detector", "classifier", "partial"):
-            import_module("frostline.cli.darknet").main(words)
+            from frostline.cli import darknet
+
+            darknet.main(words)
             sys.exit(0)
         app(words, prog_name="frostline", obj=words)

@@ -1,20 +1,17 @@
-"""Darknet's own command lines. As there, every action of a command takes all of its flags."""
+"""Declare Darknet's own command lines. As there, every action takes all of a command's flags."""
 
 import re
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from frostline.cli.options import Json, SpikeGuard, new_app
 from frostline.errors import PlanError, nearest
 
-_app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+_app = new_app()
 
 
 class DetectorAction(StrEnum):
@@ -51,7 +48,6 @@ Seed = Annotated[
 Resume = Annotated[
     bool, typer.Option("--resume", help="Go on with the latest run, momentum and all.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 @_app.command(no_args_is_help=True)
@@ -87,32 +83,34 @@ def detector(
     gpus: Gpus = None,
     no_gpu: NoGpu = False,
     resume: Resume = False,
+    spike_guard: SpikeGuard = True,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
     """Train a detector, try it on pictures, or score it, as `darknet detector` does."""
-    from frostline.formats.darknet.scoring import Scoring
+    from frostline.tasks.detection import MapSettings
 
     if points == 1:
         raise typer.BadParameter("give 0, or at least 2.", param_hint="-points")
-    _review(action, weights, image, port)
-    device, scoring = _device(gpus, no_gpu), Scoring(True, iou_thresh, points)
+    _check_arguments(action, weights, image, port)
+    device, settings = _device(gpus, no_gpu), MapSettings(iou_thresh, points)
     if action == "train":
         from frostline.cli.darknet_training import train
-        from frostline.formats.request import Request
+        from frostline.run.config import TrainConfig
 
-        request = Request(net=cfg, data=data, weights=weights, clear=clear, seed=seed)
-        train("detector", request, scoring if track else None, device, resume).show(as_json)
+        config = TrainConfig(net=cfg, data=data, weights=weights, clear=clear, seed=seed)
+        config = replace(config, device=device, resume=resume, spike_guard=spike_guard)
+        train("detector", config, track, settings).show(as_json)
         return
-    from frostline.cli.darknet_inference import Session
+    from frostline.cli.darknet_inference import InferenceSession
 
-    session = Session("detector", data, cfg, weights, device, as_json)
+    session = InferenceSession("detector", data, cfg, weights, device, as_json)
     if letter_box:
         session.keep_proportions()
     if action == "test":
         session.test(image, thresh, ext_output, out)
     else:
-        session.mean_ap(scoring, thresh)
+        session.mean_ap(replace(settings, thresh=thresh, as_darknet=True))
 
 
 @_app.command(no_args_is_help=True)
@@ -136,23 +134,24 @@ def classifier(
     gpus: Gpus = None,
     no_gpu: NoGpu = False,
     resume: Resume = False,
+    spike_guard: SpikeGuard = True,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
     """Train a classifier, score it, or try it on pictures, as `darknet classifier` does."""
-    _review(action, weights, image, port)
+    _check_arguments(action, weights, image, port)
     device = _device(gpus, no_gpu)
     if action == "train":
         from frostline.cli.darknet_training import train
-        from frostline.formats.darknet.scoring import Scoring
-        from frostline.formats.request import Request
+        from frostline.run.config import TrainConfig
 
-        request = Request(net=cfg, data=data, weights=weights, clear=clear, seed=seed)
-        train("classifier", request, Scoring(True) if track else None, device, resume).show(as_json)
+        config = TrainConfig(net=cfg, data=data, weights=weights, clear=clear, seed=seed)
+        config = replace(config, device=device, resume=resume, spike_guard=spike_guard)
+        train("classifier", config, track).show(as_json)
         return
-    from frostline.cli.darknet_inference import Session
+    from frostline.cli.darknet_inference import InferenceSession
 
-    session = Session("classifier", data, cfg, weights, device, as_json)
+    session = InferenceSession("classifier", data, cfg, weights, device, as_json)
     if action == "valid":
         session.valid(top)
     else:
@@ -174,7 +173,7 @@ def partial(
 
 
 def _device(gpus: str | None, no_gpu: bool) -> str:
-    """Without a GPU, its number is ignored, as by Darknet's CPU build."""
+    """Return the device. Without a GPU its number is ignored, as by Darknet's CPU build."""
     import torch
 
     if no_gpu or gpus == "-1" or not torch.cuda.is_available():
@@ -185,7 +184,9 @@ def _device(gpus: str | None, no_gpu: bool) -> str:
     return f"cuda:{gpus}" if gpus else "auto"
 
 
-def _review(action: str, weights: Path | None, image: Path | None, port: int | None) -> None:
+def _check_arguments(
+    action: str, weights: Path | None, image: Path | None, port: int | None
+) -> None:
     if weights is None and action != "train":
         raise typer.BadParameter(f"{action} needs a weights file.", param_hint="WEIGHTS")
     if image is not None and action not in ("test", "predict"):
@@ -195,9 +196,13 @@ def _review(action: str, weights: Path | None, image: Path | None, port: int | N
 
 
 def main(arguments: list[str]) -> None:
-    """An unknown flag is refused here, where the parser would take it for several letters."""
+    """Run a command. Refuse an unknown flag here, since the parser would take it for letters."""
     group: Any = typer.main.get_command(_app)
-    known = [flag for option in group.commands[arguments[0]].params for flag in option.opts]
+    known = [
+        flag
+        for option in group.commands[arguments[0]].params
+        for flag in (*option.opts, *option.secondary_opts)
+    ]
     flags = ["-h", "--help", *(flag for flag in known if flag.startswith("-"))]
     for word in arguments:
         if re.fullmatch(r"-+[A-Za-z][\w-]*", word) and word not in flags:

@@ -1,4 +1,4 @@
-"""`demo`: pretrain a small detector, fine-tune it with its trunk frozen, and prove that."""
+"""The command `demo`: pretrain a detector, fine-tune it with its trunk frozen, and prove that."""
 
 import tempfile
 import time
@@ -10,21 +10,21 @@ import torch
 
 from frostline.cli.darknet_training import partial
 from frostline.cli.diff import diff
-from frostline.cli.output import Outcome, say
-from frostline.cli.training import train
+from frostline.cli.output import Output, note
+from frostline.cli.train import train
 from frostline.cli.verify import verify
 from frostline.codecs.columns import table
 from frostline.data.shapes import SIDE, draw_set
 from frostline.engine.devices import choose_device
 from frostline.engine.engine import Engine
-from frostline.formats.darknet.rules import rules
-from frostline.formats.loading import load
-from frostline.formats.request import Request
-from frostline.run.claim import require_usable
+from frostline.run.config import TrainConfig
+from frostline.run.lock import require_usable
+from frostline.sources.darknet.rules import rules
+from frostline.sources.loading import load
 from frostline.tasks import heads
 
 _FIRST_TASK, _SECOND_TASK = ("disc", "square", "triangle", "diamond"), ("cross", "hourglass")
-# What is pretrained and then frozen, in the style of MobileNet: filters, size, stride, groups.
+# The trunk is in the style of MobileNet. Each layer has its filters, size, stride and groups.
 _TRUNK = (
     (8, 3, 2, 1),
     *((32, 1, 1, 1), (32, 3, 1, 32), (8, 1, 1, 1)),
@@ -37,7 +37,7 @@ _LAYERS = f"0..{len(_TRUNK) - 1}"
 _BATCH, _PRETRAINING, _FINE_TUNING, _TIMED_ROUNDS = 16, 240, 200, 21
 
 
-def demo(out: Path | None, device: str) -> Outcome:
+def demo(out: Path | None, device: str) -> Output:
     choose_device(device)
     if out is not None:
         require_usable(out, resume=False)
@@ -45,29 +45,31 @@ def demo(out: Path | None, device: str) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="frostline-demo-") as folder:
         outcome = _demo(Path(folder), device)
     hint = "\nTo keep the data and the runs: frostline demo --out DIR"
-    return Outcome(outcome.text + hint, outcome.data, outcome.ok)
+    return Output(outcome.text + hint, outcome.data, outcome.ok)
 
 
-def _demo(folder: Path, device: str) -> Outcome:
-    say(f"1/4 Drawing two tasks: {', '.join(_FIRST_TASK)}; then {', '.join(_SECOND_TASK)}.")
+def _demo(folder: Path, device: str) -> Output:
+    note(f"1/4 Drawing two tasks: {', '.join(_FIRST_TASK)}; then {', '.join(_SECOND_TASK)}.")
     first = draw_set(folder / "first", _FIRST_TASK, train=600, valid=60, seed=1)
     second = draw_set(folder / "second", _SECOND_TASK, train=120, valid=100, seed=2)
     whole, frozen = folder / "pretrain.cfg", folder / "finetune.cfg"
     whole.write_text(_cfg(len(_FIRST_TASK), _PRETRAINING, freeze=False))
     frozen.write_text(_cfg(len(_SECOND_TASK), _FINE_TUNING, freeze=True))
 
-    say("\n2/4 Training the whole network on the first task.")
-    before = train(Request(net=whole, data=first), folder / "pretrain", device=device)
+    note("\n2/4 Training the whole network on the first task.")
+    before = train(TrainConfig(net=whole, data=first, out=folder / "pretrain", device=device))
     trunk = folder / f"pretrain.conv.{len(_TRUNK)}"
     partial(whole, folder / "pretrain" / "final.weights", trunk, len(_TRUNK))
 
-    say("\n3/4 Fine-tuning on the second task, with the trunk frozen.")
-    after = train(Request(net=frozen, data=second, weights=trunk), folder / "run", device=device)
+    note("\n3/4 Fine-tuning on the second task, with the trunk frozen.")
+    after = train(
+        TrainConfig(net=frozen, data=second, weights=trunk, out=folder / "run", device=device)
+    )
     proof = verify(folder / "run")
     bytes_kept = diff(trunk, folder / "run" / "final.weights", frozen, [_LAYERS])
 
-    say("\n4/4 Timing one update, in turns with plain PyTorch.\n")
-    seconds = _race(frozen, trunk, choose_device(device))
+    note("\n4/4 Timing one update, in turns with plain PyTorch.\n")
+    seconds = _time_updates(frozen, trunk, choose_device(device))
     ours = seconds["frostline, trunk frozen"]
     speeds = [(f"  {k}", f"{1000 * s:.1f} ms", f"{s / ours:.2f}x") for k, s in seconds.items()]
     speedup = seconds["plain PyTorch, trunk frozen"] / ours
@@ -80,7 +82,7 @@ def _demo(folder: Path, device: str) -> Outcome:
         f"{table(speeds, '<>>')}\n"
     )
     facts = {"map50": after.data["map50"], "verified": proof.ok, "speedup": speedup}
-    return Outcome(text, facts | {"seconds": seconds}, proof.ok and bytes_kept.ok)
+    return Output(text, facts | {"seconds": seconds}, proof.ok and bytes_kept.ok)
 
 
 def _cfg(classes: int, updates: int, freeze: bool) -> str:
@@ -100,11 +102,11 @@ def _cfg(classes: int, updates: int, freeze: bool) -> str:
     return "\n\n".join(section.replace(" ", "\n") for section in sections) + "\n"
 
 
-def _race(cfg: Path, weights: Path, device: torch.device) -> dict[str, float]:
-    """Median seconds for an update on one batch, without loading."""
+def _time_updates(cfg: Path, weights: Path, device: torch.device) -> dict[str, float]:
+    """Return each contender's median seconds for an update on one batch, without loading."""
     images = torch.rand(_BATCH, 3, SIDE, SIDE, device=device)
     labels = torch.tensor([[image, 0, 0.5, 0.5, 0.3, 0.3] for image in range(_BATCH)])
-    truth = heads.Truth(labels, (SIDE, SIDE), seen=0)
+    truth = heads.DetectionTargets(labels, (SIDE, SIDE), seen=0)
 
     def plain(frozen_layers: int) -> Callable[[], None]:
         network = load(cfg, weights).to(device).train()

@@ -1,4 +1,4 @@
-"""`diff`."""
+"""The command `diff`."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -6,38 +6,35 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
-from frostline.cli.output import Outcome
-from frostline.cli.training import selectors
+from frostline.cli.output import Output
 from frostline.codecs.columns import table
-from frostline.codecs.tensor_files import StoredTensors, is_tensor_file, open_model_tensors
+from frostline.codecs.tensor_files import StoredTensors
 from frostline.codecs.weight_folders import weights_file
-from frostline.errors import FormatError, PlanError, some
-from frostline.formats.caffe import comparing
-from frostline.formats.caffe.modules import BatchNorm
-from frostline.formats.darknet.network import Network
-from frostline.formats.darknet.weights import read_tensors
-from frostline.formats.loading import load
-from frostline.formats.naming import is_caffe, is_recipe, network_in
-from frostline.plan.inventory import Catalog, Inventory
+from frostline.errors import PlanError, some
+from frostline.plan.model_index import NameIndex
+from frostline.plan.rows import look_up, split_key
 from frostline.plan.selectors import select
-from frostline.proof.diff import compare, summarise
+from frostline.proof.diff import Difference, compare, compare_one, summarise
 from frostline.proof.prefixes import Naming, align
+from frostline.proof.renames import find_renamed, find_tied
+from frostline.sources.comparing import STATISTICS, read_pair
 
-# Without the model, only the usual names tell a statistic from a weight.
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked", *BatchNorm.BLOBS)
+_DERIVED = (".position_ids", ".inv_freq", ".masked_bias", ".num_batches_tracked")
 
 
-def diff(a: Path, b: Path, net: Path | None, frozen: Sequence[str]) -> Outcome:
+def diff(a: Path, b: Path, net: Path | None, frozen: Sequence[str]) -> Output:
     files = [weights_file(path) for path in (a, b)]
-    net = network_in(net) if net and net.is_dir() else net
-    net = None if net and is_recipe(net) else net  # Its tensors have their names in the files.
-    is_for_caffe = is_caffe(net) if net else any(map(comparing.is_caffemodel, files))
-    (old, new), catalog = (comparing.read_pair if is_for_caffe else _read_pair)(files, net)
+    (old, new), name_index, may_omit_ties = read_pair(files, net)
     namings = align(list(old), list(new))
+    renamed = find_renamed(*map(_renamed, (old, new), namings))
+    namings = namings[0], _followed(namings[1], renamed)
     old, new = map(_renamed, (old, new), namings)
-    statistics = {name for name in (*old, *new) if name.rpartition(".")[2] in _STATISTICS}
+    tied = (find_tied(old, new), find_tied(new, old)) if may_omit_ties else ({}, {})
+    old, new = _with_ties(old, tied[1]), _with_ties(new, tied[0])
+    statistics = {name for name in (*old, *new) if name.rpartition(".")[2] in STATISTICS}
     differences = compare(old, new, statistics)
 
     moved = [d for d in differences if d.status != "same" and not d.status.startswith("only")]
@@ -46,34 +43,100 @@ def diff(a: Path, b: Path, net: Path | None, frozen: Sequence[str]) -> Outcome:
         if file != path:
             lines.append(f"{path} stands for {file}.")
         if naming.dropped:
-            lines.append(f"Names in {path} are compared without {_quoted(naming.dropped)}.")
+            prefixes = " and ".join(f'"{prefix}"' for prefix in naming.dropped)
+            lines.append(f"Names in {path} are compared without {prefixes}.")
+    if renamed:
+        lines.append(f"Renamed: {some((f'{was} as {now}' for now, was in renamed.items()), 2)}.")
+    if ties := tied[0] | tied[1]:
+        pairs = (f"{name} to {other}" for name, other in ties.items())
+        lines.append(f"Tied, and stored once in one file: {some(pairs, 2)}.")
     for side, path in (("only_in_a", a), ("only_in_b", b)):
         if lone := [d.name for d in differences if d.status == side]:
             lines.append(f"Only in {path}: {some(lone)}")
     lines.append(summarise(differences))
 
-    chosen = {name for glob in selectors(frozen) for name in _chosen(glob, catalog, namings)}
-    held = [d for d in differences if d.name in chosen]
-    broken = [d for d in held if d.status != "same"]
-    if frozen and not held:
+    selected = _selected(frozen, differences, (old, new), name_index, namings)
+    if frozen and not selected:
         raise PlanError(f"--frozen {' '.join(frozen)} selects no tensor of these files. Widen it.")
-    if broken:
-        lines.append(f"BREACH: frozen, yet changed or missing: {some(d.name for d in broken)}.")
-        lines.append(f"Among the frozen: {summarise(held)}")
-    elif held:
-        lines.append(f"Frozen: all {len(held)} selected tensors kept every bit.")
+    broken = [d for d in selected if d.changed]
+    unknown = [d for d in selected if not d.changed and d.status != "same"]
+    lines += _verdict(selected, broken, unknown)
     facts = {
-        "identical": all(d.status == "same" for d in differences),
+        "identical": all(d.status == "same" and not d.note for d in differences),
         "summary": summarise(differences),
         "breaches": [d.name for d in broken],
+        "not_compared": [d.name for d in unknown],
         "prefixes": {"a": namings[0].dropped, "b": namings[1].dropped},
+        "renamed": {was: now for now, was in renamed.items()},
+        "tied": ties,
         "tensors": [asdict(d) for d in differences],
     }
-    return Outcome("\n".join(lines), facts, ok=not broken)
+    return Output("\n".join(lines), facts, ok=not broken and not unknown)
 
 
-def _quoted(prefixes: Sequence[str]) -> str:
-    return " and ".join(f'"{prefix}"' for prefix in prefixes)
+def _selected(
+    globs: Sequence[str],
+    differences: Sequence[Difference],
+    sides: tuple[Mapping[str, Tensor], Mapping[str, Tensor]],
+    name_index: NameIndex,
+    namings: Sequence[Naming],
+) -> list[Difference]:
+    """Return the differences of what `--frozen` selects: whole tensors, or rows of one."""
+    whole, found = set[str](), []
+    for glob in globs:
+        if (parts := split_key(glob)) is None:
+            whole |= _chosen(glob, name_index, namings)
+            continue
+        chosen, rows = _chosen(parts[0], name_index, namings), parts[1]
+        for name in (d.name for d in differences if d.name in chosen):
+            lengths = [len(torch.atleast_1d(side[name])) for side in sides if name in side]
+            if not all(start < stop <= min(lengths) for start, stop in rows.runs):
+                raise PlanError(
+                    f"--frozen {glob}: {name} has only rows [0:{min(lengths)}] to compare. "
+                    "Choose among those."
+                )
+            old, new = (look_up(rows.key(name), side) for side in sides)
+            found.append(compare_one(rows.key(name), old, new, statistic=False))
+    return found + [d for d in differences if d.name in whole and not _is_derived(d)]
+
+
+def _is_derived(difference: Difference) -> bool:
+    """Return whether this is a buffer that some versions of a library store, and others compute."""
+    return difference.status.startswith("only") and difference.name.endswith(_DERIVED)
+
+
+def _verdict(
+    selected: Sequence[Difference], broken: Sequence[Difference], unknown: Sequence[Difference]
+) -> list[str]:
+    lines = []
+    if broken:
+        lines.append(f"BREACH: frozen, yet changed: {some(d.name for d in broken)}.")
+        lines.append(f"Among the frozen: {summarise(selected)}")
+    if unknown:
+        grown = any(d.status == "reshaped" for d in unknown)
+        lines.append(
+            f"NOT COMPARED: {some(d.name for d in unknown)} is in one file only, or has another "
+            f"shape. Narrow --frozen{', or name rows as in NAME[0:10]' * grown}."
+        )
+        if not broken and len(selected) > len(unknown):
+            lines.append(
+                f"The other {len(selected) - len(unknown)} selected tensors are unchanged."
+            )
+    if selected and not lines:
+        kept = "value exactly" if any(d.note for d in selected) else "bit"
+        lines.append(f"Frozen: all {len(selected)} selected tensors kept every {kept}.")
+    return lines
+
+
+def _followed(naming: Naming, renamed: Mapping[str, str]) -> Naming:
+    names = {own: renamed.get(common, common) for own, common in naming.names.items()}
+    return naming._replace(names=names)
+
+
+def _with_ties(tensors: Mapping[str, Tensor], ties: Mapping[str, str]) -> Mapping[str, Tensor]:
+    """Add the other names of tensors that this side stores only once."""
+    sources = {name: name for name in tensors} | dict(ties)
+    return StoredTensors({name: partial(tensors.__getitem__, at) for name, at in sources.items()})
 
 
 def _renamed(tensors: Mapping[str, Tensor], naming: Naming) -> Mapping[str, Tensor]:
@@ -81,39 +144,22 @@ def _renamed(tensors: Mapping[str, Tensor], naming: Naming) -> Mapping[str, Tens
     return StoredTensors({common: partial(read, own) for own, common in naming.names.items()})
 
 
-def _chosen(glob: str, catalog: Catalog, namings: Sequence[Naming]) -> set[str]:
-    """A selector may spell names as they are compared, or as either file does."""
+def _chosen(glob: str, name_index: NameIndex, namings: Sequence[Naming]) -> set[str]:
+    """Resolve a selector, which may spell names as they are compared, or as either file does."""
     common = namings[0].names | namings[1].names
     if any(naming.dropped for naming in namings):
+        short = {
+            _without_prefixes(own, naming.dropped): name
+            for naming in namings
+            for own, name in naming.names.items()
+        }
         with suppress(PlanError):
-            names = (name for naming in namings for name in naming.names.values())
-            return set(select(glob).resolve(Catalog.of_keys(names)))
-    return {common.get(name, name) for name in select(glob).resolve(catalog)}
+            chosen = select(glob).resolve(NameIndex.of_keys([*short, *common.values()]))
+            return {short.get(name, name) for name in chosen}
+    return {common.get(name, name) for name in select(glob).resolve(name_index)}
 
 
-def _read_pair(
-    files: Sequence[Path], net: Path | None
-) -> tuple[list[Mapping[str, Tensor]], Catalog]:
-    if net is None and not all(map(is_tensor_file, files)):
-        net = _network_beside(files)
-    network = None if net is None else load(net)
-    tensors = [_tensors(path, network) for path in files]
-    catalog = Catalog.of_keys(key for each in tensors for key in each)
-    if network and catalog.roles.keys() <= network.state_dict().keys():
-        catalog = Inventory(network).catalog
-    return tensors, catalog
-
-
-def _network_beside(files: Sequence[Path]) -> Path:
-    """A run keeps its network beside its weights."""
-    for path in reversed(files):
-        if (found := path.parent / "net.cfg").is_file():
-            return found
-    bare = next(path for path in files if not is_tensor_file(path))
-    raise FormatError(f"{bare}: a Darknet weights file has no names or shapes. Add --net NET.cfg.")
-
-
-def _tensors(path: Path, network: Network | None) -> Mapping[str, Tensor]:
-    if network is None or is_tensor_file(path):
-        return open_model_tensors(path)
-    return read_tensors(network, path)[0]
+def _without_prefixes(name: str, prefixes: Sequence[str]) -> str:
+    for prefix in prefixes:
+        name = name.replace(prefix, "", 1)
+    return name

@@ -1,34 +1,34 @@
-"""`export`."""
+"""The command `export`."""
 
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from frostline.cli.output import Outcome, say
+from frostline.cli.output import Output, note
 from frostline.codecs.columns import table
-from frostline.codecs.tensor_files import write_state
-from frostline.codecs.weight_folders import is_index, read_index
-from frostline.errors import some, warn
-from frostline.formats.exporting.onnx_file import MismatchError, write_onnx
-from frostline.formats.exporting.opening import find_weights, open_subject
-from frostline.formats.exporting.subject import Deployed, Native
-from frostline.formats.exporting.targets import kind_of, require_free, target_for, write_folder
+from frostline.codecs.tensor_files import read_model_tensors, write_state
+from frostline.codecs.weight_folders import is_index, is_run, read_index, weights_file
+from frostline.errors import FormatError, some, warn
+from frostline.export.onnx_file import MismatchError, write_onnx
+from frostline.export.paths import kind_of, require_free, target_for, write_folder
+from frostline.recipes.experiment import open_trained
+from frostline.sources.experiment import Exportable, NativeFormat, OnnxModel
+from frostline.sources.registry import model_file_of
 
 
-def export(net: Path, weights: Path | None, out: Path | None, kind: str | None) -> Outcome:
+def export(net: Path, weights: Path | None, out: Path | None, kind: str | None) -> Output:
     kind = kind_of(kind, out)
-    weights = find_weights(net, weights)
-    subject = open_subject(net, weights)
-    own = subject.native if kind == "native" else None
-    writer = own or Native(".safetensors", partial(_save_tensors, subject.state))
-    ending = ".onnx" if kind == "onnx" else writer.ending
+    model, weights = _open(net, weights)
+    own = model.native if kind == "native" else None
+    writer = own or NativeFormat(".safetensors", partial(_save_tensors, model.state_dict))
+    ending = ".onnx" if kind == "onnx" else writer.suffix
     target = target_for(out, ending, net, weights)
     shards = read_index(weights) if is_index(weights) else ()
-    require_free(target, not ending, (net, weights, *shards, *subject.sources))
+    require_free(target, not ending, (net, weights, *shards, *model.files))
     facts = {"path": str(target), "format": kind, "weights": str(weights), "ok": True}
     if kind == "onnx":
-        return _as_onnx(subject.deployed(), target, facts)
+        return _as_onnx(model.for_onnx(), target, facts)
     if ending:
         writer.write(target)
     else:
@@ -36,14 +36,32 @@ def export(net: Path, weights: Path | None, out: Path | None, kind: str | None) 
     return _written(target, facts)
 
 
-def _as_onnx(deployed: Deployed, target: Path, facts: dict[str, Any]) -> Outcome:
-    say("Converting to ONNX, and checking the result with onnxruntime.")
+def _open(net: Path, weights: Path | None) -> tuple[Exportable, Path]:
+    """A run of `fit` does not describe its model, but still has tensors to give."""
+    if net.is_dir():
+        if not is_run(net):
+            raise FormatError(f"{net}: holds no run. Give the folder that was passed as --out.")
+        try:
+            model_file_of(net)
+        except FormatError as error:
+            weights = weights_file(weights or net)
+            return Exportable(read_model_tensors(weights), partial(_raise, error)), weights
+    experiment, weights = open_trained(net, weights)
+    return experiment.for_export(weights), weights
+
+
+def _raise(error: FormatError) -> NoReturn:
+    raise error
+
+
+def _as_onnx(model: OnnxModel, target: Path, facts: dict[str, Any]) -> Output:
+    note("Converting to ONNX, and checking the result with onnxruntime.")
     try:
-        checked = write_onnx(deployed, target)
+        checked = write_onnx(model, target)
     except MismatchError as error:
         problem = f"{str(error).strip().rstrip('.')}."
         text = f"FAILED: {problem} {target} was not written."
-        return Outcome(text, facts | {"ok": False, "problem": problem}, ok=False)
+        return Output(text, facts | {"ok": False, "problem": problem}, ok=False)
     rows = [
         (side, name, f"[{', '.join(map(str, shape))}]")
         for side, shapes in (("input", checked.inputs), ("output", checked.outputs))
@@ -58,11 +76,11 @@ def _as_onnx(deployed: Deployed, target: Path, facts: dict[str, Any]) -> Outcome
     return _written(target, facts, table(rows, "<<<"), verdict)
 
 
-def _written(target: Path, facts: dict[str, Any], *more: str) -> Outcome:
+def _written(target: Path, facts: dict[str, Any], *more: str) -> Output:
     size = sum(file.stat().st_size for file in (target, *target.rglob("*")) if file.is_file())
     amount = f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size:,} bytes"
     first = f"Wrote {target} ({amount}), with the weights of {facts['weights']}."
-    return Outcome("\n\n".join((first, *more)), facts | {"bytes": size})
+    return Output("\n\n".join((first, *more)), facts | {"bytes": size})
 
 
 def _save_tensors(state: Mapping[str, Any], path: Path) -> None:

@@ -17,19 +17,23 @@ _SECONDS_FOR_RANK_0 = 5  # It usually has the same error, and its exit ends the 
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Output:
     text: str
     data: Any
     ok: bool = True
 
     def show(self, as_json: bool) -> None:
         if not _rank():
-            print(json.dumps(self.data, indent=1) if as_json else self.text, flush=True)
+            print(self._as_json() if as_json else self.text, flush=True)
         if not self.ok:
             sys.exit(FAILED)
 
+    def _as_json(self) -> str:
+        """A user's task may give its scores as tensors or as NumPy's numbers."""
+        return json.dumps(self.data, indent=1, default=lambda value: value.tolist())
 
-def say(text: str) -> None:
+
+def note(text: str) -> None:
     if not _rank():
         print(text, file=sys.stderr, flush=True)
 
@@ -40,13 +44,13 @@ def _rank() -> int:
 
 @contextmanager
 def reporting() -> Iterator[None]:
-    """Our errors end in one message and an exit status, and each warning is shown once."""
+    """Turn frostline's errors into one message and an exit status, and show each warning once."""
     shown: set[str] = set()
 
     def show(message: Warning | str, *where: Any, **more: Any) -> None:
         if str(message) not in shown:
             shown.add(str(message))
-            say(f"warning: {message}")
+            note(f"warning: {message}")
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", FrostlineWarning)

@@ -1,4 +1,4 @@
-"""`--processes N`: the same command again, under `torchrun`."""
+"""Carry out `--processes N` by running the same command again under `torchrun`."""
 
 import ctypes
 import logging
@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from frostline.cli.output import FAILED, say
+from frostline.cli.output import FAILED, note
 from frostline.errors import PlanError
 
 _LAUNCHER = "FROSTLINE_LAUNCHER"
@@ -21,7 +21,7 @@ def is_launched() -> bool:
 
 
 def launch(count: int, arguments: Sequence[str], device: str) -> NoReturn:
-    """On this machine alone, with its cores shared out."""
+    """Start the processes on this machine alone, with its cores shared out, and exit with them."""
     import torch
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -37,7 +37,7 @@ def launch(count: int, arguments: Sequence[str], device: str) -> NoReturn:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // count)))
     if loopback := [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback[0])
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")  # To finish the update.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")  # An update must end.
     os.environ[_LAUNCHER] = str(os.getpid())
     logging.disable(logging.ERROR)  # The ranks say what went wrong.
     place = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
@@ -48,13 +48,13 @@ def launch(count: int, arguments: Sequence[str], device: str) -> NoReturn:
     except ChildFailedError as failure:
         rank, first = failure.get_first_failure()
         if first.exitcode < 0:
-            say(f"error: rank {rank} was ended by {first.signal_name()}. Go on with --resume.")
+            note(f"error: rank {rank} was ended by {first.signal_name()}. Go on with --resume.")
         sys.exit(first.exitcode if first.exitcode > 0 else FAILED)
     sys.exit(0)
 
 
 def end_with_launcher() -> None:
-    """`torchrun` cannot pass on a SIGKILL, and its ranks would train on, out of sight."""
+    """Make this rank end with `torchrun`, which cannot pass on a SIGKILL."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     if os.environ.get(_LAUNCHER, str(os.getppid())) != str(os.getppid()):

@@ -1,39 +1,34 @@
-"""`report`."""
+"""The command `report`."""
 
 import os
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from frostline.cli.output import Outcome
+from frostline.cli.output import Output
 from frostline.codecs.files import replacing
-from frostline.codecs.weight_folders import LEDGER
 from frostline.errors import FormatError, FrostlineError, some
-from frostline.formats.loading import reopen
 from frostline.run.report.page import page
 from frostline.run.verify import Verdict, verify
+from frostline.sources.loading import reopen
 
-_NAME, _TRIES = "report.html", 5
+_NAME = "report.html"
 
 
-def report(folder: Path, out: Path | None) -> Outcome:
-    """The page is the result, so a breach is told and does not change the exit status."""
+def report(folder: Path, out: Path | None) -> Output:
+    """Write the page. Since that is the result, a breach does not change the exit status."""
     out = out or folder / _NAME
     _require_place(out, folder)
     verdict = _verdict(folder)
     html, missing = page(folder, verdict)
     with replacing(out) as partial:
         partial.write_text(html, encoding="utf-8", errors="backslashreplace")
-    so_far = "" if verdict.finished else " as far as it goes; it has not finished"
-    said = (
-        f"The run is verified{so_far}." if verdict.ok else f"BREACH: {some(verdict.breaches, 3)}."
-    )
+    summary = _in_words(verdict)
     facts = {"report": str(out), "ok": verdict.ok, "verdict": asdict(verdict), "missing": missing}
-    return Outcome("\n".join([f"Wrote {out}. {said}", *(f"  {line}" for line in missing)]), facts)
+    return Output("\n".join([f"Wrote {out}. {summary}", *(f"  {line}" for line in missing)]), facts)
 
 
 def _require_place(out: Path, folder: Path) -> None:
-    """Only a page is ever replaced, and no name that the run may need is taken."""
+    """Check that nothing but a page is replaced, and that no name of the run's is taken."""
     if os.path.isdir(out):  # noqa: PTH112 - Path.is_dir raises on a name that is too long.
         raise FormatError(f"{out}: is a folder. Give a file's name, such as {out / _NAME}.")
     is_taken = os.path.lexists(out) or out.resolve().is_relative_to(folder.resolve())
@@ -44,21 +39,19 @@ def _require_place(out: Path, folder: Path) -> None:
 
 
 def _verdict(folder: Path) -> Verdict:
-    """A run that is training may delete a checkpoint while we read, which is no breach."""
-    for _ in range(_TRIES):
-        before = _ledger_size(folder)
-        try:
-            verdict = verify(folder, reopen)
-        except FormatError:  # It holds no run, or one from a later version.
-            raise
-        except (FrostlineError, OSError, RuntimeError) as cause:
-            verdict = Verdict([f"the run cannot be checked: {cause}"])
-        if verdict.ok or _ledger_size(folder) == before:
-            break
-    return verdict
+    try:
+        return verify(folder, reopen)
+    except FormatError:  # It holds no run, or one from a later version.
+        raise
+    except (FrostlineError, OSError, RuntimeError) as cause:
+        return Verdict(damage=[f"the run cannot be checked: {cause}"])
 
 
-def _ledger_size(folder: Path) -> int | None:
-    with suppress(OSError):
-        return (folder / LEDGER).stat().st_size
-    return None
+def _in_words(verdict: Verdict) -> str:
+    if verdict.breaches:
+        return f"BREACH: {some(verdict.breaches, 3)}."
+    if verdict.damage:
+        return f"DAMAGED: {some(verdict.damage, 3)}."
+    if verdict.state == "not begun":
+        return f"There is nothing to verify: {verdict.caveat}."
+    return "The run is verified" + ("." if verdict.finished else f" so far, but {verdict.caveat}.")

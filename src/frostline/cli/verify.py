@@ -1,27 +1,30 @@
-"""`verify`."""
+"""The command `verify`."""
 
 from dataclasses import asdict
 from pathlib import Path
 
-from frostline.cli.output import Outcome
+from frostline.cli.output import Output
 from frostline.codecs.columns import table
 from frostline.errors import some
-from frostline.formats.loading import reopen
 from frostline.run import verify as verification
+from frostline.sources.loading import reopen
 
-_MOST_BREACHES_SHOWN = 30
+_MOST_PROBLEMS_SHOWN = 30
 
 
-def verify(folder: Path) -> Outcome:
+def verify(folder: Path) -> Output:
     v = verification.verify(folder, reopen)
-    if v.breaches:
-        lines = [f"BREACH in {folder}:", *(f"  {b}" for b in v.breaches[:_MOST_BREACHES_SHOWN])]
-        if len(v.breaches) > _MOST_BREACHES_SHOWN:
-            lines.append(f"  and {len(v.breaches) - _MOST_BREACHES_SHOWN} more")
+    if problems := v.breaches + v.damage:
+        title = f"BREACH in {folder}:" if v.breaches else f"DAMAGED: {folder} cannot be verified:"
+        lines = [title, *(f"  {problem}" for problem in problems[:_MOST_PROBLEMS_SHOWN])]
+        if len(problems) > _MOST_PROBLEMS_SHOWN:
+            lines.append(f"  and {len(problems) - _MOST_PROBLEMS_SHOWN} more")
+    elif v.state == "not begun":
+        lines = [f"There is nothing to verify in {folder}: {v.caveat}, and has not finished."]
     else:
         held = v.frozen_throughout + v.frozen_for_a_time
         claim = "every frozen tensor kept every bit" if held else "nothing was frozen"
-        ending = "" if v.finished else " (the run has not finished)"
+        ending, so_far = ("", "") if v.finished else (f" ({v.caveat})", " as far as it goes")
         for_a_time = f", {v.frozen_for_a_time} for part of the run" if v.frozen_for_a_time else ""
         rows = [
             ("  updates", f"{v.first_step} to {v.last_step}{ending}"),
@@ -33,12 +36,7 @@ def verify(folder: Path) -> Outcome:
         rows += [("  resumed", f"{v.resumed} time{'s' * (v.resumed > 1)}")] if v.resumed else []
         for label, counts in (("  phases", v.phases), ("  skipped", v.skipped)):
             if counts:
-                rows.insert(
-                    -2,
-                    (
-                        label,
-                        some(f"{name} ({n} update{'s' * (n != 1)})" for name, n in counts.items()),
-                    ),
-                )
-        lines = [f"Verified {folder}: {claim}.", table(rows, "<<")]
-    return Outcome("\n".join(lines), {"ok": v.ok} | asdict(v), v.ok)
+                each = (f"{name} ({n} update{'s' * (n != 1)})" for name, n in counts.items())
+                rows.insert(-2, (label, some(each)))
+        lines = [f"Verified {folder}{so_far}: {claim}.", table(rows, "<<")]
+    return Output("\n".join(lines), {"ok": v.ok} | asdict(v), v.ok)

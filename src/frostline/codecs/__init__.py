@@ -1,1 +1,1 @@
-"""Bytes and text to plain data and back."""
+"""Read and write file formats as plain data, without knowing what the data means."""

@@ -1,8 +1,9 @@
-"""The fields of Caffe's net and solver files, with their types and defaults."""
+"""List the fields of Caffe's net and solver files, with their types and defaults."""
 
 from typing import Any
 
-from frostline.codecs.prototxt import Field, Grammar
+from frostline.codecs.caffe_forks import fork_of
+from frostline.codecs.prototxt import Block, FieldSpec, Grammar, quoted
 from frostline.codecs.text import MOST_LAYERS
 
 V1_TYPES = (
@@ -13,9 +14,13 @@ V1_TYPES = (
     *("SigmoidCrossEntropyLoss", "HingeLoss", "MemoryData", "ArgMax", "Threshold", "DummyData"),
     *("Slice", "MVN", "AbsVal", "Silence", "ContrastiveLoss", "Exp", "Deconvolution"),
 )
-"""What each value of the enum `LayerType` is called today."""
+"""These are today's names for the values of the old enum `LayerType`, in its order."""
+_NEWER_TYPES = """BatchNorm BatchReindex Bias Clip Crop ELU Embed Filter Input Log LSTM Parameter
+    PReLU Python Reduction Reshape RNN Scale SPP Swish Tile"""
+BVLC_TYPES = {name.lower() for name in (*V1_TYPES[1:], *_NEWER_TYPES.split())}
+"""These are all of BVLC Caffe's types, in lower case."""
 
-# Each lists its members from 0.
+# The members of each enum are numbered from 0.
 _ENUMS = {
     "DB": "LEVELDB LMDB",
     "DimCheckMode": "STRICT PERMISSIVE",
@@ -37,20 +42,21 @@ _ENUMS = {
         SLICE MVN ABSVAL SILENCE CONTRASTIVE_LOSS EXP DECONVOLUTION""",
 }
 
-# Settings of layer types that are not supported. Such a layer is refused by its type, and only in
-# a phase that keeps it.
-_UNREAD = """argmax bias clip crop dummy_data elu embed exp hdf5_data hdf5_output hinge_loss
-    infogain_loss log memory_data mvn parameter power python recurrent reduction spp swish threshold
-    tile window_data"""
+# The settings of these unsupported layer types are skipped. Such a layer is refused by its type,
+# and only in a phase that keeps it.
+_UNSUPPORTED = """argmax bias clip elu embed exp hdf5_output hinge_loss infogain_loss log mvn
+    parameter power recurrent reduction spp swish threshold tile"""
 
-_EITHER_LAYER = """name:string bottom:string[] top:string[] loss_weight:float[] blobs:Blob[]
+_LAYER_FIELDS = """name:string bottom:string[] top:string[] loss_weight:float[] blobs:Blob[]
     include:Rule[] exclude:Rule[] transform_param:Transform loss_param:Loss accuracy_param:Accuracy
     concat_param:Concat contrastive_loss_param:Contrastive convolution_param:Convolution
     data_param:Data dropout_param:Dropout eltwise_param:Eltwise image_data_param:ImageData
     inner_product_param:InnerProduct lrn_param:LRN pooling_param:Pooling relu_param:ReLU
     sigmoid_param:Plain softmax_param:Softmax slice_param:Slice tanh_param:Plain
-    """ + " ".join(f"{name}_param:unread" for name in _UNREAD.split())
-_EITHER_SOURCE = "source:path scale:float=1 mean_file:path crop_size:uint32 mirror:bool"
+    dummy_data_param:DummyData hdf5_data_param:HDF5Data memory_data_param:MemoryData
+    window_data_param:WindowData
+    """ + " ".join(f"{name}_param:unread" for name in _UNSUPPORTED.split())
+_SOURCE_FIELDS = "source:path scale:float=1 mean_file:path crop_size:uint32 mirror:bool"
 _WINDOW = """kernel_h:uint32 kernel_w:uint32 stride_h:uint32 stride_w:uint32 pad_h:uint32
     pad_w:uint32 engine:Engine"""
 
@@ -58,11 +64,11 @@ _WINDOW = """kernel_h:uint32 kernel_w:uint32 stride_h:uint32 stride_w:uint32 pad
 _MESSAGES = {
     "Net": """name:string input:string[] input_dim:int32[] input_shape:Shape[] force_backward:bool
         state:State debug_info:bool layer:Layer[] layers:V1Layer[]""",
-    "Layer": f"""type:string param:Param[] phase:Phase propagate_down:bool[] {_EITHER_LAYER}
+    "Layer": f"""type:string param:Param[] phase:Phase propagate_down:bool[] {_LAYER_FIELDS}
         prelu_param:PReLU reshape_param:Reshape flatten_param:Flatten batch_norm_param:BatchNorm
-        scale_param:Scale input_param:Input""",
+        scale_param:Scale input_param:Input crop_param:Crop python_param:Python""",
     "V1Layer": f"""type:LayerType=NONE blobs_lr:float[] weight_decay:float[] param:string[]
-        blob_share_mode:DimCheckMode[] layer:unread {_EITHER_LAYER}""",
+        blob_share_mode:DimCheckMode[] layer:unread {_LAYER_FIELDS}""",
     "Param": "name:string share_mode:DimCheckMode=STRICT lr_mult:float=1 decay_mult:float=1",
     "State": "phase:Phase=TEST level:int32 stage:string[]",
     "Rule": "phase:Phase min_level:int32 max_level:int32 stage:string[] not_stage:string[]",
@@ -92,47 +98,75 @@ _MESSAGES = {
     "Convolution": f"""num_output:uint32 bias_term:bool=true pad:uint32[] kernel_size:uint32[]
         stride:uint32[] dilation:uint32[] group:uint32=1 weight_filler:Filler bias_filler:Filler
         axis:int32=1 force_nd_im2col:bool {_WINDOW}""",
-    "Data": f"""{_EITHER_SOURCE} batch_size:uint32 rand_skip:uint32 backend:DB=LEVELDB
+    "Crop": "axis:int32=2 offset:uint32[]",
+    "Data": f"""{_SOURCE_FIELDS} batch_size:uint32 rand_skip:uint32 backend:DB=LEVELDB
         force_encoded_color:bool prefetch:uint32=4""",
     "Dropout": "dropout_ratio:float=0.5",
+    "DummyData": """data_filler:Filler[] shape:Shape[] num:uint32[] channels:uint32[]
+        height:uint32[] width:uint32[]""",
     "Eltwise": "operation:EltwiseOp=SUM coeff:float[] stable_prod_grad:bool=true",
     "Flatten": "axis:int32=1 end_axis:int32=-1",
-    "ImageData": f"""{_EITHER_SOURCE} batch_size:uint32=1 rand_skip:uint32 shuffle:bool
+    "HDF5Data": "source:path batch_size:uint32 shuffle:bool",
+    "ImageData": f"""{_SOURCE_FIELDS} batch_size:uint32=1 rand_skip:uint32 shuffle:bool
         new_height:uint32 new_width:uint32 is_color:bool=true root_folder:path""",
     "InnerProduct": """num_output:uint32 bias_term:bool=true weight_filler:Filler
         bias_filler:Filler axis:int32=1 transpose:bool""",
     "Input": "shape:Shape[]",
     "LRN": """local_size:uint32=5 alpha:float=1 beta:float=0.75 k:float=1
         norm_region:NormRegion=ACROSS_CHANNELS engine:Engine""",
+    "MemoryData": "batch_size:uint32 channels:uint32 height:uint32 width:uint32",
     "Pooling": f"""pool:PoolMethod=MAX kernel_size:uint32 stride:uint32=1 pad:uint32
         global_pooling:bool round_mode:RoundMode=CEIL {_WINDOW}""",
     "PReLU": "filler:Filler channel_shared:bool",
+    "Python": "module:string layer:string param_str:string share_in_parallel:bool",
     "ReLU": "negative_slope:float engine:Engine",
     "Reshape": "shape:Shape axis:int32 num_axes:int32=-1",
     "Scale": "axis:int32=1 num_axes:int32=1 filler:Filler bias_term:bool bias_filler:Filler",
     "Plain": "engine:Engine",
     "Softmax": "axis:int32=1 engine:Engine",
     "Slice": "slice_dim:uint32=1 slice_point:uint32[] axis:int32=1",
+    "WindowData": f"""{_SOURCE_FIELDS} batch_size:uint32 fg_threshold:float=0.5
+        bg_threshold:float=0.5 fg_fraction:float=0.25 context_pad:uint32 crop_mode:string=warp
+        cache_images:bool root_folder:path""",
 }
-# Which of the two a file is shows only in its fields.
+# Only its fields show whether a file is a net or a solver.
 _MESSAGES["NetOrSolver"] = f"{_MESSAGES['Net']} {_MESSAGES['Solver']}"
 
 
-def _field(entry: str) -> tuple[str, Field]:
+def _field(entry: str) -> tuple[str, FieldSpec]:
     name, rest = entry.split(":")
     kind, _, written = rest.removesuffix("[]").partition("=")
     default: Any = written or None
     if written and kind.endswith(("float", "int32", "int64", "bool")):
         default = {"float": float, "bool": "true".__eq__}.get(kind, int)(written)
-    field = Field(kind, rest.endswith("[]"), default)
+    field = FieldSpec(kind, rest.endswith("[]"), default)
     return name, field._replace(most=MOST_LAYERS) if kind.endswith("Layer") else field
+
+
+def foreign_type(kind: str) -> str:
+    """Word the refusal of a type that BVLC Caffe does not have."""
+    cause = (
+        fork_of(kind) or f"the type {quoted(kind)} is not BVLC Caffe's, and forks are not supported"
+    )
+    return f"{cause}. Remove the layer, or make it a Python layer and map that to an nn.Module."
+
+
+def _advice(block: Block, name: str) -> str | None:
+    newer = {"blobs_lr": "lr_mult", "weight_decay": "decay_mult"}.get(name)
+    if block.kind == "Layer" and newer:
+        return f"{name} belongs to the old layers {{ }}. Here write param {{ {newer}: ... }}."
+    layer: Block | None = block
+    while layer and layer.kind != "Layer":
+        layer = layer.owner
+    kind = layer["type"] if layer else ""
+    if fork_of(kind) or (kind and kind.lower() not in BVLC_TYPES and name.endswith("_param")):
+        return foreign_type(kind)
+    cause = fork_of(name)
+    return cause and f"{cause}. Remove it, if the net can do without."
 
 
 GRAMMAR = Grammar(
     {name: dict(map(_field, fields.split())) for name, fields in _MESSAGES.items()},
     {name: {m: n for n, m in enumerate(members.split())} for name, members in _ENUMS.items()},
-    {
-        ("Layer", old): f"belongs to the old layers {{ }}. Here write param {{ {new}: ... }}"
-        for old, new in (("blobs_lr", "lr_mult"), ("weight_decay", "decay_mult"))
-    },
+    _advice,
 )

@@ -1,4 +1,4 @@
-"""Caffe's binary files: a .caffemodel as named layers of arrays, and a mean's .binaryproto."""
+"""Read and write a .caffemodel as named layers of arrays, and read a mean's .binaryproto."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,22 +9,22 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from frostline.codecs.file_type import reject_placeholder
 from frostline.codecs.files import replacing, require_file
-from frostline.codecs.impostors import require_genuine
 from frostline.codecs.schema import Field, message_classes
 from frostline.errors import FormatError
 
 MOST_AXES = 32
 _MOST_BYTES = 2**31 - 1
 _BLANKS = dict.fromkeys(b"\t\r\n")
-_LEGACY = ("num", "channels", "height", "width")
+LEGACY_AXES = ("num", "channels", "height", "width")
 _MESSAGES = message_classes(
     "caffe",
     {
         "BlobShape": [Field(1, "dim", "packed int64")],
         # Packed numbers are one run of bytes, which NumPy takes far faster than a list of them.
         "BlobProto": [
-            *(Field(number, name, "int32") for number, name in enumerate(_LEGACY, 1)),
+            *(Field(number, name, "int32") for number, name in enumerate(LEGACY_AXES, 1)),
             Field(5, "data", "repeated bytes"),
             Field(7, "shape", "BlobShape"),
             Field(8, "double_data", "repeated bytes"),
@@ -52,7 +52,7 @@ _MESSAGES = message_classes(
 class Blob(NamedTuple):
     values: NDArray[np.float32]
     is_legacy: bool = False
-    """Its shape is in the old four fields, padded on the left with ones."""
+    """A legacy blob has its shape in the old four fields, padded on the left with ones."""
 
     def fits(self, shape: Sequence[int]) -> bool:
         padding = (1,) * (4 - len(shape)) if self.is_legacy else ()
@@ -63,7 +63,7 @@ class StoredLayer(NamedTuple):
     name: str
     blobs: Sequence[Blob]
     type: str = ""
-    """Written for other programs' sake. Loading goes by the name alone."""
+    """The type is written for other programs. Loading goes by the name alone."""
 
 
 def read_caffemodel(path: Path) -> list[StoredLayer]:
@@ -105,7 +105,7 @@ def write_caffemodel(path: Path, name: str, layers: Iterable[StoredLayer]) -> No
 
 
 def read_mean(path: Path) -> NDArray[np.float32]:
-    """`[channel, row, column]`."""
+    """Return the mean image as `[channel, row, column]`."""
     values = _blob(_parse(path, "BlobProto", "mean .binaryproto"), str(path)).values
     if values.ndim not in (3, 4) or not values.size or values.size != math.prod(values.shape[-3:]):
         raise FormatError(
@@ -136,7 +136,7 @@ def _parse(path: Path, kind: str, what: str) -> Any:
         return _MESSAGES[kind].FromString(data)
     except DecodeError:
         pass
-    require_genuine(path, data, what)
+    reject_placeholder(path, data, what)
     if data.startswith(b"\x89HDF"):
         raise FormatError(
             f"{path}: is an HDF5 file. Save it from Caffe with snapshot_format: BINARYPROTO."
@@ -150,8 +150,8 @@ def _parse(path: Path, kind: str, what: str) -> Any:
 
 
 def _blob(message: Any, origin: str) -> Blob:
-    is_legacy = any(map(message.HasField, _LEGACY))
-    dims = [getattr(message, name) for name in _LEGACY] if is_legacy else list(message.shape.dim)
+    is_legacy = any(map(message.HasField, LEGACY_AXES))
+    dims = [getattr(message, n) for n in LEGACY_AXES] if is_legacy else list(message.shape.dim)
     runs, dtype = (message.double_data, "<f8") if message.double_data else (message.data, "<f4")
     packed, width = b"".join(runs), np.dtype(dtype).itemsize
     values = np.frombuffer(packed, dtype, len(packed) // width)

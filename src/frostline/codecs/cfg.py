@@ -1,6 +1,6 @@
-"""Darknet's `key=value` syntax, for .cfg and .data files.
+"""Read Darknet's `key=value` syntax, for .cfg and .data files.
 
-What Darknet reads with a definite meaning keeps it. Where it would silently use 0, we refuse.
+What Darknet reads with a definite meaning keeps it. What it would silently read as 0 is refused.
 """
 
 import math
@@ -34,7 +34,7 @@ class Section:
     options: dict[str, Option] = field(default_factory=dict)
 
     def where(self, key: str | None = None) -> str:
-        """The file, the line and the words on it, to begin a message with."""
+        """Return the file, the line and the words on it, to begin a message with."""
         section = f" [{self.name[:60]}]" if self.name else ""
         if key is None or key not in self.options:
             return f"{self.path}:{self.line}:{section}"
@@ -114,7 +114,7 @@ class Section:
             raise self.error(key, f"is out of range. It must be {bound}.")
         return number
 
-    def _add(self, line: int, text: str) -> None:
+    def add_line(self, line: int, text: str) -> None:
         key, _, value = text.partition("=")
         key, value = "".join(key.split()).lower(), value.strip()
         # Without "=", more than one word or a number at the end is a setting that would be lost.
@@ -150,7 +150,7 @@ def read_sections(path: Path) -> list[Section]:
                 raise FormatError(f"{path}:{number}: write the section as [name], alone on a line.")
             sections.append(Section(path, number, name.lower()))
         elif sections:
-            sections[-1]._add(number, "".join(line.split()) if "=" in line else line)
+            sections[-1].add_line(number, "".join(line.split()) if "=" in line else line)
         else:
             raise FormatError(
                 f"{path}:{number}: {line[:40]!r} stands before any section. A Darknet .cfg begins "
@@ -160,7 +160,7 @@ def read_sections(path: Path) -> list[Section]:
 
 
 def read_options(path: Path) -> Section:
-    """A file without sections. Its values are paths, so they keep their inner spaces."""
+    """Read a .data file, which has no sections. Its values are paths, and keep inner spaces."""
     section = Section(path, 1, "")
     for number, line in _statements(read_text(path, ".data file", MOST_BYTES)):
         if line.startswith("["):
@@ -168,7 +168,7 @@ def read_options(path: Path) -> Section:
                 f"{path}:{number}: a .data file has no sections, so this may be the .cfg. "
                 "Check the order of the files."
             )
-        section._add(number, line)
+        section.add_line(number, line)
     return section
 
 

@@ -1,4 +1,4 @@
-"""Rows of words as aligned text."""
+"""Lay out rows of words as aligned text."""
 
 import textwrap
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ from typing import NamedTuple
 Rows = Sequence[Sequence[str]]
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     rows: Rows
     sides: str
-    """A `<` or `>` for each column."""
+    """Each column has a `<` or `>` here, to align it left or right."""
 
 
 def table(rows: Rows, sides: str) -> str:
-    """Columns of text; `sides` has a `<` or `>` for each."""
+    """Return the rows as aligned columns. `sides` has a `<` or `>` for each column."""
     widths = _widths(rows)
     return "\n".join(_line(row, sides, widths, gap=2) for row in rows)
 
@@ -24,9 +24,9 @@ def width_of(rows: Rows, gap: int) -> int:
     return sum(width + gap for width in _widths(rows)) - gap
 
 
-def fitted(content: Table, width: int) -> list[str]:
-    """Lines no longer than `width`: columns move closer, and then the widest cells wrap. A row of
-    one cell is a heading, and runs across."""
+def fitted(content: TextTable, width: int) -> list[str]:
+    """Return the table as lines no longer than `width`. Columns move closer, and then the widest
+    cells wrap. A row of one cell is a heading, which spans all columns."""
     full = [row for row in content.rows if len(row) > 1]
     widths, gap = _widths(full), 2 if width_of(full, gap=2) <= width else 1
     widths = [min(own, width) for own in widths]
@@ -35,14 +35,14 @@ def fitted(content: Table, width: int) -> list[str]:
     lines = []
     for row in content.rows:
         if len(row) == 1:
-            lines += _pieces(row[0], width)
+            lines += _wrap(row[0], width)
         else:
-            parts = zip_longest(*map(_pieces, row, widths), fillvalue="")
+            parts = zip_longest(*map(_wrap, row, widths), fillvalue="")
             lines += [_line(cells, content.sides, widths, gap) for cells in parts]
     return lines
 
 
-def _pieces(cell: str, width: int) -> list[str]:
+def _wrap(cell: str, width: int) -> list[str]:
     return [cell] if len(cell) <= width else textwrap.wrap(cell, width, subsequent_indent="  ")
 
 
@@ -55,13 +55,9 @@ def _line(row: Sequence[str], sides: str, widths: Sequence[int], gap: int) -> st
     return (" " * gap).join(cells).rstrip()
 
 
-def amount(count: float | None) -> str:
-    """As in 23.5M. Nothing for none."""
+def short_count(count: float | None) -> str:
+    """Return a count in a short form such as "23.5M", or "" for 0 or None."""
     if not count:
         return ""
-    unit, size = next(
-        (u, 1000**n)
-        for n, u in reversed(list(enumerate(("", "k", "M", "G", "T"))))
-        if count >= 1000**n
-    )
-    return f"{count / size:.1f}{unit}" if unit else str(count)
+    power = sum(count >= 1000**n for n in range(1, 5))
+    return f"{count / 1000**power:.1f}{'kMGT'[power - 1]}" if power else str(count)

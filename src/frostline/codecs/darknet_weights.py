@@ -1,4 +1,4 @@
-"""Darknet's .weights: a version, a count of images seen, then float32 values with no names."""
+"""Read and write Darknet's .weights: a version, a count of images seen, then unnamed float32s."""
 
 import struct
 from collections.abc import Iterable
@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from frostline.codecs.file_type import reject_placeholder
 from frostline.codecs.files import replacing, require_file
-from frostline.codecs.impostors import require_genuine
 from frostline.errors import FormatError
 
 Floats = NDArray[np.float32]
@@ -20,18 +20,18 @@ _LARGEST_VERSION = 100_000
 class WeightsFile(NamedTuple):
     seen: int
     transposed: bool
-    """Whether dense matrices are stored [inputs, outputs]."""
+    """If this is set, dense matrices are stored as `[inputs, outputs]`."""
     values: Floats
     length: int
-    """The count of values in the file, read or not."""
+    """This counts the values in the file, also those that were not read."""
 
 
-def read_weights(path: Path, most: int | None = None) -> WeightsFile:
-    """Reads no more than `most` values."""
+def read_weights(path: Path, most: int) -> WeightsFile:
+    """Read the header, and no more than `most` values."""
     size = require_file(path, "weights file").stat().st_size
     with path.open("rb") as file:
         head = file.read(1024)
-    require_genuine(path, head, "weights file")
+    reject_placeholder(path, head, "weights file")
     version = struct.unpack_from("<3i", head.ljust(12, b"\xff"))
     major, minor, _ = version
     header = struct.Struct("<3iQ" if 10 * major + minor >= 2 else "<3iI")
@@ -40,7 +40,7 @@ def read_weights(path: Path, most: int | None = None) -> WeightsFile:
     length, odd = divmod(size - header.size, 4)
     if odd:
         raise FormatError(f"{path}: ends in the middle of a number. Copy or download it again.")
-    count = length if most is None else min(length, most)
+    count = min(length, most)
     values = np.fromfile(path, "<f4", count, offset=header.size).astype(np.float32, copy=False)
     return WeightsFile(header.unpack_from(head)[3], major > 1000 or minor > 1000, values, length)
 

@@ -1,4 +1,4 @@
-"""Caffe's `Datum`: one labelled image in a database."""
+"""Read Caffe's `Datum`, which is one labelled image in a database."""
 
 from typing import Any, NamedTuple
 
@@ -20,16 +20,16 @@ _FIELDS = [
 Datum = message_classes("caffe", {"Datum": _FIELDS})["Datum"]
 
 
-class Sample(NamedTuple):
+class LabelledImage(NamedTuple):
     image: bytes | NDArray[Any]
-    """An encoded file, or `[channel, row, column]` in uint8 or float32."""
+    """The image is an encoded file, or `[channel, row, column]` in uint8 or float32."""
     label: int
 
 
-def read_datum(record: bytes, origin: str) -> Sample:
+def read_datum(record: bytes, origin: str) -> LabelledImage:
     datum = parse(Datum, record, origin)
     if datum.encoded:
-        return Sample(datum.data, datum.label)
+        return LabelledImage(datum.data, datum.label)
     shape = datum.channels, datum.height, datum.width
     values: NDArray[Any] = np.frombuffer(datum.data, np.uint8)
     if not values.size:
@@ -39,4 +39,4 @@ def read_datum(record: bytes, origin: str) -> Sample:
             f"{origin}: a Datum of shape {list(shape)} holds {values.size} values. Check that the "
             "database holds Datum records, and that image files are marked as encoded."
         )
-    return Sample(values.reshape(shape), datum.label)
+    return LabelledImage(values.reshape(shape), datum.label)

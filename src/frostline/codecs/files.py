@@ -1,4 +1,4 @@
-"""Opening and writing files, with errors that say what to do."""
+"""Open and write files, with errors that say what to do."""
 
 import os
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to. It becomes `path` only once it is whole and on disk."""
+    """Yield a temporary path to write to. It replaces `path` once it is complete and on disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
@@ -58,7 +58,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def _sync_folder(folder: Path) -> None:
-    """So that a new name outlasts a power cut, where the system allows it."""
+    """Flush the folder, where the system allows it, so that a new name survives a power cut."""
     with suppress(OSError):
         handle = os.open(folder, os.O_RDONLY)
         try:

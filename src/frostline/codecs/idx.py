@@ -1,4 +1,4 @@
-"""IDX, the format of MNIST and its kin: a header of sizes, then bytes. It may be gzipped."""
+"""Read IDX, the format of MNIST: a header of sizes, then bytes. The file may be gzipped."""
 
 import gzip
 import math

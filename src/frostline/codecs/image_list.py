@@ -1,11 +1,11 @@
-"""Caffe's list of images: on each line a path, and then a class number."""
+"""Read Caffe's list of images, which has a path and then a class number on each line."""
 
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-from frostline.codecs.problems import Problems
-from frostline.codecs.prototxt import shown
+from frostline.codecs.error_list import ErrorList
+from frostline.codecs.prototxt import quoted
 from frostline.codecs.text import filled_lines, read_text
 
 _LABEL = re.compile(
@@ -15,14 +15,14 @@ _LABEL = re.compile(
 )
 
 
-class Entry(NamedTuple):
+class ListedImage(NamedTuple):
     path: str
     label: int
     line: int
 
 
-def read_image_list(path: Path, problems: Problems) -> list[Entry]:
-    """A line that gives no entry adds to the `problems`."""
+def read_image_list(path: Path, errors: ErrorList) -> list[ListedImage]:
+    """Return the listed images. Each line that cannot be read is added to `errors`."""
     entries = []
     for number, line in filled_lines(read_text(path, "list of images")):
         if not line.strip(",; \t") or (line.startswith("#") and not line.split()[0].count(".")):
@@ -35,7 +35,7 @@ def read_image_list(path: Path, problems: Problems) -> list[Entry]:
         elif _LABEL.search(name := line[: found.start()]):
             problem = "ends in several numbers, or has a decimal comma. Give one whole number"
         else:
-            entries.append(Entry(name.strip('"'), int(float(found[1])), number))
+            entries.append(ListedImage(name.strip('"'), int(float(found[1])), number))
             continue
-        problems.add(f"{path}:{number}: {shown(line)} {problem}.")
+        errors.add(f"{path}:{number}: {quoted(line)} {problem}.")
     return entries

@@ -1,4 +1,4 @@
-"""Lists of class names, and Darknet's label files of `class x y w h`."""
+"""Read lists of class names, and Darknet's label files of `class x y w h`."""
 
 import math
 import os
@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from frostline.codecs.problems import Problems
+from frostline.codecs.error_list import ErrorList
 from frostline.codecs.text import MOST_BYTES, filled_lines, read_text
 from frostline.errors import FormatError, some, warn
 
 Boxes = NDArray[np.float32]
-"""Rows of class, x, y, w, h: centre and size as fractions of the image."""
+"""Each row is class, x, y, w, h, with the centre and size as fractions of the image."""
 
-_FARTHEST = 2.0  # Boxes may overhang the image, but a value beyond this is in pixels.
+_LARGEST_FRACTION = 2.0  # Boxes may overhang the image, but a value beyond this is in pixels.
 _FOLDERS = (
     ("/JPEGImages/", "/labels/"),
     *((f"/images/{d}/", f"/labels/{d}/") for d in ("train2014", "val2014", "train2017", "val2017")),
@@ -26,7 +26,7 @@ _COMMENT = re.compile(r"\s#(?!\d|$)")  # "C#" and "player #1" are names.
 
 
 def read_names(path: Path, classes: int, may_have_more: bool = False) -> list[str]:
-    """One name a line. A line that starts with `#` is a name too, unless it is one too many."""
+    """Read one name a line. Lines that start with `#` are names too, unless there are too many."""
     lines = list(filled_lines(read_text(path, "names file", MOST_BYTES)))
     named = [(number, line) for number, line in lines if line[0] != "#"]
     comments = len(named) == classes
@@ -46,7 +46,7 @@ def read_names(path: Path, classes: int, may_have_more: bool = False) -> list[st
 
 
 def darknet_label_path(image: str) -> str:
-    """Where Darknet looks for an image's labels."""
+    """Return the path at which Darknet looks for an image's labels."""
     for old, new in _FOLDERS:
         image = image.replace(old, new, 1)
         image = image.replace(old.replace("/", "\\"), new.replace("/", "\\"), 1)
@@ -56,7 +56,7 @@ def darknet_label_path(image: str) -> str:
 
 
 def find_labels(image: Path) -> Path | None:
-    """By Darknet's rule; failing that, beside the image, or in `labels/` beside `images/`."""
+    """Find an image's labels by Darknet's rule, beside it, or in `labels/` beside `images/`."""
     whole = image.absolute().as_posix()
     places = [darknet_label_path(str(image)), whole, darknet_label_path(whole)]
     for images, labels in (("images", "labels"), ("Images", "Labels"), ("Images", "labels")):
@@ -67,15 +67,16 @@ def find_labels(image: Path) -> Path | None:
     return next(map(Path, filter(os.path.isfile, candidates)), None)
 
 
-def read_boxes(path: Path, classes: int) -> Boxes:
-    """Each kind of fault is reported once, with the lines that have it."""
+def read_boxes(path: Path, classes: int, polygons: bool = False) -> Boxes:
+    """Read a label file. Each kind of fault is reported once, with the lines that have it. With
+    `polygons`, a line is one object, and three or more corners give the box around them."""
     rows, empty = [], []
     faults: dict[str, list[int]] = defaultdict(list)
     quoted: dict[str, str] = {}
     for number, line in filled_lines(read_text(path, "label file", MOST_BYTES)):
-        values = _numbers(line := line.partition("#")[0].rstrip())
+        values = _numbers(line := line.partition("#")[0].rstrip(), polygons)
         if values is None:
-            faults[why := _unreadable(line)].append(number)
+            faults[why := _why_unreadable(line)].append(number)
             quoted.setdefault(why, f"cannot read {line[:60]!r}: ")
             continue
         for start in range(0, len(values), 5):
@@ -86,34 +87,41 @@ def read_boxes(path: Path, classes: int) -> Boxes:
                 rows.append(row)
             else:
                 empty.append(number)
-    each = (f"{path}:{at[0]}: {quoted.get(why, '')}{why}{_also(at)}" for why, at in faults.items())
-    Problems(each).require_none()
+    each = (
+        f"{path}:{at[0]}: {quoted.get(why, '')}{why}{_other_lines(at)}"
+        for why, at in faults.items()
+    )
+    ErrorList(each).require_none()
     if empty:
-        warn(f"{path}:{empty[0]}: a box of zero size is skipped.{_also(empty)}")
+        warn(f"{path}:{empty[0]}: a box of zero size is skipped.{_other_lines(empty)}")
     return np.array(rows, dtype=np.float32).reshape(-1, 5)
 
 
-def _also(lines: list[int]) -> str:
+def _other_lines(lines: list[int]) -> str:
     later = [str(number) for number in dict.fromkeys(lines)][1:]
     return f" The same on line{'s' * (len(later) > 1)} {some(later)}." if later else ""
 
 
 def _has_decimal_commas(line: str) -> bool:
-    """As in `0 0,5 0,5 0,1 0,1`, or in `0,0,5,0,5,0,1,0,1`."""
+    """Return whether the line is like `0 0,5 0,5 0,1 0,1` or `0,0,5,0,5,0,1,0,1`."""
     parts = re.split(r"[\s;]+", line) if re.search(r"\d,\d", line) else []
     return len(parts) >= 5 or ("." not in line and line.count(",") == 8)
 
 
-def _numbers(line: str) -> list[float] | None:
+def _numbers(line: str, polygons: bool) -> list[float] | None:
     try:
         values = [float(field) for field in re.split(r'[\s,;"]+', line) if field]
     except ValueError:
         return None
-    is_sound = not len(values) % 5 and all(map(math.isfinite, values))
-    return values if is_sound and not _has_decimal_commas(line) else None
+    if polygons and len(values) > 5 and len(values) % 2 and math.isfinite(sum(values)):
+        corners = np.reshape(values[1:], (-1, 2))
+        low, high = corners.min(0), corners.max(0)
+        values = [values[0], *(low + high) / 2, *high - low]
+    is_valid = not len(values) % 5 and all(map(math.isfinite, values))
+    return values if is_valid and not _has_decimal_commas(line) else None
 
 
-def _unreadable(line: str) -> str:
+def _why_unreadable(line: str) -> str:
     if _has_decimal_commas(line):
         return "decimal commas are ambiguous. Write 0.5, not 0,5."
     return "a label is five numbers: class x y width height."
@@ -125,7 +133,7 @@ def _fault(row: list[float], classes: int) -> str | None:
             f"class {row[0]:g} is out of range: the network has classes={classes}, "
             f"numbered 0 to {classes - 1}. Correct the label, or classes and filters in the .cfg."
         )
-    if max(map(abs, row[1:])) > _FARTHEST:
+    if max(map(abs, row[1:])) > _LARGEST_FRACTION:
         return (
             "the box looks to be in pixels. Divide x and width by the image's width, "
             "and y and height by its height."

@@ -1,11 +1,11 @@
-"""Protobuf's text form, read into blocks that know the line of each field.
+"""Read protobuf's text form into blocks that know the line of each field.
 
 Protobuf's own reader keeps no positions, so a value that parses but makes no sense could not be
 traced to its line. Nothing here recurses over the input, and each token is looked at once.
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ MOST_DEPTH = 64
 _TOKEN = re.compile(
     r"""\#.*
     | "(?:[^"\\]|\\.)*+" | '(?:[^'\\]|\\.)*+'
-    | "[^"]*+"(?![^"]*")  # A Windows folder, which ends in a backslash.
+    | "[^"]*+"(?![^"]*")  # A Windows folder ends in a backslash.
     | [\u201c\u201d\u201e][^"\u201c\u201d]*+["\u201c\u201d]
     | [\w.+-]++ | \S""",
     re.VERBOSE,
@@ -29,33 +29,33 @@ _CLOSERS = {"{": "}", "<": ">"}
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2}|[0-7]{1,2}|x[0-9a-fA-F]{1,2}|.)")
 _ESCAPE_IN_PATH = re.compile(rb"""\\([\\"']|[23][0-7]{2}(?=\\[23])|(?<=\\[23]..\\)2[0-7]{2})""")
 _LETTERS = dict(zip(b"abfnrtv", b"\a\b\f\n\r\t\v", strict=True))
-_WHOLE = re.compile(r"[+-]?(?:0x[0-9a-f]{1,16}|[0-9]{1,20})")
+_INTEGER = re.compile(r"[+-]?(?:0x[0-9a-f]{1,16}|[0-9]{1,20})")
 _REAL = re.compile(r"[+-]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:e[+-]?[0-9]++)?f?")
-_TRUTHS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
+_BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 _RANGES = {"int32": (-(2**31), 2**31), "uint32": (0, 2**32), "int64": (-(2**63), 2**63)}
 _LARGEST_FLOAT = 3.4028235e38
 _ZEROS = {"string": "", "path": "", "bool": False, "float": 0.0, **dict.fromkeys(_RANGES, 0)}
 
 
-class Field(NamedTuple):
+class FieldSpec(NamedTuple):
     kind: str
-    """A scalar type such as `int32`, an enum or a message. A `path` is a string in which a lone
-    backslash stands for itself, and the contents of an `unread` block are passed over."""
+    """The kind is a scalar type such as `int32`, an enum or a message. A `path` is a string in
+    which a lone backslash stands for itself, and the contents of an `unread` block are skipped."""
     repeated: bool = False
     default: Any = None
     most: int | None = None
-    """Of such blocks in a file."""
+    """A file may have at most this many blocks of the field."""
 
 
 class Grammar(NamedTuple):
-    messages: Mapping[str, Mapping[str, Field]]
+    messages: Mapping[str, Mapping[str, FieldSpec]]
     enums: Mapping[str, Mapping[str, int]]
-    remedies: Mapping[tuple[str, str], str]
-    """For fields that a message lacks, though people expect them there."""
+    advice: Callable[["Block", str], str | None]
+    """This may explain a field that people write in a block, but that its message lacks."""
 
 
 class Block:
-    """One message. `name in block` tells a field that was written from one at its default."""
+    """Holds one message. `name in block` tells a field that was written from a default."""
 
     __slots__ = ("grammar", "kind", "line", "lines", "owner", "path", "values")
 
@@ -70,7 +70,7 @@ class Block:
         return name in self.values
 
     def __getitem__(self, name: str) -> Any:
-        """A list for a repeated field, the name of an enum's value, a `Block` for a message."""
+        """Return a field's value or default: a list if it is repeated, a `Block` for a message."""
         field = self.fields[name]
         if field.repeated:
             return self.values.get(name, [])
@@ -81,11 +81,11 @@ class Block:
         return _ZEROS.get(field.kind) if field.default is None else field.default
 
     def get(self, name: str, otherwise: Any = None) -> Any:
-        """A single value, if it was written."""
+        """Return a single value if it was written, or else `otherwise`."""
         return self.values[name][0] if name in self.values else otherwise
 
     @property
-    def fields(self) -> Mapping[str, Field]:
+    def fields(self) -> Mapping[str, FieldSpec]:
         return self.grammar.messages[self.kind]
 
     def inner(self, kind: str, line: int) -> "Block":
@@ -96,31 +96,31 @@ class Block:
         self.lines.setdefault(name, []).append(line or self.line)
 
     def take(self, name: str) -> list[tuple[Any, int]]:
-        """Remove a field, and give each of its values with its line."""
+        """Remove a field, and return each of its values with its line."""
         return list(zip(self.values.pop(name, ()), self.lines.pop(name, ()), strict=True))
 
     def part(self, name: str) -> "Block":
-        """A single message to write to, added if it is absent."""
+        """Return a single inner message to write to, and add it if it is absent."""
         if name not in self:
             self.add(name, self[name])
         return self[name]
 
     def without(self, *names: str) -> "Block":
-        """A copy that shares the blocks inside it."""
-        twin = Block(self.grammar, self.kind, self.path, self.line, self.owner)
+        """Return a copy without these fields. It shares the blocks inside it."""
+        copy = Block(self.grammar, self.kind, self.path, self.line, self.owner)
         for name in [name for name in self.values if name not in names]:
-            twin.values[name], twin.lines[name] = [*self.values[name]], [*self.lines[name]]
-        return twin
+            copy.values[name], copy.lines[name] = [*self.values[name]], [*self.lines[name]]
+        return copy
 
     def where(self, name: str | None = None, index: int = 0) -> str:
         return f"{self.path}:{self.lines[name][index] if name in self.lines else self.line}"
 
     def error(self, name: str | None, text: str, index: int = 0) -> FormatError:
-        """At the line of this field, or else of the block, and with the layer's name."""
+        """Return an error that names the layer, and the line of this field or else of the block."""
         holder: Block | None = self
         while holder is not None and not ("bottom" in holder.fields and "name" in holder):
             holder = holder.owner
-        layer = "" if holder is None else f"layer {shown(holder['name'])}: "
+        layer = "" if holder is None else f"layer {quoted(holder['name'])}: "
         return FormatError(f"{self.where(name, index)}: {layer}{text}")
 
     def at_least(self, name: str, least: float) -> Any:
@@ -130,16 +130,16 @@ class Block:
         return value
 
     def word(self, name: str, known: Collection[str]) -> str:
-        """A string from a fixed set, in any letter case, as the set spells it."""
-        if (found := _spelled(self[name], known)) is not None:
+        """Return the member of `known` that a string field names, in any letter case."""
+        if (found := _match_ignoring_case(self[name], known)) is not None:
             return found
         if name not in self:
             raise self.error(name, f"{name} is missing. Give one of {', '.join(known)}.")
-        raise self.error(name, _unknown(f"{name} {shown(self[name])}", self[name], known))
+        raise self.error(name, _unknown(f"{name} {quoted(self[name])}", self[name], known))
 
 
 def read_prototxt(path: Path, grammar: Grammar, kind: str) -> Block:
-    return _Reader(path, grammar).read(kind)
+    return _Parser(path, grammar).read(kind)
 
 
 def as_text(block: Block, indent: str = "") -> str:
@@ -158,8 +158,8 @@ def as_text(block: Block, indent: str = "") -> str:
     return "".join(lines)
 
 
-def shown(text: str) -> str:
-    """In quotes, and short enough for a message."""
+def quoted(text: str) -> str:
+    """Return the text in quotes, and cut short enough for a message."""
     return f'"{text}"' if len(text) <= 200 else f'"{text[:200]}..."'
 
 
@@ -167,7 +167,7 @@ def _too_many(name: str, most: int) -> str:
     return f"more than {most:,} {name} blocks, which is the limit. Make the network smaller."
 
 
-def _spelled(word: str, known: Collection[str]) -> str | None:
+def _match_ignoring_case(word: str, known: Collection[str]) -> str | None:
     return word if word in known else next((k for k in known if k.lower() == word.lower()), None)
 
 
@@ -177,23 +177,23 @@ def _unknown(what: str, word: str, known: Collection[str]) -> str:
     return f"{what} is not known. Nearest names: {', '.join(near)}."
 
 
-class _Open(NamedTuple):
+class _OpenBlock(NamedTuple):
     block: Block
     closer: str
     listed: str | None = None
-    """The field, if this block is one of a list in square brackets."""
+    """If this block is in a list in square brackets, this is the name of the list's field."""
 
 
-class _Reader:
+class _Parser:
     def __init__(self, path: Path, grammar: Grammar) -> None:
         self._path, self._grammar = path, grammar
         self._tokens = self._scan()
-        self._open: list[_Open] = []
+        self._open: list[_OpenBlock] = []
         self._token, self._line, self._last_line = "", 1, 1
 
     def read(self, kind: str) -> Block:
         root = Block(self._grammar, kind, self._path, 1)
-        self._open.append(_Open(root, ""))
+        self._open.append(_OpenBlock(root, ""))
         self._advance()
         while self._token or len(self._open) > 1:
             if self._token == self._open[-1].closer:
@@ -204,7 +204,7 @@ class _Reader:
 
     def _scan(self) -> Iterator[tuple[str, int]]:
         text = read_text(self._path, ".prototxt file", MOST_BYTES)
-        self._require_few(text)
+        self._check_block_counts(text)
         for number, line in filled_lines(text):
             for found in _TOKEN.finditer(line):
                 if len(token := found[0]) == 1 and token in _QUOTES:
@@ -214,8 +214,8 @@ class _Reader:
                 if token[0] != "#":
                     yield token, number
 
-    def _require_few(self, text: str) -> None:
-        """A quick count, so that a file with too many blocks need not be parsed to be refused."""
+    def _check_block_counts(self, text: str) -> None:
+        """Refuse a file with too many blocks by a quick count, without parsing it."""
         fields = (each for message in self._grammar.messages.values() for each in message.items())
         lower = text.lower()
         for name, most in {name: f.most for name, f in fields if f.most is not None}.items():
@@ -235,7 +235,7 @@ class _Reader:
         return self._token in tokens and bool(self._advance())
 
     def _error(self, text: str) -> FormatError:
-        """At the token that was taken last."""
+        """Return an error at the line of the token that was taken last."""
         block = self._open[-1].block
         return block.inner(block.kind, self._last_line).error(None, text)
 
@@ -258,7 +258,7 @@ class _Reader:
             self._enter(block, name, listed)
         elif field.kind == "unread":
             block.add(name, None, self._last_line)
-            self._pass_over(name)
+            self._skip_block(name)
         else:
             self._scalars(block, name, listed)
 
@@ -273,23 +273,23 @@ class _Reader:
         if word == "/":
             raise self._error("a comment starts with #, not with /. Change it.")
         if not name.isidentifier():
-            raise self._error(f"{shown(word)} stands where a field's name should. Remove it.")
+            raise self._error(f"{quoted(word)} stands where a field's name should. Remove it.")
         raise self._error(self._misplaced(block, name))
 
     def _misplaced(self, block: Block, name: str) -> str:
         messages = self._grammar.messages
-        if holders := [
-            key for key, field in block.fields.items() if name in messages.get(field.kind, ())
-        ]:
+        if advice := self._grammar.advice(block, name):
+            return advice
+        holders = [key for key, f in block.fields.items() if name in messages.get(f.kind, ())]
+        # A new block of the same name as an open one comes from a missing brace.
+        if holders and not (self._token in _CLOSERS and name in self._open[0].block):
             return f"{name} does not belong here. Move it into {' or '.join(holders[:4])} {{ }}."
-        if remedy := self._grammar.remedies.get((block.kind, name)):
-            return f"{name} {remedy}."
         if any(name in outer.block.fields for outer in self._open):
             return (
                 f"{name} does not belong in the block that opens on line {block.line}. Close that "
                 "block first with }, or move this field."
             )
-        return _unknown(f"the field {shown(name)}", name, block.fields)
+        return _unknown(f"the field {quoted(name)}", name, block.fields)
 
     def _enter(self, block: Block, name: str, listed: bool) -> None:
         closer, field = _CLOSERS.get(self._advance()), block.fields[name]
@@ -299,22 +299,22 @@ class _Reader:
         block.add(name, inner, inner.line)
         if field.most is not None and len(block.values[name]) > field.most:
             raise self._error(_too_many(name, field.most))
-        self._open.append(_Open(inner, closer, name if listed else None))
+        self._open.append(_OpenBlock(inner, closer, name if listed else None))
 
     def _close(self) -> None:
         self._advance()
         name = self._open.pop().listed
-        if name is not None and self._goes_on(name):
+        if name is not None and self._list_continues(name):
             self._enter(self._open[-1].block, name, listed=True)
         else:
             self._accept(",", ";")
 
-    def _goes_on(self, name: str) -> bool:
+    def _list_continues(self, name: str) -> bool:
         if (mark := self._advance()) not in (",", "]"):
             raise self._error(f"the list of {name} needs a comma or a ] here. Add it.")
         return mark == "," and not self._accept("]")
 
-    def _pass_over(self, name: str) -> None:
+    def _skip_block(self, name: str) -> None:
         if self._advance() not in _CLOSERS:
             raise self._error(f"{name} is a block. Write it as {name} {{ ... }}.")
         depth = 1
@@ -330,7 +330,7 @@ class _Reader:
         while True:
             typed = self._token
             block.add(name, self._scalar(name, block.fields[name].kind), self._last_line)
-            if not (listed and self._goes_on(name)):
+            if not (listed and self._list_continues(name)):
                 break
         if self._accept(",", ";") and self._token[:1].isdigit():
             remedy = "Write a decimal point, and no mark between thousands"
@@ -351,30 +351,30 @@ class _Reader:
             return self._member(name, word, self._grammar.enums[kind])
         plain = word.lower()
         if kind == "bool":
-            if plain not in _TRUTHS:
-                raise self._error(f"{name} is {shown(word)}. Write true or false.")
-            return _TRUTHS[plain]
-        if kind != "float" and _WHOLE.fullmatch(plain):
+            if plain not in _BOOLEANS:
+                raise self._error(f"{name} is {quoted(word)}. Write true or false.")
+            return _BOOLEANS[plain]
+        if kind != "float" and _INTEGER.fullmatch(plain):
             octal = re.fullmatch(r"[+-]?0[0-7]+", plain)
             value: float = int(plain, 16 if "x" in plain else 8 if octal else 10)
         elif _REAL.fullmatch(plain):
             value = float(plain.removesuffix("f"))
         else:
-            raise self._error(f"{name} is {shown(word)}. Write a finite number, in digits.")
+            raise self._error(f"{name} is {quoted(word)}. Write a finite number, in digits.")
         if kind == "float":
             if abs(value) > _LARGEST_FLOAT:
-                raise self._error(f"{name} is {shown(word)}, too large for float32. Lower it.")
+                raise self._error(f"{name} is {quoted(word)}, too large for float32. Lower it.")
             return value
         least, beyond = _RANGES[kind]
         if not least <= value < beyond or value != int(value):
             raise self._error(
-                f"{name} is {shown(word)}. Write a whole number from {least:,} to {beyond - 1:,}."
+                f"{name} is {quoted(word)}. Write a whole number from {least:,} to {beyond - 1:,}."
             )
         return int(value)
 
     def _string(self, name: str, word: str, escape: re.Pattern[bytes]) -> str:
         if word[0] not in _QUOTES:
-            raise self._error(f"{name} takes text. Put it in quotes, as in {name}: {shown(word)}.")
+            raise self._error(f"{name} takes text. Put it in quotes, as in {name}: {quoted(word)}.")
         parts = [word]
         while self._token and self._token[0] in _QUOTES:
             parts.append(self._advance())
@@ -383,8 +383,8 @@ class _Reader:
 
     def _member(self, name: str, word: str, members: Mapping[str, int]) -> str:
         numbered = (member for member, number in members.items() if str(number) == word)
-        if (found := _spelled(word, members) or next(numbered, None)) is None:
-            raise self._error(_unknown(f"{name} {shown(word)}", word, members))
+        if (found := _match_ignoring_case(word, members) or next(numbered, None)) is None:
+            raise self._error(_unknown(f"{name} {quoted(word)}", word, members))
         return found
 
 

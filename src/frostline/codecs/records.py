@@ -16,17 +16,17 @@ import lmdb
 from frostline.codecs.files import PathLike, require_file
 from frostline.errors import FormatError
 
-_TURN = threading.Lock()
+_OPEN_LOCK = threading.Lock()
 
 
 class Record(NamedTuple):
     value: bytes
     origin: str
-    """The database and key, for messages."""
+    """This names the database and the key, for messages."""
 
 
-class Records:
-    """Records `shard`, `shard + shards`, ... and, past the end, `shard` again."""
+class CyclingReader:
+    """Reads records `shard`, `shard + shards` and so on, and starts again after the last."""
 
     def __init__(self, path: PathLike, shards: int = 1, shard: int = 0) -> None:
         self._path, self._shards, self._shard = Path(path).absolute(), shards, shard
@@ -35,13 +35,13 @@ class Records:
                 f"{path}: there is no shard {shard} of {shards}. Number the shards from 0."
             )
         require_file(self._path / "data.mdb", "LMDB file")
-        with _cursor(self._path) as cursor:
+        with _opened(self._path) as transaction, transaction.cursor() as cursor:
             self._rewind(cursor)
             self._next: bytes = cursor.key()
 
     def read(self, count: int) -> list[Record]:
         found = []
-        with _cursor(self._path) as cursor:
+        with _opened(self._path) as transaction, transaction.cursor() as cursor:
             if not cursor.set_range(self._next):
                 self._rewind(cursor)
             for _ in range(count):
@@ -59,8 +59,8 @@ class Records:
             )
 
 
-class Table:
-    """Records by their position in the order of the keys. Any thread may read."""
+class IndexedReader:
+    """Reads records by their position in the order of the keys. Any thread may read."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._keys = path, list[bytes]()
@@ -74,13 +74,13 @@ class Table:
         return self._count
 
     def read(self, positions: Sequence[int]) -> list[Record]:
-        with _cursor(self._folder) as cursor:
-            self._learn_keys(cursor, max(positions, default=0) + 1)
+        with _opened(self._folder) as transaction, transaction.cursor() as cursor:
+            self._list_keys(cursor, max(positions, default=0) + 1)
             keys = [self._keys[position] for position in positions]
             return [Record(cursor.get(key, b""), f"{self.path}, key {key!r}") for key in keys]
 
-    def _learn_keys(self, cursor: Any, count: int) -> None:
-        """Only as far as they are needed: the first record of a large database costs nothing."""
+    def _list_keys(self, cursor: Any, count: int) -> None:
+        """List keys only as far as needed, so that a large database is quick to start on."""
         keys = self._keys
         if count > len(keys) and (not keys or (cursor.set_key(keys[-1]) and cursor.next())):
             keys += islice(cursor.iternext(values=False), count - len(keys))
@@ -93,9 +93,9 @@ class Table:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    """A transaction."""
+    """Open the database, and yield a read transaction."""
     try:
-        with _TURN, lmdb.open(str(path), readonly=True, lock=False) as database:
+        with _OPEN_LOCK, lmdb.open(str(path), readonly=True, lock=False) as database:
             # The file is mapped into memory, so reading past its end would kill the process.
             size = (database.info()["last_pgno"] + 1) * database.stat()["psize"]
             if (found := (path / "data.mdb").stat().st_size) < size:
@@ -109,12 +109,6 @@ def _opened(path: Path) -> Iterator[Any]:
             f"{path}: cannot be read as an LMDB: {cause}. Close it if this process has it open, or "
             "else write it again."
         ) from cause
-
-
-@contextmanager
-def _cursor(path: Path) -> Iterator[Any]:
-    with _opened(path) as transaction:
-        yield transaction.cursor()
 
 
 def _advance(cursor: Any, count: int) -> bool:

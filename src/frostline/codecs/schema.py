@@ -1,4 +1,4 @@
-"""Protobuf message classes made from tables of fields, with no generated code."""
+"""Make protobuf message classes from tables of fields, with no generated code."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,12 +15,12 @@ class Field(NamedTuple):
     number: int
     name: str
     kind: str
-    """A scalar type such as `int32`, or a message's name, after any of `repeated` and `packed`."""
+    """The kind is a scalar type or a message's name, optionally after `repeated` or `packed`."""
     default: str | None = None
 
 
 def message_classes(package: str, tables: Mapping[str, Sequence[Field]]) -> dict[str, Any]:
-    """Proto2 classes by name. Their pool is private, so other schemas may use the same names."""
+    """Return proto2 classes by name. Their pool is private, so other schemas may reuse names."""
     file = descriptor_pb2.FileDescriptorProto(name=f"{package}.proto", package=package)
     for name, fields in tables.items():
         described = (_describe(field, package) for field in fields)
@@ -34,7 +34,7 @@ def message_classes(package: str, tables: Mapping[str, Sequence[Field]]) -> dict
 
 
 def parse(kind: Any, data: bytes, origin: str) -> Any:
-    """`origin` says, for an error, where the bytes came from."""
+    """Parse a serialised message. `origin` says, for an error, where the bytes came from."""
     try:
         return kind.FromString(data)
     except DecodeError:

@@ -1,4 +1,4 @@
-"""Named tensors in safetensors files, PyTorch's files, and shards of either.
+"""Read and write named tensors in safetensors files, PyTorch's files, and shards of either.
 
 No code in a file is ever run.
 """
@@ -15,17 +15,18 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from frostline.codecs.file_type import reject_placeholder
 from frostline.codecs.files import replacing, require_file
-from frostline.codecs.impostors import require_genuine
 from frostline.codecs.torch_files import LEGACY, ZIP, find_tensors
 from frostline.codecs.weight_folders import is_index, read_index, weights_file
 from frostline.errors import FormatError, some
+from frostline.tensors.parts import flatten
 
 PRIVATE = "frostline/"
-"""Starts the keys of a checkpoint that are not the model's."""
+"""This prefix marks the keys of a checkpoint that are not the model's."""
 
 ELSEWHERE = "elsewhere"
-"""In a checkpoint's header: other files, by their path from its folder, with its tensors there."""
+"""This key of a checkpoint's header maps other files, by relative path, to its tensors in them."""
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".json")
 _MOST_BYTES_MAPPED = 2**24
@@ -34,7 +35,7 @@ Readers = dict[str, Callable[[], Tensor]]
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Tensor], about: Any = None) -> None:
-    """Tied tensors are stored under each of their names."""
+    """Write tensors, with `about` as JSON in the header. Tied ones are stored under each name."""
     flat, seen = {}, set()
     for name, tensor in tensors.items():
         flat[name] = tensor.detach().cpu().to_dense().contiguous()
@@ -45,7 +46,7 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor], about: Any = No
         draft.touch()
         mode = draft.stat().st_mode  # safetensors would let only its owner read it.
         try:
-            # One key only: safetensors writes several in no fixed order.
+            # The header gets one key only, as safetensors writes several in no fixed order.
             save_file(flat, draft, {"frostline": json.dumps(about)} if about else {"format": "pt"})
         except SafetensorError as cause:
             raise OSError(str(cause)) from cause
@@ -54,14 +55,14 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor], about: Any = No
 
 
 def write_state(path: Path, state: Mapping[str, Any]) -> list[str]:
-    """The tensors of a `state_dict`. Gives the keys of all else, which the file lacks."""
-    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
-    write_safetensors(path, tensors)
-    return [key for key in state if key not in tensors]
+    """Write a `state_dict`, with quantised weights as their parts. Return the keys that hold no
+    tensor, which the file lacks."""
+    write_safetensors(path, flatten(state))
+    return [key for key, value in state.items() if not flatten({key: value})]
 
 
 class StoredTensors(Mapping[str, Tensor]):
-    """Each tensor is read when it is asked for, and is not kept."""
+    """Reads each tensor when it is asked for, and does not keep it."""
 
     def __init__(self, readers: Readers) -> None:
         self._readers = readers
@@ -79,16 +80,16 @@ class StoredTensors(Mapping[str, Tensor]):
         return len(self._readers)
 
 
-class _Safetensors:
-    """The library maps a file, and all that was read of it stays in memory until it is closed.
-    So only one is open at a time and, to be `sparing`, only for a few megabytes."""
+class _SafetensorsReader:
+    """Reads safetensors files. The library maps a file, and all that was read stays in memory until
+    it is closed. So only one is open at a time and, with `low_memory`, only for a few MB."""
 
-    def __init__(self, sparing: bool) -> None:
-        self._sparing, self._bytes = sparing, 0
+    def __init__(self, low_memory: bool) -> None:
+        self._low_memory, self._bytes = low_memory, 0
         self._open: tuple[Path, Any] | None = None
 
     def find(self, path: Path) -> tuple[Readers, Any]:
-        """A checkpoint's frozen tensors are among them."""
+        """Return a file's readers and header, with those of a checkpoint's frozen tensors."""
         found, about = self._find_inside(path)
         elsewhere = about.get(ELSEWHERE) if isinstance(about, dict) else None
         for place, names in elsewhere.items() if isinstance(elsewhere, dict) else ():
@@ -107,16 +108,16 @@ class _Safetensors:
         try:
             about = json.loads((file.metadata() or {}).get("frostline", "null"))
         except json.JSONDecodeError as cause:
-            raise _not_whole(path, cause) from cause
+            raise _damaged(path, cause) from cause
         return {name: partial(self._read, path, name) for name in file.keys()}, about  # noqa: SIM118
 
     def _read(self, path: Path, name: str) -> Tensor:
         try:
             tensor = self._file(path).get_tensor(name)
         except SafetensorError as cause:
-            raise _not_whole(path, cause) from cause
+            raise _damaged(path, cause) from cause
         self._bytes += tensor.nbytes
-        if self._sparing and self._bytes > _MOST_BYTES_MAPPED:
+        if self._low_memory and self._bytes > _MOST_BYTES_MAPPED:
             self._open = None
         return tensor
 
@@ -125,25 +126,25 @@ class _Safetensors:
             try:
                 self._open, self._bytes = (path, safe_open(path, "pt")), 0
             except SafetensorError as cause:
-                require_genuine(path, _head(path), "safetensors file")
-                raise _not_whole(path, cause) from cause
+                reject_placeholder(path, _head(path), "safetensors file")
+                raise _damaged(path, cause) from cause
         return self._open[1]
 
 
-def _not_whole(path: Path, cause: Exception) -> FormatError:
+def _damaged(path: Path, cause: Exception) -> FormatError:
     return FormatError(
         f"{path}: not a whole safetensors file ({cause}). Copy or download it again."
     )
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], Any]:
-    """The tensors, and what `write_safetensors` was told about them, if anything."""
-    found, about = _Safetensors(sparing=False).find(path)
+    """Return the tensors, and the `about` that `write_safetensors` was given, if any."""
+    found, about = _SafetensorsReader(low_memory=False).find(path)
     return dict(StoredTensors(found)), about
 
 
 def require_finite(path: Path, tensors: Mapping[str, Tensor], kind: str = "file") -> None:
-    """`tensors` came from `path`, which its makers call a `kind`."""
+    """Check that the tensors from `path` are finite. `kind` is what its users call the file."""
     if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise FormatError(
             f"{path}: {some(broken)} holds values that are not finite. The training that wrote "
@@ -152,7 +153,7 @@ def require_finite(path: Path, tensors: Mapping[str, Tensor], kind: str = "file"
 
 
 def is_tensor_file(path: Path) -> bool:
-    """Whether it is, or is named like, a file for `read_model_tensors`."""
+    """Return whether this is, or is named like, a file for `read_model_tensors`."""
     head = _head(path)
     return head.startswith((ZIP, LEGACY)) or head[8:10] == b'{"' or path.suffix.lower() in _SUFFIXES
 
@@ -163,17 +164,17 @@ def _head(path: Path) -> bytes:
 
 
 def read_model_tensors(path: Path) -> dict[str, Tensor]:
-    """A model's tensors from safetensors, `torch.save`, a checkpoint of ours or of Lightning's, an
-    index of shards, or a folder with one of these."""
-    return dict(_model_tensors(path, _Safetensors(sparing=False)))
+    """Read a model's tensors from safetensors, `torch.save`, a checkpoint of ours or of
+    Lightning's, an index of shards, or a folder with one of these."""
+    return dict(_model_tensors(path, _SafetensorsReader(low_memory=False)))
 
 
 def open_model_tensors(path: Path) -> StoredTensors:
-    """The same, to be read one at a time. Missing and cut files are found here, not later."""
-    return _model_tensors(path, _Safetensors(sparing=True))
+    """Open what `read_model_tensors` reads, lazily. Missing and cut files are found at once."""
+    return _model_tensors(path, _SafetensorsReader(low_memory=True))
 
 
-def _model_tensors(path: Path, safetensors: _Safetensors) -> StoredTensors:
+def _model_tensors(path: Path, safetensors: _SafetensorsReader) -> StoredTensors:
     if not is_index(path := weights_file(path)):
         return StoredTensors(_find(path, safetensors))
     listed, unlisted = Readers(), Readers()
@@ -189,7 +190,7 @@ def _model_tensors(path: Path, safetensors: _Safetensors) -> StoredTensors:
     return StoredTensors(listed | {n: read for n, read in unlisted.items() if n not in listed})
 
 
-def _find(path: Path, safetensors: _Safetensors) -> Readers:
+def _find(path: Path, safetensors: _SafetensorsReader) -> Readers:
     if _head(path)[8:10] != b'{"' and path.suffix.lower() != ".safetensors":
         return find_tensors(path)
     found, _ = safetensors.find(path)

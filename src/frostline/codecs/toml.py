@@ -1,4 +1,4 @@
-"""TOML as plain data, with the line of every key, which `tomllib` does not give."""
+"""Parse TOML into plain data, with the line of every key, which `tomllib` does not give."""
 
 import re
 import tomllib
@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from frostline.errors import FormatError
 
-Place = tuple[str | int, ...]
-"""The keys and list positions that lead to a value."""
+KeyPath = tuple[str | int, ...]
+"""A place is the keys and list positions that lead to a value."""
 
-_DEEPEST = 64
+_MOST_DEPTH = 64
 _TOKEN = re.compile(
     r'''"""(?:\\.|[^\\])*?"{3,5} | \'\'\'.*?'{3,5} | "(?:\\.|[^"\\])*+" | '[^']*+'
     | \#[^\n]*+ | [][{},=\n] | [^][{},=\n"'\#]++''',
@@ -33,7 +33,7 @@ _HINTS = {
 
 class Parsed(NamedTuple):
     data: dict[str, Any]
-    lines: dict[Place, int]
+    lines: dict[KeyPath, int]
 
 
 def parse(text: str, path: Path) -> Parsed:
@@ -54,7 +54,7 @@ def parse(text: str, path: Path) -> Parsed:
 
 
 def parse_value(text: str) -> Any:
-    """As it would be read after `key =`. What is no TOML value is plain text."""
+    """Parse the text as it would be read after `key =`. What is no TOML value is plain text."""
     try:
         (value,) = tomllib.loads(f"key = {text}").values()
     except (ValueError, RecursionError):
@@ -72,14 +72,14 @@ def _tokens(text: str) -> Iterator[tuple[int, str]]:
         line += token.count("\n")
 
 
-def _lines(text: str, path: Path) -> dict[Place, int]:
-    """The text is known to be valid."""
-    lines: dict[Place, int] = {}
-    lengths: dict[Place, int] = {}
+def _lines(text: str, path: Path) -> dict[KeyPath, int]:
+    """Return the line of each key and list item. The text must be valid TOML."""
+    lines: dict[KeyPath, int] = {}
+    lengths: dict[KeyPath, int] = {}
     tokens = _tokens(text)
 
-    def note(base: Place, words: str, line: int) -> Place:
-        if len(keys := _keys(words)) > _DEEPEST:
+    def add_keys(base: KeyPath, words: str, line: int) -> KeyPath:
+        if len(keys := _keys(words)) > _MOST_DEPTH:
             raise _too_deep(path, line)
         for key in keys:
             base = (*base, lengths[base] - 1, key) if base in lengths else (*base, key)
@@ -91,32 +91,32 @@ def _lines(text: str, path: Path) -> dict[Place, int]:
             words += token
         return words
 
-    table: Place = ()
-    place: Place | None = None  # Of the value being read, if any.
-    around: list[tuple[Place, int | None]] = []  # Open lists, at a position, and inline tables.
+    table: KeyPath = ()
+    place: KeyPath | None = None  # This is the place of the value being read, if any.
+    enclosing: list[tuple[KeyPath, int | None]] = []  # Of these, only lists have a position.
     for line, token in tokens:
-        if token in ("\n", ",") and (token == "," or not around):
-            outer, position = around[-1] if around else (table, None)
+        if token in ("\n", ",") and (token == "," or not enclosing):
+            outer, position = enclosing[-1] if enclosing else (table, None)
             place = None if position is None else (*outer, position + 1)
-            around[-1:] = [(outer, position + 1)] if position is not None else around[-1:]
+            enclosing[-1:] = [(outer, position + 1)] if position is not None else enclosing[-1:]
         elif token in ("]", "}"):
-            place = around.pop()[0] if around else None
+            place = enclosing.pop()[0] if enclosing else None
         elif token == "\n":
             continue
         elif place is not None:
             lines.setdefault(place, line)
             if token in ("[", "{"):
-                around.append((place, 0 if token == "[" else None))
+                enclosing.append((place, 0 if token == "[" else None))
                 place = (*place, 0) if token == "[" else None
-                if len(around) > _DEEPEST:
+                if len(enclosing) > _MOST_DEPTH:
                     raise _too_deep(path, line)
         elif token != "[":
-            place = note(around[-1][0] if around else table, until("=", token), line)
+            place = add_keys(enclosing[-1][0] if enclosing else table, until("=", token), line)
         elif (words := until("]")).startswith("["):
-            lengths[table] = lengths.get(table := note((), words[1:], line), 0) + 1
+            lengths[table] = lengths.get(table := add_keys((), words[1:], line), 0) + 1
             lines[table := (*table, lengths[table] - 1)] = line
         else:
-            lines[table := note((), words, line)] = line
+            lines[table := add_keys((), words, line)] = line
     return lines
 
 
@@ -131,4 +131,4 @@ def _keys(dotted: str) -> list[str]:
 
 
 def _too_deep(path: Path, line: int) -> FormatError:
-    return FormatError(f"{path}:{line}: values nest more than {_DEEPEST} deep. Flatten them.")
+    return FormatError(f"{path}:{line}: values nest more than {_MOST_DEPTH} deep. Flatten them.")

@@ -1,8 +1,9 @@
 """Find the tensors in a file of `torch.save`, without reading them and without running its code.
 
 A pickle can call whatever it names, so no name in it is ever imported. The few that rebuild a
-tensor give a note of where its bytes lie, and every other gives an inert stand-in. That is how a
-checkpoint opens whose settings are of classes that are not installed, or not to be trusted.
+tensor give the place of its bytes, and every other gives an inert stub. So a checkpoint opens even
+if its settings are of classes that are not installed, or not to be trusted. `torch.load` with
+`weights_only` refuses many of those (a `defaultdict`, pickle protocol 4), whatever is allowed.
 """
 
 import pickle
@@ -18,12 +19,10 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from frostline.codecs.impostors import require_genuine
+from frostline.codecs.file_type import reject_placeholder
 from frostline.errors import FormatError, some, warn
 
-ZIP, LEGACY = b"PK\x03\x04", b"\x80\x02\x8a"
-"""How the two forms of file begin."""
-
+ZIP, LEGACY = b"PK\x03\x04", b"\x80\x02\x8a"  # The two forms of file begin with these.
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
 _STORAGES = {
@@ -35,8 +34,8 @@ _STORAGES = {
 _REMEDY = "Save it with torch.save(model.state_dict(), path), or as safetensors."
 
 
-class _Unknown(dict[Any, Any]):
-    """Takes whatever a pickle does to an object, and keeps only its items."""
+class _Stub(dict[Any, Any]):
+    """Stands in for any object of a pickle. It accepts every operation, and keeps only items."""
 
     origin = ""
     __hash__ = object.__hash__  # type: ignore[assignment]
@@ -44,7 +43,7 @@ class _Unknown(dict[Any, Any]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def __call__(self, *args: Any, **kwargs: Any) -> "_Unknown":
+    def __call__(self, *args: Any, **kwargs: Any) -> "_Stub":
         return self
 
     __setstate__ = append = extend = add = __call__
@@ -54,14 +53,13 @@ class _Unknown(dict[Any, Any]):
 class _Storage:
     path: Path
     dtype: torch.dtype
-    size: int
+    nbytes: int
     start: int = 0
-    """Both in bytes."""
 
 
 @dataclass
-class _Place:
-    """Of one tensor. Calling it reads that."""
+class _TensorLocation:
+    """Holds where a tensor's bytes are in a file. Calling it reads the tensor."""
 
     storage: _Storage
     dtype: torch.dtype
@@ -70,7 +68,7 @@ class _Place:
     stride: tuple[int, ...]
 
     def extent(self) -> range:
-        """Its bytes in the storage."""
+        """Return the range of the tensor's bytes in its storage."""
         last = sum((side - 1) * step for side, step in zip(self.shape, self.stride, strict=True))
         end = self.offset + (0 if 0 in self.shape else last + 1)
         return range(self.offset * self.dtype.itemsize, end * self.dtype.itemsize)
@@ -93,16 +91,16 @@ def _tensor_v2(storage: Any, offset: int, shape: Any, stride: Any, *rest: Any) -
 def _tensor_v3(storage: Any, offset: int, shape: Any, stride: Any, *rest: Any) -> Any:
     _, _, dtype, *flags = rest
     if not isinstance(storage, _Storage) or any(flags):
-        return _unknown("torch._utils._rebuild_tensor")()
-    place = _Place(storage, dtype or storage.dtype, offset, tuple(shape), tuple(stride))
-    is_inside = not place.extent() or place.extent().stop <= storage.size
+        return _stub("torch._utils._rebuild_tensor")()
+    place = _TensorLocation(storage, dtype or storage.dtype, offset, tuple(shape), tuple(stride))
+    is_inside = not place.extent() or place.extent().stop <= storage.nbytes
     if min((offset, *shape, *stride)) < 0 or not is_inside:
         raise ValueError("a tensor lies outside its storage")
     return place
 
 
-def _unknown(origin: str) -> type[_Unknown]:
-    return type("Unknown", (_Unknown,), {"origin": origin})
+def _stub(origin: str) -> type[_Stub]:
+    return type("Stub", (_Stub,), {"origin": origin})
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
@@ -115,7 +113,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 }
 
 
-class _Reader(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
     def __init__(self, file: IO[bytes], path: Path) -> None:
         super().__init__(file, encoding="latin1")
         self._path, self.storages = path, dict[str, _Storage]()
@@ -129,30 +127,30 @@ class _Reader(pickle.Unpickler):
             dtype = _STORAGES.get(name.removesuffix("Storage"), vars(torch).get(name))
             if isinstance(dtype, torch.dtype):
                 return dtype
-        return _unknown(origin)
+        return _stub(origin)
 
     def persistent_load(self, saved: Any) -> Any:
         if saved[0] != "storage" or not isinstance(saved[1], torch.dtype) or any(saved[5:]):
-            return _unknown("torch.Storage")()
+            return _stub("torch.Storage")()
         _, dtype, key, _, count, *_ = saved
         return self.storages.setdefault(key, _Storage(self._path, dtype, count * dtype.itemsize))
 
 
-class _UnusualError(Exception):
-    """Only PyTorch can read this one, and then whole: it is sparse, quantised or compressed."""
+class _NotLazyError(Exception):
+    """The file is sparse, quantised or compressed, so `torch.load` must read all of it."""
 
 
 def find_tensors(path: Path) -> dict[str, Callable[[], Tensor]]:
-    """The model's tensors by name, each as a function that reads it."""
+    """Return the model's tensors by name, each as a function that reads it."""
     with path.open("rb") as file:
         head = file.read(1024)
         if not head.startswith(ZIP):
-            require_genuine(path, head, "file of weights")
+            reject_placeholder(path, head, "file of weights")
         try:
             content = (_read_zip if head.startswith(ZIP) else _read_legacy)(file, path)
-            return _of_model(content, path)
-        except _UnusualError:
-            return _of_model(_read_whole(path), path)
+            return _model_tensors(content, path)
+        except _NotLazyError:
+            return _model_tensors(_read_eagerly(path), path)
         except FormatError:
             raise
         except Exception as cause:  # A damaged pickle can raise anything.
@@ -166,63 +164,63 @@ def _read_zip(file: IO[bytes], path: Path) -> Any:
             raise FormatError(f"{path}: this archive is not a state dict. {_REMEDY}")
         is_swapped = "byteorder" in members and archive.read(members["byteorder"]) != b"little"
         if is_swapped or any(e.compress_type for n, e in members.items() if n.startswith("data")):
-            raise _UnusualError
+            raise _NotLazyError
 
     def start_of(name: str) -> int:
-        file.seek(members[name].header_offset + 26)  # The lengths of what precedes the content.
+        file.seek(members[name].header_offset + 26)  # Two lengths here lead to the content.
         return sum(struct.unpack("<HH", file.read(4))) + file.tell()
 
     file.seek(start_of("data.pkl"))
-    content = (reader := _Reader(file, path)).load()
+    content = (reader := _Unpickler(file, path)).load()
     for key, storage in reader.storages.items():
-        if f"data/{key}" not in members or members[f"data/{key}"].file_size < storage.size:
+        if f"data/{key}" not in members or members[f"data/{key}"].file_size < storage.nbytes:
             raise ValueError("a tensor's values are missing")
         storage.start = start_of(f"data/{key}")
     return content
 
 
 def _read_legacy(file: IO[bytes], path: Path) -> Any:
-    """Five pickles, and then each storage after its length."""
+    """Read the old form of file: five pickles, and then each storage after its length."""
     file.seek(0)
-    if _Reader(file, path).load() != _LEGACY_MAGIC:
+    if _Unpickler(file, path).load() != _LEGACY_MAGIC:
         raise ValueError("torch.save did not write it")
-    readers = [_Reader(file, path) for _ in range(4)]
+    readers = [_Unpickler(file, path) for _ in range(4)]
     _, _, content, keys = (reader.load() for reader in readers)
     storages, end = readers[2].storages, file.tell()
     if storages.keys() != set(keys):
-        raise _UnusualError
+        raise _NotLazyError
     for storage in (storages[key] for key in keys):
-        storage.start, end = end + 8, end + 8 + storage.size
+        storage.start, end = end + 8, end + 8 + storage.nbytes
     if end > path.stat().st_size:
         raise ValueError("it ends inside a tensor")
     return content
 
 
-def _read_whole(path: Path) -> Any:
+def _read_eagerly(path: Path) -> Any:
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of what PyTorch means to drop.
+        with warnings.catch_warnings(action="ignore"):  # PyTorch warns of deprecated types.
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as cause:
         raise _needs_code(path) from cause
 
 
-def _of_model(content: Any, path: Path) -> dict[str, Callable[[], Tensor]]:
+def _model_tensors(content: Any, path: Path) -> dict[str, Callable[[], Tensor]]:
     if isinstance(content, Mapping):
         inner = (content[key] for key in _WRAPPERS if isinstance(content.get(key), Mapping))
         content = next(inner, content)
     found, unread = dict[str, Callable[[], Tensor]](), list[str]()
     waiting, seen = [("", content)], set[int]()
     for name, value in waiting:
-        if name and isinstance(value, _Place | Tensor):
-            found[name] = value if isinstance(value, _Place) else value.detach
-        elif isinstance(value, _Unknown) and not value:
+        if name and isinstance(value, _TensorLocation | Tensor):
+            found[name] = value if isinstance(value, _TensorLocation) else value.detach
+        elif isinstance(value, _Stub) and not value:
             if value.origin.startswith("torch._utils._rebuild"):
-                raise _UnusualError
+                raise _NotLazyError
             unread.append(name)
         elif isinstance(value, Mapping) and id(value) not in seen:
             seen.add(id(value))
             waiting += [(f"{name}.{key}" if name else str(key), v) for key, v in value.items()]
-        elif name and isinstance(value, tuple):  # As a quantised layer keeps its weight and bias.
+        elif name and isinstance(value, tuple):  # A quantised layer has (weight, bias).
             waiting += [(f"{name}.{n}", v) for n, v in enumerate(value) if not isinstance(v, tuple)]
     if not found and unread:
         raise _needs_code(path)

@@ -1,4 +1,4 @@
-"""Which file a folder of weights means, and which shards an index names."""
+"""Find the file that a folder of weights stands for, and the shards that an index names."""
 
 import json
 import os
@@ -8,9 +8,7 @@ from pathlib import Path
 from frostline.codecs.files import require_file
 from frostline.errors import FormatError, some
 
-RECORD, LEDGER, CHECKPOINTS = "run.json", "ledger.jsonl", "checkpoints"
-"""In a run's folder."""
-
+RECORD, LEDGER, CHECKPOINTS = "run.json", "ledger.jsonl", "checkpoints"  # A run's folder has these.
 _FINALS = ("final.safetensors", "final.weights", "final.caffemodel")
 # The first pattern with a match decides. The full names are in the order that transformers tries.
 _PATTERNS = (
@@ -27,7 +25,7 @@ def is_run(folder: Path) -> bool:
 
 
 def weights_file(path: Path) -> Path:
-    """A file means itself, a run its final weights, and another folder its one file or index."""
+    """Return a file itself, a run's final weights, or another folder's one file or index."""
     if not os.path.isdir(path):  # noqa: PTH112
         return require_file(path, "weights file")
     if is_run(path):
@@ -59,7 +57,7 @@ def is_index(path: Path) -> bool:
 
 
 def read_index(path: Path) -> dict[Path, list[str]]:
-    """Each shard, with the names of the tensors that it must hold."""
+    """Return each shard, with the names of the tensors that it must hold."""
     try:
         homes = json.loads(path.read_bytes())["weight_map"].items()
         shards: dict[Path, list[str]] = {}

@@ -1,1 +1,1 @@
-"""Image readers and augmentation."""
+"""Turn stored samples into batches: data sets, transforms, and the pipeline that joins them."""

@@ -13,7 +13,7 @@ from frostline.codecs.memory import memory_limit
 from frostline.errors import FormatError
 
 Pixels = NDArray[np.uint8]
-"""`[row, column, channel]`, in colour or grey."""
+"""An image as bytes in `[row, column, channel]`, in colour or grey."""
 
 MOST_PIXELS = 200_000_000
 
@@ -25,7 +25,7 @@ Image.init()  # Here, since loader threads would race for it.
 
 
 def decode(file: IO[bytes], channels: int, name: Path | str) -> Pixels | None:
-    """In OpenCV's order, BGR; or grey. None unless the file is a whole image."""
+    """Return the image in BGR or in grey, or None unless the file is a whole image."""
     header = _header(file, name)
     if header:
         _require_small(header.size, name)
@@ -51,8 +51,7 @@ def decode(file: IO[bytes], channels: int, name: Path | str) -> Pixels | None:
 
 
 def _header(file: IO[bytes], name: Path | str) -> ImageFile.ImageFile | None:
-    """`Image.open` would apply Pillow's own limit, which is lower and belongs to the program."""
-
+    """Read the header without `Image.open`, whose lower limit on pixels belongs to the program."""
     start = file.read(16)
     for kind in _FORMATS:
         opener, accepts = Image.OPEN.get(kind, (None, None))

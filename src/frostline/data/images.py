@@ -9,21 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from frostline.codecs.file_type import reject_placeholder
 from frostline.codecs.files import require_file
-from frostline.codecs.impostors import require_genuine
-from frostline.data.decoding import MOST_PIXELS, Pixels, decode
+from frostline.data.decoding import Pixels, decode
 from frostline.errors import FormatError
 
-__all__ = ["MOST_PIXELS", "Pixels"]
+__all__ = ["Pixels"]
 
 
 def read_image(path: Path, channels: int = 3) -> Pixels:
-    """Upright, with 8 bits a channel. Transparency is dropped, as Darknet and Caffe drop it."""
+    """Return the image upright, in 8 bits. As in Darknet and Caffe, transparency is dropped."""
     with require_file(path, "image").open("rb") as file:
         image = decode(file, channels, path)
         if image is None:
             file.seek(0)
-            require_genuine(path, file.read(1024), "image")
+            reject_placeholder(path, file.read(1024), "image")
             raise FormatError(
                 f"{path}: cannot be read as an image: it is damaged, cut short or of an unknown "
                 "kind. Replace it, or leave it out."
@@ -36,7 +36,7 @@ def to_tensor(pixels: Pixels) -> Tensor:
 
 
 def resize(image: Tensor, width: int, height: int) -> Tensor:
-    """Darknet's: bilinear, with corners aligned and no antialiasing."""
+    """Resize as Darknet does: bilinear, with corners aligned and no antialiasing."""
     return F.interpolate(image[None], (height, width), mode="bilinear", align_corners=True)[0]
 
 
@@ -55,7 +55,7 @@ def centre_cut(pixels: Pixels, width: int, height: int) -> Tensor:
 
 
 def fitted_size(image: tuple[int, int], canvas: tuple[int, int]) -> tuple[int, int]:
-    """The largest (width, height) with the image's proportions that the canvas holds."""
+    """Return the largest width and height with the image's proportions that the canvas holds."""
     (w, h), (width, height) = image, canvas
     if width * h < height * w:
         return width, max(1, h * width // w)
@@ -69,12 +69,12 @@ def letterbox(image: Tensor, width: int, height: int) -> Tensor:
 
 
 def unletterbox(boxes: Tensor, image: tuple[int, int], canvas: tuple[int, int]) -> Tensor:
-    """Boxes on the canvas, as fractions of the original image."""
+    """Turn boxes on the canvas into shares of the original image's sides."""
     share = boxes.new_tensor(fitted_size(image, canvas)) / boxes.new_tensor(canvas)
     return torch.cat([(boxes[:, :2] - (1 - share) / 2) / share, boxes[:, 2:] / share], 1)
 
 
 def in_pixels(box: Sequence[float], shape: Sequence[int]) -> tuple[float, float, float, float]:
-    """Left, top, width and height, from a centre and sides that are shares of the image's."""
+    """Return left, top, width and height, from a centre and sides that are shares of the image."""
     (x, y, w, h), (height, width) = box, shape[:2]
     return (x - w / 2) * width, (y - h / 2) * height, w * width, h * height

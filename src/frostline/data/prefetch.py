@@ -15,15 +15,15 @@ V = TypeVar("V")
 
 
 def spare_cores(device: torch.device, processes: int = 1) -> int:
-    """Cores that training leaves free. A loader thread on a busy core stalls all of PyTorch's
-    threads at their next barrier, which costs more than loading in turn."""
+    """Count the cores that training leaves free. A loader thread on a busy core stalls all of
+    PyTorch's threads at their next barrier, which costs more than loading in turn."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     busy = torch.get_num_threads() if device.type == "cpu" else 1
     return max(0, min(_MOST_WORKERS, (cores or 1) // processes - busy))
 
 
 def prefetched(make: Callable[[K], V], keys: Iterable[K], workers: int) -> Generator[V, None, None]:
-    """`map(make, keys)`, in order. `make` must depend on its key alone."""
+    """Yield `map(make, keys)`, in order. `make` must depend on its key alone."""
     if not workers:
         yield from map(make, keys)
         return

@@ -39,12 +39,12 @@ _OUTLINES = {
 
 
 def draw_set(folder: Path, names: Sequence[str], train: int, valid: int, seed: int) -> Path:
-    """Write images, labels and lists under `folder`. Returns the .data file."""
-    random = np.random.default_rng(seed)
+    """Write images, labels and lists under `folder`. Return the .data file."""
+    rng = np.random.default_rng(seed)
     (folder / "images").mkdir(parents=True)
     paths = [f"images/{number:04d}.png" for number in range(train + valid)]
     for path in paths:
-        pixels, labels = _scene(names, random)
+        pixels, labels = _scene(names, rng)
         (folder / path).write_bytes(cv2.imencode(".png", pixels)[1].tobytes())
         (folder / path).with_suffix(".txt").write_text("".join(labels))
     options = f"classes={len(names)}", "train=train.txt", "valid=valid.txt", "names=shapes.names"
@@ -59,15 +59,15 @@ def draw_set(folder: Path, names: Sequence[str], train: int, valid: int, seed: i
     return folder / "shapes.data"
 
 
-def _scene(names: Sequence[str], random: Generator) -> tuple[Pixels, list[str]]:
-    """One to three shapes, each in a quarter of its own, on a mottled ground."""
-    ground = cv2.resize(random.integers(20, 110, (5, 5, 3), dtype=np.uint8), (SIDE, SIDE))
+def _scene(names: Sequence[str], rng: Generator) -> tuple[Pixels, list[str]]:
+    """Draw one to three shapes, each in a quarter of its own, on a mottled ground."""
+    ground = cv2.resize(rng.integers(20, 110, (5, 5, 3), dtype=np.uint8), (SIDE, SIDE))
     labels = []
-    for quarter in random.permutation(4)[: random.integers(1, 4)]:
-        kind, radius = int(random.integers(len(names))), random.uniform(0.11, 0.2)
-        x, y = np.array(divmod(quarter, 2)) / 2 + random.uniform(radius, 0.5 - radius, 2)
-        corners = ((_OUTLINES[names[kind]] * radius + (x, y)) * SIDE).round().astype(np.int32)
-        colour = [255 * part for part in colorsys.hsv_to_rgb(random.random(), 0.6, 1)]
+    for quarter in rng.permutation(4)[: rng.integers(1, 4)]:
+        number, radius = int(rng.integers(len(names))), rng.uniform(0.11, 0.2)
+        x, y = np.array(divmod(quarter, 2)) / 2 + rng.uniform(radius, 0.5 - radius, 2)
+        corners = ((_OUTLINES[names[number]] * radius + (x, y)) * SIDE).round().astype(np.int32)
+        colour = [255 * part for part in colorsys.hsv_to_rgb(rng.random(), 0.6, 1)]
         cv2.fillPoly(ground, [corners], colour, cv2.LINE_AA)
-        labels.append(f"{kind} {x:.4f} {y:.4f} {2 * radius:.4f} {2 * radius:.4f}\n")
+        labels.append(f"{number} {x:.4f} {y:.4f} {2 * radius:.4f} {2 * radius:.4f}\n")
     return np.asarray(ground, dtype=np.uint8), labels

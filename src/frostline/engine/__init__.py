@@ -1,1 +1,1 @@
-"""The training step."""
+"""Run, check, save and explain the training step."""

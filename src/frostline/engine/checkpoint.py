@@ -1,4 +1,4 @@
-"""An engine's state as a safetensors file.
+"""Store an engine's state as a safetensors file.
 
 The model's tensors keep their `state_dict` keys. Optimizer and generator state have keys under
 `frostline/`, and all else is JSON in the header.
@@ -8,7 +8,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +16,23 @@ from torch import Tensor
 
 from frostline.codecs.tensor_files import ELSEWHERE, PRIVATE, read_safetensors, write_safetensors
 from frostline.errors import FormatError, some, warn
-from frostline.plan import outline
-from frostline.plan.decision import Planner
-from frostline.plan.seeding import Generators, as_tensor, as_text
-from frostline.proof.digests import digest
+from frostline.plan import descriptions
+from frostline.plan.planner import Planner
+from frostline.plan.rng import Generators, as_tensor, as_text
+from frostline.tensors.digests import digest
 
 FORMAT = 2
 _OPTIMIZER = f"{PRIVATE}optimizer/"
 _COPIES = f"{PRIVATE}copies/"
 _RANDOM = f"{PRIVATE}random/"
-_FACTS = ("steps", "seed", "manual", "frozen", "optimizers")
-_LATER_FACTS = ("thaws", "loss_scale", "rules", "rates", "answers", "ledger", "run")
+_REQUIRED = ("steps", "seed", "manual", "frozen", "optimizers")
+_NOT_IN_HEADER = ("model", "state", "copies", "generators")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
+    """Holds an engine's state. The names and the order of the fields are those of the header."""
+
     steps: int
     seed: int
     manual: dict[str, bool]
@@ -39,21 +41,27 @@ class Checkpoint:
     """The kind of optimizer that each parameter has."""
     model: dict[str, Tensor]
     state: dict[str, dict[str, Any]]
-    """Tensors, or plain values."""
+    """Each parameter's optimizer state, as tensors or plain values."""
     copies: dict[str, Tensor]
     """Master copies, averages, and the buffers outside the `state_dict` that have changed."""
     generators: list[Generators]
-    """Of each rank."""
+    """The state of each rank's random generators."""
     thaws: dict[str, int | None] = field(default_factory=dict)
     loss_scale: list[float] | None = None
     rules: list[str] | None = None
-    """Format 1 does not have them, nor what follows."""
+    """Format 1 has neither the rules nor the fields that follow."""
     rates: dict[str, list[float | None]] = field(default_factory=dict)
     answers: list[tuple[str, list[bool]]] = field(default_factory=list)
     ledger: dict[str, Any] = field(default_factory=dict)
-    """Its last link, and its counts of phases and skips."""
+    """The ledger's last link, and its counts of phases and skipped branches."""
     run: dict[str, Any] = field(default_factory=dict)
     """What the loop needs, such as the position in the data."""
+    flags: dict[str, bool] = field(default_factory=dict)
+    """The values of `requires_grad` that the user changed after the start."""
+    packed: list[str] = field(default_factory=list)
+    """The keys of the frozen parts of packed weights."""
+    skips_rows: bool = False
+    """Whether rows that nothing reads are left out, which changes rounding and dropout's draws."""
 
     def write(
         self,
@@ -61,8 +69,8 @@ class Checkpoint:
         digests: Mapping[str, str],
         elsewhere: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        """`digests` are those already known. `elsewhere` has, for other files by their path from
-        this one's folder, the tensors to be found there."""
+        """Write the file. `digests` are those already known. `elsewhere` lists the tensors that
+        other files hold, by the path of each from this one's folder."""
         tensors = dict(self.model)
         state = {f"{name}/{k}": v for name, kept in self.state.items() for k, v in kept.items()}
         plain = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
@@ -73,7 +81,7 @@ class Checkpoint:
         for device in [key for key, value in first.items() if isinstance(value, str)]:
             tensors[_RANDOM + device] = as_tensor(first.pop(device))
         about: dict[str, Any] = {"format": FORMAT}
-        about |= {key: getattr(self, key) for key in (*_FACTS, *_LATER_FACTS)}
+        about |= {key: getattr(self, key) for key in _header_fields()}
         about |= {"state": plain, "generators": [first, *self.generators[1:]]}
         about["sha256"] = {n: digests.get(n) or digest(tensor) for n, tensor in tensors.items()}
         about[ELSEWHERE] = elsewhere or {}
@@ -84,7 +92,7 @@ class Checkpoint:
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         tensors, about = read_safetensors(path)
-        _require_whole(path, tensors, about)
+        _require_intact(path, tensors, about)
         state: dict[str, dict[str, Any]] = {}
         for key, value in (_under(_OPTIMIZER, tensors) | about.get("state", {})).items():
             name, _, part = key.rpartition("/")
@@ -92,7 +100,7 @@ class Checkpoint:
         first, *others = about.get("generators", [{}])
         first |= {device: as_text(t) for device, t in _under(_RANDOM, tensors).items()}
         return cls(
-            **{key: about[key] for key in (*_FACTS, *_LATER_FACTS) if key in about},
+            **{key: about[key] for key in _header_fields() if key in about},
             model={name: t for name, t in tensors.items() if not name.startswith(PRIVATE)},
             state=state,
             copies=_under(_COPIES, tensors),
@@ -114,24 +122,24 @@ class Checkpoint:
             )
 
     def changes(self, planner: Planner) -> list[str]:
-        """How the planner's rules differ from those that it was saved with."""
+        """Describe how the planner's rules differ from those that this was saved with."""
         if self.rules is None:
             return []
-        rules = outline.of_rules(planner)
+        rules = descriptions.describe_rules(planner)
         before, now = Counter(self.rules), Counter(rules)
         found = [f"{rule} is gone" for rule in before - now]
         found += [f"{rule} is new" for rule in now - before]
-        if not found and _ranked(rules) != _ranked(self.rules):
+        if not found and _sorted_by_kind(rules) != _sorted_by_kind(self.rules):
             found.append("the rules are in another order")
         return found or [
             f"the schedule of the rate of {name} gives other values"
-            for name, values in outline.rates_so_far(planner, self.steps).items()
+            for name, values in descriptions.rates_so_far(planner, self.steps).items()
             if not all(map(_are_close, values, self.rates.get(name, ())))
         ]
 
     def warn_of_other_answers(self, planner: Planner) -> None:
-        """No error, since a `when` may follow something that has moved on."""
-        now = outline.answers_so_far(planner, self.steps)
+        """Warn if a `when` has changed. That is no error, since it may follow outside state."""
+        now = descriptions.answers_so_far(planner, self.steps)
         for (rule, before), (same, answers) in zip(self.answers, now, strict=False):
             if rule == same and before != answers:
                 warn(
@@ -139,13 +147,17 @@ class Checkpoint:
                 )
 
 
-def _ranked(rules: Sequence[str]) -> list[str]:
-    """Order counts only among rules of one kind."""
+def _header_fields() -> list[str]:
+    return [each.name for each in fields(Checkpoint) if each.name not in _NOT_IN_HEADER]
+
+
+def _sorted_by_kind(rules: Sequence[str]) -> list[str]:
+    """Sort rules by kind only, since their order counts only among those of one kind."""
     return sorted(rules, key=lambda rule: rule.partition("(")[0])
 
 
 def _are_close(a: float | None, b: float | None) -> bool:
-    """Another machine's cosine may differ in the last bit."""
+    """Compare learning rates. Another machine's cosine may differ in the last bit."""
     return a is None or b is None or abs(a - b) <= 1e-12 * max(a, b)
 
 
@@ -154,13 +166,13 @@ def _seal(about: Mapping[str, Any]) -> str:
     return hashlib.sha256(content.encode()).hexdigest()
 
 
-def _require_whole(path: Path, tensors: Mapping[str, Tensor], about: Any) -> None:
+def _require_intact(path: Path, tensors: Mapping[str, Tensor], about: Any) -> None:
     if isinstance(about, dict) and about.get("format", FORMAT) not in range(1, FORMAT + 1):
         raise FormatError(
             f"{path}: checkpoint format {about['format']} is newer than this frostline, which "
             f"reads up to format {FORMAT}. Upgrade frostline."
         )
-    if not isinstance(about, dict) or not about.keys() >= {*_FACTS, "sha256"}:
+    if not isinstance(about, dict) or not about.keys() >= {*_REQUIRED, "sha256"}:
         raise FormatError(
             f"{path}: not a frostline checkpoint. Load plain weights with "
             "model.load_state_dict(safetensors.torch.load_file(path))."

@@ -8,7 +8,7 @@ from frostline.errors import PlanError
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """None or `"auto"` means CUDA when there is one. Under `torchrun`, each rank has its own."""
+    """Return the device. None or "auto" means CUDA if there is one; each rank gets its own."""
     if name is None or name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     is_ours = str(name) == "cuda" and "LOCAL_RANK" in os.environ

@@ -1,181 +1,266 @@
 """Run the model under a plan. There is one path: the model's own `forward`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.utils._pytree import tree_map_only
 
+from frostline._torch_compat import (
+    compiled_call,
+    compiled_original,
+    tree_map_only,
+)
 from frostline.engine.additions import Additions
 from frostline.engine.compiling import Compiler
-from frostline.engine.guard import Copy, Guard
+from frostline.engine.enforcement import FreezeEnforcer
 from frostline.engine.interceptor import Interceptor
-from frostline.engine.modes import Modes
-from frostline.fast.caching.features import Crossing, Features, Survey
-from frostline.fast.caching.tape import CachingTape
-from frostline.fast.caching.unloaded import Unloaded
+from frostline.engine.row_policy import RowPolicy
+from frostline.engine.small_convolutions import SmallConvolutions
+from frostline.engine.stock_layers import StockLayers
+from frostline.engine.write_guard import Snapshot, WriteGuard
+from frostline.fast.cache.features import CachedValue, CacheEstimate, FeatureCache
+from frostline.fast.cache.lazy_batch import LazyBatch
 from frostline.fast.layout import is_large_batch
 from frostline.fast.memory import keep_freed_memory
 from frostline.fast.path import FastPath
-from frostline.fast.tape import Tape
+from frostline.fast.trace import Trace
 from frostline.nn.operands import tensors_in
-from frostline.plan.decision import Plan
-from frostline.plan.inventory import Inventory
-from frostline.plan.seeding import seeded
+from frostline.optim.copies import widened
+from frostline.plan.planner import Plan, Planner
+from frostline.plan.rng import seeded
+
+Select = Callable[[Any], Any]
+"""It picks the part of a model's outputs that the caller needs."""
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """The arguments of one call of a model."""
+    """Holds the arguments of one call of a model."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, value: Any) -> "Inputs":
-        """A tuple or list is positional arguments, a mapping is keywords; else there is one."""
+        """Read a tuple or list as arguments, a mapping as keywords, and all else as one value."""
         if isinstance(value, Inputs):
             return value
         if hasattr(value, "keys"):
             return cls((), dict(value))
         return cls(tuple(value)) if isinstance(value, tuple | list) else cls((value,))
 
-    def map(self, function: Any) -> "Inputs":
-        return Inputs(*tree_map_only(Tensor, function, (self.args, self.kwargs)))
+    def map(self, function: Any, kind: type = Tensor) -> "Inputs":
+        return Inputs(*tree_map_only(kind, function, (self.args, self.kwargs)))
 
 
-class Executor:
-    def __init__(self, inventory: Inventory, plan: Plan, additions: Additions, fast: bool) -> None:
-        self.inventory, self.additions = inventory, additions
-        self.modes = Modes(inventory)
+class Executor(FreezeEnforcer):
+    """Runs the model's passes, with the fast path and with what rules add to them."""
+
+    def __init__(self, planner: Planner, additions: Additions, plan: Plan, fast: bool) -> None:
+        super().__init__(planner)
+        self.additions, modules = additions, self.model_index.modules.values()
         self.is_compiled = any(
-            module._compiled_call_impl or "_orig_mod" in module._modules
-            for module in inventory.modules.values()
+            compiled_call(m) or compiled_original(m) is not None for m in modules
         )
-        self._has_convolutions = any(isinstance(m, nn.Conv2d) for m in inventory.modules.values())
-        self._has_scripts = any(isinstance(m, ScriptModule) for m in inventory.modules.values())
+        self._has_convolutions = any(isinstance(m, nn.Conv2d) for m in modules)
+        self._has_images = any(isinstance(m, nn.Conv2d | nn.BatchNorm2d) for m in modules)
+        self._has_scripts = any(isinstance(m, ScriptModule) for m in modules)
+        self.rows = RowPolicy(self.model_index)
+        self._convolutions = SmallConvolutions(self.model_index)
+        self._stock = StockLayers(self.model_index)
         self.fast = FastPath() if fast and not self.is_compiled else None
         additions.bind_clock()
         if self.fast:
             keep_freed_memory()
-        self.features: Features | None = None
+        self.features: FeatureCache | None = None
         self.compiler: Compiler | None = None
-        self.plan = plan
-        inventory.model.train()
+        self.skips_rows = True
+        """A run from before rows were skipped clears this, to keep its arithmetic and its draws."""
+        self.model_index.model.train()
         self.apply(plan)
 
     def apply(self, plan: Plan) -> None:
         if self.features and self.plan.lasting != plan.lasting:
-            self.features.store.turn_over()
-        self.plan = plan
-        self.modes.apply(plan)
-        self.additions.apply(plan.additions)
-        self.follow(())
+            self.features.store.mark_all_idle()
+        self.additions.apply(plan.additions)  # The guard looks at the hooks that this adds.
+        super().apply(plan)
+
+    def track_frozen(self) -> None:
+        super().track_frozen()
+        self._stock.follow(self.guard, self.plan.frozen)
+        if self.fast:
+            frozen = (self.model_index.refs[name].tensor for name in self.plan.frozen)
+            self.fast.follow(frozen, self.rows.linear_weights() if self.skips_rows else ())
 
     def release(self) -> None:
-        self.modes.release()
         self.additions.remove()
+        super().release()
 
-    def follow(self, rewritten: Iterable[str]) -> None:
+    def follow(self, rewritten: Collection[str]) -> None:
         """Drop all that was derived from these tensors, which have new values or new memory."""
-        slots, modules = self.inventory.slots, self.inventory.modules
-        resting = {id(modules[name]) for name in self.plan.evaluating}
-        rows = {name: part.rows for name, part in self.plan.parts.items()}
-        self.guard = Guard(self.inventory, dict.fromkeys(self.plan.frozen) | rows, resting)
-        if self.fast:
-            self.fast.follow(slots[name].tensor for name in self.plan.frozen)
-        if (rewritten := list(rewritten)) and self.features:
-            self.features.store.turn_over()
+        self.track_frozen()
+        if rewritten and self.features:
+            self.features.store.mark_all_idle()
         self.forget(rewritten)
 
     def forget(self, changed: Iterable[str]) -> None:
         if self.fast:
-            self.fast.forget(self.inventory.slots[name].tensor for name in changed)
+            self.fast.forget(self.model_index.refs[name].tensor for name in changed)
 
-    def forward(self, inputs: Inputs) -> Any:
-        plan = self.plan
-        with self.compiler.serving(plan) if self.compiler else nullcontext():
-            if plan.frozen or plan.evaluating or plan.parts or self._may_gain(inputs):
-                return self._intercepted(inputs, self.guard, fast=True, features=self.features)
-            inputs = self._loaded(inputs, None)
-            return self.inventory.model(*inputs.args, **inputs.kwargs)
+    def forward(self, inputs: Inputs, select: Select | None = None) -> Any:
+        """Call the model. Under autocast, widen its outputs, since the loss is computed outside."""
+        if self.planner.autocast is None:
+            return self._forward(inputs, select)
+        device = next((p.device.type for p in self.model_index.parameters.values()), "cpu")
+        with torch.autocast(device, self.planner.autocast.dtype):
+            return tree_map_only(Tensor, widened, self._forward(inputs, select))
 
-    def backward(self, loss: Tensor, made_under: Plan) -> None:
-        """Activation checkpointing calls modules again. They must be in the modes of the forward
-        pass, and their buffers must not move twice."""
+    def backward(self, loss: Tensor, forward_plan: Plan) -> None:
+        """Run the backward pass. Activation checkpointing calls modules again there: they must be
+        in the modes of the forward pass, and their buffers must not move twice."""
         seen: set[nn.Module] = set()
 
         def recomputing(module: nn.Module, args: Any) -> None:
-            if not seen and made_under is not self.plan:
-                self.modes.switch(made_under)
-                self.additions.apply(made_under.additions)
+            if not seen and forward_plan is not self.plan:
+                self.modes.switch(forward_plan)
+                self.additions.apply(forward_plan.additions)
                 undo.callback(self.modes.apply, self.plan)
                 undo.callback(self.additions.apply, self.plan.additions)
-                self.guard.suspects |= self.plan.frozen.keys() - self.inventory.parameters.keys()
+                self.guard.suspects |= self.plan.frozen.keys() - self.model_index.parameters.keys()
             if module not in seen:
                 seen.add(module)
-                for slot in self.inventory.buffers.get(module, ()):
-                    undo.callback(Copy.of(slot).put_back)
+                for ref in self.model_index.buffers.get(module, ()):
+                    undo.callback(Snapshot.of(ref).restore)
 
-        with self.modes.during_pass(), self.guard.protecting(), ExitStack() as undo:
+        with self.protecting(self.guard), ExitStack() as undo:
             if not self.is_compiled:
                 undo.enter_context(register_module_forward_pre_hook(recomputing))
             loss.backward()
 
     def inspect(self, inputs: Inputs, fast: bool) -> None:
-        """A pass of our own, which leaves no trace in the model or the random generators."""
+        """Run an evaluation pass that leaves the model and the random generators as they were."""
         with self.modes.evaluating():
-            self._traceless(inputs, fast, 0, None)
+            self._run_and_undo(inputs, fast, 0, None, None, uses_rows=False)
 
-    def survey(self, inputs: Inputs, seed: int) -> list[Crossing]:
-        """What a cache would hold after this training pass. It moves the clock."""
-        self._traceless(inputs.map(Tensor.clone), True, seed, found := Survey())
-        return found.crossings
+    def estimate_cache(
+        self, inputs: Inputs, seed: int, select: Select | None = None
+    ) -> list[CachedValue]:
+        """Return what a cache would hold after this training pass. The pass moves the clock."""
+        self._run_and_undo(
+            inputs.map(Tensor.clone), True, seed, found := CacheEstimate(), select, True
+        )
+        return found.values
 
-    def _traceless(self, inputs: Inputs, fast: bool, seed: int, survey: Survey | None) -> None:
-        slots = self.inventory.slots
-        guard = Guard(self.inventory, dict.fromkeys(slots), set())
-        devices = {slot.tensor.device for slot in slots.values()}
+    def measure_rows(self, inputs: Inputs, select: Select | None) -> None:
+        """Report what this pass would leave out, and leave the model as it was."""
+        if self._uses_rows(is_asked_for=True):
+            with self.modes.evaluating():
+                self._run_and_undo(inputs.map(Tensor.clone), True, 0, None, select, uses_rows=True)
+
+    def _forward(self, inputs: Inputs, select: Select | None) -> Any:
+        plan, uses_rows = self.plan, self._uses_rows(bool(select or self.features))
+        with self.compiler.applied(plan) if self.compiler else nullcontext():
+            if uses_rows:
+                run = partial(self._intercepted, inputs, self.guard, True, self.features, select)
+                return self.rows.run_or_fall_back(run)
+            if self._may_gain(inputs):
+                return self._intercepted(inputs, self.guard, True, self.features, select, False)
+            if plan.frozen or plan.evaluating or plan.parts:
+                fast = not self.is_too_small(inputs)
+                if not self._is_harmless(inputs, fast):
+                    return self._intercepted(inputs, self.guard, fast, self.features, select, False)
+            inputs = self._loaded(inputs, None)
+            output = self.model_index.model(*inputs.args, **inputs.kwargs)
+            return select(output) if select else output
+
+    def is_too_small(self, inputs: Inputs) -> bool:
+        """Return whether the convolutions are faster as written, on these inputs."""
+        if not (self._has_convolutions and self.skips_rows) or self.features:
+            return False
+        given = tensors_in((*inputs.args, *inputs.kwargs.values()))
+        return self._convolutions.are_small_on(given) and not self._uses_rows(False)
+
+    def _is_harmless(self, inputs: Inputs, fast: bool) -> bool:
+        """Return whether neither the guard nor the fast path has anything to do in this pass."""
+        if not self.fast or self.features or self.compiler or inputs.kwargs:
+            return False
+        return not (fast and self._has_images) and self._stock.need_no_watching(inputs.args)
+
+    def _uses_rows(self, is_asked_for: bool) -> bool:
+        if not (self.fast and self.skips_rows) or self.compiler or self._has_scripts:
+            return False
+        return self.rows.may_gain(is_asked_for)
+
+    def _run_and_undo(
+        self,
+        inputs: Inputs,
+        fast: bool,
+        seed: int,
+        estimate: CacheEstimate | None,
+        select: Select | None,
+        uses_rows: bool,
+    ) -> None:
+        refs = self.model_index.refs
+        guard = WriteGuard(self.model_index, dict.fromkeys(refs), self.plan.evaluating)
+        devices = {ref.tensor.device for ref in refs.values()}
         eager = torch.compiler.set_stance("force_eager") if self.is_compiled else nullcontext()
+        uses_rows = uses_rows and self._uses_rows(bool(select or estimate))
         with seeded(seed, devices), eager:
-            self._intercepted(inputs, guard, fast, survey)
+            self._intercepted(inputs, guard, fast, estimate, select, uses_rows)
 
-    def _loaded(self, inputs: Inputs, tape: Tape | None) -> Inputs:
-        if not any(isinstance(value, Unloaded) for value in inputs.args):
+    def _loaded(self, inputs: Inputs, trace: Trace | None) -> Inputs:
+        if not any(isinstance(value, LazyBatch) for value in inputs.args):
             return inputs
-        device = next(iter(self.inventory.parameters.values())).device
+        device = next(iter(self.model_index.parameters.values())).device
 
-        def load(batch: Unloaded) -> Tensor:
-            if isinstance(tape, CachingTape) and not self.guard.is_idle:
-                return tape.stand_in(batch, device)
+        def load(batch: LazyBatch) -> Tensor:
+            if trace and not self.guard.is_idle:
+                return trace.stand_in(batch, device)
             return batch.whole().to(device)
 
-        return Inputs(tree_map_only(Unloaded, load, inputs.args), inputs.kwargs)
+        return Inputs(tree_map_only(LazyBatch, load, inputs.args), inputs.kwargs)
 
     def _may_gain(self, inputs: Inputs) -> bool:
-        """With nothing frozen, only convolutions on large batches of images have a faster way."""
-        if self.fast is None or not self._has_convolutions or not torch.is_grad_enabled():
-            return False
-        if self.compiler:
+        """Return whether the fast path helps although nothing is frozen. It does so only for
+        convolutions on large batches of images."""
+        if not (self.fast and self._has_convolutions and torch.is_grad_enabled()) or self.compiler:
             return False
         return any(map(is_large_batch, tensors_in((*inputs.args, *inputs.kwargs.values()))))
 
     def _intercepted(
-        self, inputs: Inputs, guard: Guard, fast: bool, features: Features | Survey | None
+        self,
+        inputs: Inputs,
+        guard: WriteGuard,
+        fast: bool,
+        features: FeatureCache | CacheEstimate | None,
+        select: Select | None,
+        uses_rows: bool,
     ) -> Any:
-        tape = self.fast.tape(features) if fast and self.fast else None
-        layouts = self.fast.layouts(may_turn=not self._has_scripts) if self.fast and tape else None
-        with self.modes.during_pass(), guard.protecting():
-            inputs = self._loaded(inputs, tape)
-            with Interceptor(guard, tape, layouts):
-                output = self.inventory.model(*inputs.args, **inputs.kwargs)
-            del inputs  # Or a batch that was never needed would now be loaded.
-            if tape and layouts:
-                tape.finish()
+        trace = self.fast.trace(features) if fast and self.fast else None
+        layouts = rows = None
+        if self.fast and trace:
+            layouts = self.fast.layouts(trace, not self._has_scripts)
+            if uses_rows:
+                policy = self.rows
+                cache = features if policy.caches_rows(inputs.kwargs) else None
+                rows = self.fast.rows(trace, cache, bool(select), policy.has_tokens, policy.locate)
+        with self.protecting(guard):
+            inputs = self._loaded(inputs, trace)
+            watching = self.rows.watching(rows) if rows else nullcontext()
+            with watching, Interceptor(guard, trace, layouts, rows):
+                output = self.model_index.model(*inputs.args, **inputs.kwargs)
+                output = select(output) if select else output
+            del inputs  # Otherwise a batch that was never needed would now be loaded.
+            if trace and layouts:
+                with trace.lock:
+                    trace.finish()
+                if rows:
+                    rows.finish()
                 layouts.finish()
         return output

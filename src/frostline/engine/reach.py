@@ -1,41 +1,76 @@
-"""Which modules with moving buffers a loss has reached.
+"""Find which of the modules with changing buffers a loss has reached.
 
 For a module with parameters that train, their gradients tell. Any other is watched, with the
 modules around it: the innermost whose outputs all need a gradient tells by getting one. Where none
 does, as for adapting statistics in a frozen trunk, nothing can tell, and it counts as reached.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from frostline._torch_compat import own_parameters
+from frostline.fast.rows.lazy import is_pending
 from frostline.nn.attachments import Attachments
-from frostline.plan.decision import Plan
-from frostline.plan.inventory import Inventory, join, lineage, parent_of
+from frostline.plan.model_index import ModelIndex, join, lineage, parent_of
+from frostline.plan.planner import Plan
+from frostline.tensors.parts import tensor_leaves
 
 
-class Reach:
-    """For one update."""
+class _Owner(NamedTuple):
+    """Describes a module whose buffers may change. `parameters` are its own that train."""
 
-    def __init__(self, inventory: Inventory) -> None:
-        self._inventory = inventory
+    name: str
+    module: nn.Module
+    parameters: list[nn.Parameter]
+
+
+_OWNERS: WeakKeyDictionary[Plan, list[_Owner]] = WeakKeyDictionary()
+
+
+class ReachedModules:
+    """Holds the modules that the losses of one update have reached."""
+
+    def __init__(self, model_index: ModelIndex) -> None:
+        self._model_index = model_index
         self._watched: dict[nn.Module, bool] = {}
         self._reached: set[nn.Module] = set()
 
     def __contains__(self, module: nn.Module) -> bool:
         return module in self._reached
 
+    def issuperset(self, modules: Iterable[nn.Module]) -> bool:
+        return self._reached.issuperset(modules)
+
+    def watching(self, plan: Plan) -> AbstractContextManager[None]:
+        """Surround a forward pass, and hook the outputs that will tell."""
+        watched = [owner.name for owner in self._owners(plan) if not owner.parameters]
+        return self._hooking(watched) if watched else nullcontext()
+
+    def note(self, plan: Plan, current: Plan) -> None:
+        """Record what a backward pass reached, of what was computed under `plan`."""
+        modules = self._model_index.modules
+        owners = self._owners(plan) if plan is current else self._find_owners(plan, current)
+        for name, module, parameters in owners:
+            if name and parameters:
+                reached = parameters[0].grad is not None or any(
+                    p.grad is not None for p in parameters
+                )
+            else:
+                results = (self._watched.get(modules[outer]) for outer in lineage(name))
+                reached = next((result for result in results if result is not None), True)
+            if reached:
+                self._reached.add(module)
+
     @contextmanager
-    def watching(self, plan: Plan) -> Iterator[None]:
-        """Around a forward pass."""
-        blind = (name for name, m in self._owners(plan).items() if not _training(name, m, plan))
+    def _hooking(self, names: list[str]) -> Iterator[None]:
         hooks = Attachments()
-        for module in {self._inventory.modules[n] for name in blind for n in lineage(name)}:
+        for module in {self._model_index.modules[n] for name in names for n in lineage(name)}:
             if not isinstance(module, torch.jit.ScriptModule):
                 hooks.after(module, self._watch)
         try:
@@ -43,42 +78,38 @@ class Reach:
         finally:
             hooks.remove()
 
-    def note(self, plan: Plan, current: Plan) -> None:
-        """After a backward pass through what was computed under `plan`."""
-        modules = self._inventory.modules
-        for name, module in self._owners(plan, current).items():
-            if name and (parameters := _training(name, module, plan, current)):
-                reached = any(parameter.grad is not None for parameter in parameters)
-            else:
-                verdicts = (self._watched.get(modules[outer]) for outer in lineage(name))
-                reached = next((verdict for verdict in verdicts if verdict is not None), True)
-            if reached:
-                self._reached.add(module)
+    def _owners(self, plan: Plan) -> list[_Owner]:
+        if (owners := _OWNERS.get(plan)) is None:
+            owners = _OWNERS[plan] = self._find_owners(plan)
+        return owners
 
-    def _owners(self, *plans: Plan) -> dict[str, nn.Module]:
-        return {
-            parent_of(name): slot.module
-            for name, slot in self._inventory.slots.items()
-            if not slot.is_parameter and all(name not in plan.frozen for plan in plans)
+    def _find_owners(self, *plans: Plan) -> list[_Owner]:
+        modules = {
+            parent_of(name): ref.module
+            for name, ref in self._model_index.refs.items()
+            if not ref.is_parameter and all(name not in plan.frozen for plan in plans)
         }
+        return [_Owner(name, m, _trainable(name, m, *plans)) for name, m in modules.items()]
 
     def _watch(self, module: nn.Module, args: Any, output: Any) -> None:
-        tensors = [
-            t for t in tree_leaves(output) if isinstance(t, Tensor) and t.is_floating_point()
-        ]
-        if tensors and all(tensor.grad_fn is not None for tensor in tensors):
+        tensors = [tensor for tensor in tensor_leaves(output) if tensor.is_floating_point()]
+        if tensors and all(t.requires_grad if is_pending(t) else t.grad_fn for t in tensors):
             self._watched.setdefault(module, False)
+            hook = partial(_on_gradient, self._watched, module)
             for tensor in tensors:
-                tensor.register_hook(partial(_arrive, self._watched, module))
+                if is_pending(tensor):
+                    tensor.row_node.gradient_hooks += (hook,)
+                else:
+                    tensor.register_hook(hook)
 
 
-def _arrive(watched: dict[nn.Module, bool], module: nn.Module, gradient: Tensor) -> None:
+def _on_gradient(watched: dict[nn.Module, bool], module: nn.Module, gradient: Tensor) -> None:
     watched[module] = True
 
 
-def _training(name: str, module: nn.Module, *plans: Plan) -> list[nn.Parameter]:
+def _trainable(name: str, module: nn.Module, *plans: Plan) -> list[nn.Parameter]:
     return [
         parameter
-        for key, parameter in module._parameters.items()
+        for key, parameter in own_parameters(module).items()
         if parameter is not None and all(join(name, key) not in plan.frozen for plan in plans)
     ]

@@ -1,83 +1,105 @@
-"""Take an engine's state as a `Checkpoint`, and put one back."""
+"""Take an engine's state as a `Checkpoint`, and restore it from one."""
 
-from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from frostline.codecs.tensor_bytes import checksum
-from frostline.engine.cautions import warn_of_extra_state
 from frostline.engine.checkpoint import Checkpoint
-from frostline.engine.executor import Executor
-from frostline.engine.parallel.replicas import Replicas
-from frostline.engine.witness import Witness
-from frostline.errors import FormatError, some
-from frostline.nn.clock import Clock
-from frostline.optim.updater import Updater
-from frostline.plan import outline, seeding
-from frostline.plan.decision import Planner
+from frostline.engine.checks import warn_of_extra_state
+from frostline.engine.stepper import Stepper
+from frostline.errors import FormatError, TrainingError, some, warn
+from frostline.plan import descriptions, rng
 from frostline.proof.ledger import Event
+from frostline.tensors.changes import ChangeTracker, content_key
+from frostline.tensors.raw_bytes import checksum
+from frostline.tensors.storage import storage_of
 
 _BUFFER = "buffer/"
 
 
-@dataclass
 class Saver:
-    clock: Clock
-    planner: Planner
-    updater: Updater
-    executor: Executor
-    witness: Witness
-    replicas: Replicas
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper, self._strategy = stepper, stepper.strategy
+        self._planner, self._model_index = stepper.planner, stepper.planner.model_index
+        self._initial = ChangeTracker(content_key, self._unlisted().items())
 
-    def __post_init__(self) -> None:
-        self._at_first = {name: (t.shape, checksum(t)) for name, t in self._unlisted().items()}
+    def save(self, path: Path) -> None:
+        if self._strategy.saves:
+            saved, entry = self.take()
+            self._strategy.write(saved, path, entry["frozen"] | entry["free"])
+            self._stepper.integrity.ledger.add("checkpoint", **entry)
 
-    def post_generators(self) -> None:
-        """Before an exchange. So rank 0 can save without the others, and still have theirs."""
-        if self.replicas.world > 1:
-            self.replicas.post(lambda: seeding.capture(self._devices()))
+    def load(self, path: Path) -> None:
+        self._stepper.follow_model()
+        with self._strategy.communicator.sharing_errors():
+            saved = self._strategy.read(path)
+            self.require_fit(saved, path)
+        if changes := saved.changes(self._planner):
+            warn(f"{path} was saved with other rules, and these now apply: {'; '.join(changes)}.")
+        self.restore(saved, "load", after=saved.ledger.get("link"))
 
     def take(self, **run: Any) -> tuple[Checkpoint, dict[str, Any]]:
-        """After checking the ledger. Also returns the parts of an entry for it."""
-        planner, updater, steps = self.planner, self.updater, self.clock.steps
-        warn_of_extra_state(planner.inventory)
-        survey = self.witness.survey(steps)
-        counts = {key: survey.get(key, {}) for key in ("phases", "skipped")}
-        others = self.replicas.posted()
+        """Check the ledger. Return a checkpoint with the run's own facts, and its ledger entry."""
+        stepper, planner, updater = self._stepper, self._planner, self._stepper.updater
+        if stepper.update.weight:
+            raise TrainingError(
+                "save() would lose the gradients gathered so far. Call step() first."
+            )
+        stepper.follow_model()
+        warn_of_extra_state(self._model_index)
+        steps = stepper.clock.steps
+        entry = stepper.integrity.full_entry(steps)
+        counts = {key: entry.get(key, {}) for key in ("phases", "skipped")}
+        devices = self._model_index.devices()
         return Checkpoint(
             steps=steps,
-            seed=self.clock.seed,
+            seed=stepper.clock.seed,
             manual=planner.manual,
+            flags=planner.flags,
             frozen=list(planner.certain(steps).frozen),
+            packed=list(planner.certain(steps).packed),
             optimizers=updater.kinds(),
             thaws=updater.thaws.since,
             loss_scale=updater.scale.state(),
             copies=updater.copies() | self._changed_unlisted(),
-            model=planner.inventory.stored(),
+            model=planner.model_index.stored(),
             state=updater.state(),
-            generators=[seeding.capture(self._devices()), *others],
-            rules=outline.of_rules(planner),
-            rates=outline.rates_so_far(planner, steps),
-            answers=outline.answers_so_far(planner, steps),
-            ledger={"link": self.witness.ledger.entries[-1]["link"], **counts},
+            generators=[rng.capture(devices), *self._strategy.communicator.posted()],
+            rules=descriptions.describe_rules(planner),
+            rates=descriptions.rates_so_far(planner, steps),
+            answers=descriptions.answers_so_far(planner, steps),
+            ledger={"link": stepper.integrity.ledger.entries[-1]["link"], **counts},
             run=run,
-        ), survey
+            skips_rows=stepper.executor.skips_rows,
+        ), entry
 
     def share(self, saved: Checkpoint | None) -> Checkpoint | None:
-        """Rank 0's, on every rank."""
-        parts = self.replicas.hand_out("loading a checkpoint", saved and vars(saved))
-        return Checkpoint(**parts) if parts else None
+        return self._strategy.share(saved)
 
     def require_fit(self, saved: Checkpoint, path: Path) -> None:
-        planner, manual = self.planner, self.planner.manual
-        saved.require_fit(path, planner.inventory.stored(), self.updater.kinds())
-        planner.override(saved.manual, saved.steps)
+        planner, model_index = self._planner, self._model_index
+        manual, flags = planner.manual, planner.flags
+        # A checkpoint of the first release has no parts of packed weights.
+        stored = {
+            key: tensor
+            for key, tensor in model_index.stored().items()
+            if key in saved.model or key not in model_index.packed
+        }
+        saved.require_fit(path, stored, self._stepper.updater.kinds())
+        if other := [
+            key
+            for key in stored
+            if self._is_read_only(key) and checksum(stored[key]) != checksum(saved.model[key])
+        ]:
+            raise FormatError(
+                f"{path}: saved with other quantised weights: {some(other)} differs, and cannot be "
+                "loaded in place. Build the model from the same weights, quantised in the same way."
+            )
+        planner.override(saved.manual, saved.flags, saved.steps)
         frozen = planner.certain(saved.steps).frozen
-        planner.override(manual, self.clock.steps)
+        planner.override(manual, flags, self._stepper.clock.steps)
         if odd := sorted(frozen.keys() ^ set(saved.frozen)):
             changes = saved.changes(planner)
             raise FormatError(
@@ -86,48 +108,61 @@ class Saver:
                 "Give the same rules."
             )
 
-    def put(self, saved: Checkpoint, phase: str | None, event: Event, **more: Any) -> None:
-        """`event` and `more` are for the ledger."""
-        planner, steps, rank = self.planner, saved.steps, self.replicas.rank
-        planner.override(saved.manual, steps)
-        tensors = planner.inventory.stored()
-        with torch.no_grad():
-            for name, tensor in tensors.items():
-                tensor.copy_(saved.model[name])
-            for name, tensor in self._unlisted().items():
-                if (
-                    value := saved.copies.get(_BUFFER + name)
-                ) is not None and value.shape == tensor.shape:
-                    tensor.copy_(value)
-                    tensors[name] = tensor
+    def restore(self, saved: Checkpoint, event: Event, **more: Any) -> None:
+        """Resume from a checkpoint, on every rank. `event` and `more` go into the ledger."""
+        stepper, planner, steps = self._stepper, self._planner, saved.steps
+        stepper.abandon()
+        planner.override(saved.manual, saved.flags, steps)
+        self._load_tensors(saved)
         copies = {key: value for key, value in saved.copies.items() if not key.startswith(_BUFFER)}
-        self.updater.restore(saved.state, copies, saved.loss_scale)
-        self.updater.thaws.since = dict(saved.thaws)
-        self.clock._seed = saved.seed
-        self.clock._set(steps)
-        self.executor.apply(planner.certain(steps, phase))
-        self.executor.follow(tensors)
-        self.witness.restart(event, planner.certain(steps), steps, **more)
-        self.witness.phases = Counter(saved.ledger.get("phases", {}))
-        self.witness.skipped = Counter(saved.ledger.get("skipped", {}))
+        stepper.updater.restore(saved.state, copies, saved.loss_scale)
+        stepper.updater.thaws.since = dict(saved.thaws)
+        stepper.clock.state.seed = saved.seed
+        stepper.clock.state.set_steps(steps)
+        stepper.executor.skips_rows = saved.skips_rows
+        stepper.executor.apply(planner.certain(steps, stepper.phase))
+        stepper.executor.follow(self._model_index.refs)
+        stepper.integrity.restart(event, planner.certain(steps), steps, **more)
+        stepper.integrity.phases.update(saved.ledger.get("phases", {}))
+        stepper.integrity.skipped.update(saved.ledger.get("skipped", {}))
+        rank, devices = self._strategy.communicator.rank, self._model_index.devices()
         if rank < len(saved.generators):
-            seeding.restore(saved.generators[rank], self._devices())
+            rng.restore(saved.generators[rank], devices)
         else:
-            seeding.seed_all(seeding.derived(saved.seed, steps, rank), self._devices())
+            rng.seed_all(rng.derived(saved.seed, steps, rank), devices)
+        stepper.update.history.change_to(stepper.executor.plan)
+        self._strategy.start(stepper.executor, "loading a checkpoint")
+
+    @torch.no_grad()
+    def _load_tensors(self, saved: Checkpoint) -> None:
+        packed = self._model_index.packed
+        for name, tensor in self._model_index.stored().items():
+            if name not in packed or packed[name].is_writable:
+                storage_of(tensor).load(tensor, saved.model[name])
+        for name, tensor in self._unlisted().items():
+            value = saved.copies.get(_BUFFER + name)
+            if value is not None and value.shape == tensor.shape:
+                tensor.copy_(value)
+
+    def _is_read_only(self, key: str) -> bool:
+        """Return whether this is a packed weight that loading cannot restore. One beside a
+        parameter that may train can be derived from it, and is left to follow."""
+        model_index = self._model_index
+        if (part := model_index.packed.get(key)) is None or part.is_writable:
+            return False
+        holder = model_index.holder_of(key)
+        if holder in model_index.refs:
+            return holder in model_index.untrainable or not model_index.refs[holder].is_parameter
+        return not any(True for _ in part.module.parameters())
 
     def _unlisted(self) -> dict[str, Tensor]:
-        """Buffers outside the `state_dict`."""
-        slots = self.planner.inventory.slots
-        return {name: slot.tensor for name, slot in slots.items() if not slot.is_stored}
+        """Return the buffers that are outside the `state_dict`."""
+        return {n: ref.tensor for n, ref in self._model_index.refs.items() if not ref.is_stored}
 
     def _changed_unlisted(self) -> dict[str, Tensor]:
-        """One that has changed its shape is a cache, which its module will fill again."""
-        return {
-            _BUFFER + name: tensor
-            for name, tensor in self._unlisted().items()
-            if (first := self._at_first.get(name))
-            if first[0] == tensor.shape and first[1] != checksum(tensor)
-        }
-
-    def _devices(self) -> set[torch.device]:
-        return {tensor.device for tensor in self.planner.inventory.parameters.values()}
+        """Return those that have other values than at the start. One that has another shape is a
+        cache, which its module will fill again."""
+        buffers = self._unlisted()
+        shapes = {name: shape for name, (shape, *_) in self._initial.signatures.items()}
+        same_shape = ((name, t) for name, t in buffers.items() if t.shape == shapes.get(name))
+        return {_BUFFER + name: buffers[name] for name in self._initial.changed(same_shape)}

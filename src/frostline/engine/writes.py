@@ -9,7 +9,7 @@ from torch import Tensor
 
 from frostline.nn.operands import tensors_in
 
-# Questions that a tensor can answer without its values.
+# A tensor can answer these calls without its values.
 QUERIES = frozenset(
     (
         *(Tensor.dim, Tensor.size, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
@@ -27,13 +27,38 @@ _WRITING_METHODS = frozenset(
 )
 # These hand out the memory itself, after which a write cannot be seen.
 _EXPOSING_METHODS = frozenset(("numpy", "__array__"))
+_WRITING_BY_OPTION = frozenset((F.embedding, F.embedding_bag, F.batch_norm, F.instance_norm))
+
+_SWAPPING = frozenset((Tensor.data.__set__, Tensor.set_))  # type: ignore[attr-defined]
+# These look like writes, and change no value.
+_HARMLESS = frozenset((Tensor.requires_grad.__set__, Tensor.grad.__set__, Tensor.requires_grad_))  # type: ignore[attr-defined,union-attr]
+
+
+def swaps_memory(func: Any) -> bool:
+    """Return whether the call points its first argument at other memory."""
+    return func in _SWAPPING
+
+
+def changes_gradient_flag(func: Any) -> bool:
+    return func in _HARMLESS
 
 
 def exposes(func: Any) -> bool:
     return getattr(func, "__name__", "") in _EXPOSING_METHODS
 
 
+def only_reads(func: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether the call is sure to write to nothing, whatever its positional arguments."""
+    if kwargs and ("out" in kwargs or kwargs.get("inplace")):
+        return False
+    return func not in _WRITING_BY_OPTION and not _writes_first_argument(
+        getattr(func, "__name__", "")
+    )
+
+
 def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    if func in _HARMLESS:
+        return []
     targets: list[Any] = [kwargs.get("out")]
     if _writes_first_argument(getattr(func, "__name__", "")) or kwargs.get("inplace"):
         targets.append(args[0] if args else next(iter(kwargs.values()), None))

@@ -1,1 +1,1 @@
-"""The fast path: frozen work is recorded, fused and run in slices."""
+"""The fast path records frozen work in a trace, rewrites it by passes, and then evaluates it."""

@@ -10,13 +10,13 @@ import platform
 from functools import cache
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-_THEIRS = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES")
+_TUNING = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES")
 
 
 @cache
 def keep_freed_memory() -> None:
-    """Unless the user has tuned the allocator."""
-    if platform.libc_ver()[0] == "glibc" and not any(name in os.environ for name in _THEIRS):
+    """Raise glibc's thresholds, unless the user has tuned the allocator."""
+    if platform.libc_ver()[0] == "glibc" and not any(name in os.environ for name in _TUNING):
         tune = ctypes.CDLL(None).mallopt
         tune(_MMAP_THRESHOLD, 32 * 2**20)
         tune(_TRIM_THRESHOLD, 2**30)

@@ -1,53 +1,52 @@
-"""What the fast path keeps from one forward pass to the next."""
+"""Hold what the fast path keeps from one forward pass to the next."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
-from frostline.codecs.tensor_bytes import checksum
-from frostline.fast.caching.features import Features, Survey
-from frostline.fast.caching.recipes import digest_of
-from frostline.fast.caching.tape import CachingTape
-from frostline.fast.folds import Folds
+from frostline.fast.cache.features import CacheEstimate, FeatureCache
+from frostline.fast.frozen_weights import FrozenWeights
 from frostline.fast.layout import Layouts
-from frostline.fast.tape import Tape
-from frostline.fast.transforms import Transforms
+from frostline.fast.rows.trace import RowTrace
+from frostline.fast.shapes import ShapeCache
+from frostline.fast.trace import Trace
+from frostline.fast.trainable import WinogradWeights
 
 
 class FastPath:
     def __init__(self) -> None:
-        self._frozen: dict[int, Tensor] = {}
-        self._folds = Folds()
-        self._shapes: dict[Any, Any] = {}
-        self._digests: dict[int, str] = {}
-        self._transforms = Transforms()
+        self._frozen, self._trainable = FrozenWeights(), WinogradWeights()
+        self._shapes = ShapeCache()
 
-    def follow(self, frozen: Iterable[Tensor]) -> None:
-        """Take note of what is frozen now."""
-        # A subclass, such as a quantised weight, may mean anything.
-        self._frozen = {id(t): t for t in frozen if type(t.data) is Tensor}
-        self._transforms.drop(self._frozen.values())
-        self._folds.doubt_all_but(self._frozen)
-        self._digests = {key: known for key, known in self._digests.items() if key in self._frozen}
+    def follow(self, frozen: Iterable[Tensor], linear: Iterable[Tensor] = ()) -> None:
+        """Take note of what is frozen now. `linear` has the weights of all linear layers."""
+        self._frozen.follow(frozen, linear)
+        self._trainable.drop(self._frozen.tensors.values())
 
     def forget(self, changed: Iterable[Tensor]) -> None:
-        """These have new values."""
-        keys = {id(tensor) for tensor in changed}
-        self._folds.forget(keys)
-        for key in keys & self._digests.keys():
-            del self._digests[key]
+        """Drop whatever was derived from these tensors, which have new values."""
+        if self._frozen.has_derived:
+            self._frozen.forget(set(map(id, changed)))
 
-    def tape(self, features: Features | Survey | None = None) -> Tape:
-        parts = self._frozen, self._folds, self._shapes
-        return CachingTape(*parts, features, self._describe) if features else Tape(*parts)
+    def trace(self, cache: FeatureCache | CacheEstimate | None = None) -> Trace:
+        """Return a new trace, for one forward pass."""
+        return Trace(self._frozen, self._shapes, cache)
 
-    def layouts(self, may_turn: bool) -> Layouts:
-        return Layouts(self._transforms, may_turn)
+    def rows(
+        self,
+        trace: Trace,
+        cache: FeatureCache | CacheEstimate | None,
+        is_selective: bool,
+        has_tokens: bool,
+        locate: Callable[[], str],
+    ) -> RowTrace:
+        """Return a new trace of the calls on tokens, to go with that of the other calls."""
+        options = cache, is_selective, has_tokens
+        return RowTrace(self._frozen, *options, trace.lock, locate, trace.note_uncached)
 
-    def _describe(self, tensor: Tensor) -> str:
-        if (known := self._digests.get(id(tensor))) is None:
-            known = digest_of(tensor.shape, tensor.stride(), tensor.dtype, checksum(tensor))
-            if id(tensor) in self._frozen:
-                self._digests[id(tensor)] = known
-        return known
+    @property
+    def packed_bytes(self) -> int:
+        return self._frozen.packed_bytes
+
+    def layouts(self, trace: Trace, may_convert: bool) -> Layouts:
+        return Layouts(self._trainable, may_convert, trace.lock)

@@ -1,1 +1,1 @@
-"""Freezing inside the training loops of other libraries."""
+"""Freeze parts of a model inside the training loops of other libraries."""

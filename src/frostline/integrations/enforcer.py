@@ -7,72 +7,88 @@ of our reach, and `check` stops the run for it.
 """
 
 from collections.abc import Iterable, Sequence
-from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from frostline.codecs.tensor_bytes import checksum
-from frostline.engine.cautions import warn_of_leftover_freezes, warn_of_unstored_statistics
-from frostline.engine.guard import Guard
-from frostline.engine.interceptor import Interceptor
-from frostline.engine.modes import Modes
+from frostline.engine.enforcement import FreezeEnforcer
 from frostline.errors import FrozenChangedError, PlanError, some
-from frostline.nn.attachments import Attachments
-from frostline.plan.decision import Plan, Planner
-from frostline.plan.inventory import Inventory, lineage, parent_of
+from frostline.nn.attachments import wrappers_of
+from frostline.plan.model_index import ModelIndex, enclosing, parent_of
 from frostline.plan.optimizers import SGD
-from frostline.plan.rules import Freeze, Optimize, Rules, flatten
+from frostline.plan.planner import Plan, Planner
+from frostline.plan.rules import Freeze, Optimize, Rule, Rules, flatten
+from frostline.plan.selectors import resolve_all
+from frostline.tensors.changes import ChangeTracker
+from frostline.tensors.raw_bytes import checksum
 
 # The planner wants an optimizer for all that trains. This one stands for the library's.
-_THEIRS = Optimize("*", SGD(lr=1.0))
+_LIBRARY_OPTIMIZER = Optimize("*", SGD(lr=1.0))
 
 
-def freezes(rules: Rules) -> tuple[Freeze, ...]:
-    """The rules, if a callback can keep them all."""
-    found = []
-    for rule in flatten(rules):
-        if not isinstance(rule, Freeze):
+class BaseFreezeCallback:
+    """Holds the rules of a library's callback, and their enforcer while a run lasts."""
+
+    def __init__(self, *rules: Rules) -> None:
+        self.rules = tuple(map(_as_freeze, flatten(rules)))
+        if not self.rules:
             raise PlanError(
-                f"FreezeCallback keeps only Freeze rules, not {rule!r}: the optimizer and the "
-                "loop stay the trainer's. Set it up there, or train with fl.Engine."
+                'FreezeCallback needs a rule, as in FreezeCallback(fl.Freeze("backbone")).'
             )
-        if rule._rows is not None:
-            raise PlanError(
-                f"FreezeCallback cannot keep {rule!r}: the trainer's optimizer updates whole "
-                "tensors. Leave out rows=, or train with fl.Engine."
-            )
-        found.append(rule)
-    if not found:
-        raise PlanError('FreezeCallback needs a rule, as in FreezeCallback(fl.Freeze("backbone")).')
-    return tuple(found)
+        self._enforcer: CallbackEnforcer | None = None
+        self._hidden: list[Tensor] = []
+
+    def _hide_from_ddp(self, model: nn.Module) -> None:
+        """Clear the flags of what is frozen for good. Otherwise DistributedDataParallel would wait
+        for every gradient that was needed when it was made."""
+        model_index, lasting = ModelIndex(model), filterfalse(is_timed, self.rules)
+        plan = Planner(model_index, [_LIBRARY_OPTIMIZER, *lasting]).certain(0)
+        frozen = (tensor for name, tensor in model_index.parameters.items() if name in plan.frozen)
+        self._hidden = [tensor.requires_grad_(False) for tensor in frozen if tensor.requires_grad]
+
+    def _unhide(self) -> None:
+        while self._hidden:
+            self._hidden.pop().requires_grad_(True)
+
+    def _release(self) -> None:
+        if self._enforcer:
+            self._enforcer.release()
+        self._enforcer = None
+
+
+def _as_freeze(rule: Rule) -> Freeze:
+    """Return the rule, unless a callback cannot keep it."""
+    if not isinstance(rule, Freeze):
+        raise PlanError(
+            f"FreezeCallback keeps only Freeze rules, not {rule!r}: the optimizer and the "
+            "loop stay the trainer's. Set it up there, or train with fl.Engine."
+        )
+    if rule.rows is not None:
+        raise PlanError(
+            f"FreezeCallback cannot keep {rule!r}: the trainer's optimizer updates whole "
+            "tensors. Leave out rows=, or train with fl.Engine."
+        )
+    return rule
 
 
 def is_timed(rule: Freeze) -> bool:
     return bool(rule.since) or rule.until is not None or rule.when is not None
 
 
-def hide_from_ddp(model: nn.Module, rules: Iterable[Freeze]) -> list[Tensor]:
-    """DistributedDataParallel waits for every gradient that was needed when it was made. Clear the
-    flags of what is frozen for good, and return those parameters."""
-    inventory = Inventory(model)
-    plan = Planner(inventory, [_THEIRS, *(r for r in rules if not is_timed(r))]).certain(0)
-    frozen = (tensor for name, tensor in inventory.parameters.items() if name in plan.frozen)
-    return [tensor.requires_grad_(False) for tensor in frozen if tensor.requires_grad]
-
-
 def release_leftover(model: nn.Module) -> None:
-    """Of a run that ended without telling its callback."""
-    if isinstance(call := vars(model).get("_call_impl"), _Call):
-        call.enforcer.release()
+    """Release the model from a run that ended without telling its callback."""
+    for wrapper in list(wrappers_of(model)):
+        if isinstance(enforcer := getattr(wrapper, "__self__", None), CallbackEnforcer):
+            enforcer.release()
 
 
 def _require_effect(rule: Freeze, planner: Planner) -> None:
-    slots = planner.inventory.slots
-    selected = rule._resolve(planner.inventory.catalog)
-    names = {name for name in selected if name in slots and slots[name].is_parameter}
+    refs = planner.model_index.refs
+    selected = resolve_all(rule.selectors, planner.model_index.name_index)
+    names = {name for name in selected if name in refs and refs[name].is_parameter}
     if names and names <= planner.found_frozen:
         raise PlanError(
             f"All that {rule!r} selects has requires_grad=False already, so it would never train. "
@@ -80,74 +96,53 @@ def _require_effect(rule: Freeze, planner: Planner) -> None:
         )
 
 
-class _Call:
-    """Takes the place of a module's `_call_impl`. Unlike a pair of hooks, it also tidies up after a
-    KeyboardInterrupt. A copy or pickle of the model does not inherit it."""
-
-    def __init__(self, module: nn.Module, enforcer: "Enforcer") -> None:
-        self._module, self.enforcer = module, enforcer
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self._module
-        if torch.compiler.is_compiling():
-            return type(module)._call_impl(module, *args, **kwargs)
-        return self.enforcer._guarded(partial(type(module)._call_impl, module, *args, **kwargs))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial, (type(self._module)._call_impl, self._module)
+def _held_by(*optimizers: Optimizer) -> set[int]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return {id(tensor) for group in groups for tensor in group["params"]}
 
 
-class Enforcer:
-    """For one run, from update `step` on. The model is left alone until the first `follow`."""
+class CallbackEnforcer(FreezeEnforcer):
+    """Serves one run, from update `step` on. The model is left alone until the first batch."""
 
     def __init__(
         self, model: nn.Module, rules: Sequence[Freeze], step: int, is_replicated: bool
     ) -> None:
         release_leftover(model)
-        self._is_replicated = is_replicated
-        self._inventory = inventory = Inventory(model)
-        self._planner = planner = Planner(inventory, [_THEIRS, *rules], step)
+        model_index = ModelIndex(model)
+        planner = Planner(model_index, [_LIBRARY_OPTIMIZER, *rules], step)
         for rule in filter(is_timed, rules):
             _require_effect(rule, planner)
-        warn_of_leftover_freezes(planner)
+        super().__init__(planner)
         plans = [planner.certain(later) for later in planner.turning_points(step)]
-        self._may_train = [n for n in inventory.parameters if any(n not in p.frozen for p in plans)]
-        selected = {name for rule in rules for name in rule._resolve(inventory.catalog)}
-        claimed = {id(inventory.slots[n].tensor) for n in selected if n in inventory.slots}
-        self._may_freeze = [
-            name
-            for name, tensor in inventory.parameters.items()
-            if id(tensor) in claimed and tensor.requires_grad
-        ]
-        self.modes, self._calls = Modes(inventory), Attachments()
-        self._plan: Plan | None = None
-        self._checksums: dict[str, str] = {}
-        self._is_inside = False
-
-    @property
-    def is_active(self) -> bool:
-        return self._plan is not None
+        parameters = model_index.parameters
+        self._may_train = [n for n in parameters if any(n not in plan.frozen for plan in plans)]
+        selected = resolve_all((s for r in rules for s in r.selectors), model_index.name_index)
+        chosen = {id(model_index.refs[n].tensor) for n in selected if n in model_index.refs}
+        self._may_freeze = [n for n, p in parameters.items() if id(p) in chosen and p.requires_grad]
+        self._is_replicated, self._step, self.is_active = is_replicated, step, False
+        self._optimizers: list[Optimizer] = []
+        self._checksums = ChangeTracker[str](checksum)
 
     def require_fit(self, optimizers: Iterable[Optimizer]) -> None:
-        parameters, held = self._inventory.parameters, set[int]()
-        for optimizer in optimizers:
-            own = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
-            held |= own
+        parameters, self._optimizers = self.model_index.parameters, list(optimizers)
+        for optimizer in self._optimizers:
+            own = _held_by(optimizer)
             is_lbfgs = isinstance(getattr(optimizer, "optimizer", optimizer), LBFGS)
             if is_lbfgs and (names := [n for n in self._may_freeze if id(parameters[n]) in own]):
                 raise PlanError(
                     f"LBFGS updates all its tensors as one vector, so it cannot leave out "
                     f"{some(names)}. Give it only what always trains, or use another optimizer."
                 )
-        if bare := [name for name in self._may_train if id(parameters[name]) not in held]:
+        held = _held_by(*self._optimizers)
+        if unheld := [name for name in self._may_train if id(parameters[name]) not in held]:
             raise PlanError(
-                f"{some(bare)} would train, now or after a thaw, but no optimizer holds it. Give "
+                f"{some(unheld)} would train, now or after a thaw, but no optimizer holds it. Give "
                 "the optimizer all that will ever train (it skips what is frozen), or add a "
                 "Freeze for this."
             )
 
     def require_ddp_to_skip(self, setting: str) -> None:
-        """Where DistributedDataParallel expects the same gradients in each update."""
+        """Refuse to freeze later. Call this if DDP expects the same gradients in each update."""
         if self._may_freeze:
             raise PlanError(
                 f"{some(self._may_freeze)} would be frozen for some updates, but "
@@ -156,59 +151,78 @@ class Enforcer:
             )
 
     def follow(self, step: int) -> None:
-        """Before each forward pass and each update, with the count of those completed."""
-        plan = self._planner.decide(step)
-        if plan is self._plan:
-            self.modes.enforce()
-            return
-        inventory = self._inventory
-        self.check(self._checksums.keys() - plan.frozen.keys())
-        if self._plan is None:
-            warn_of_unstored_statistics(inventory, plan)
-        self._plan = plan
-        self.modes.apply(plan)
-        before, self._checksums = self._checksums, {}
-        for name, slot in inventory.slots.items():
-            if name in plan.frozen and slot.is_stored:
-                if self._is_replicated and name not in before and not slot.is_parameter:
-                    # Each rank has moved its own. DDP would put rank 0's here in the next pass.
-                    torch.distributed.broadcast(slot.tensor, 0)
-                self._checksums[name] = before.get(name) or checksum(slot.tensor)
-        resting = {id(inventory.modules[name]) for name in plan.evaluating}
-        self._guard = Guard(inventory, dict.fromkeys(plan.frozen), resting)
-        self._calls.remove()
-        # A training step may call any part of the model, and never the model itself.
-        around = {outer for name in plan.frozen for outer in lineage(parent_of(name))}
-        for module in {inventory.modules[name] for name in ("", *around, *plan.evaluating)}:
-            self._calls.set(module, "_call_impl", _Call(module, self))
+        """Apply the plan for this count of completed updates. Call it before each forward pass."""
+        self._step = step
+        self._follow(self.modes.changed_flags() if self.is_active else {})
+
+    def before_update(self, step: int) -> None:
+        """Follow the flags. Call this between the last backward pass and the optimizer's step."""
+        self._step = step
+        self._follow(self._raised_flags())
+        live = {n: p for n, p in self.model_index.parameters.items() if p.requires_grad}
+        updated = [name for name, tensor in live.items() if tensor.grad is not None]
+        if updated:  # An optimizer that takes a closure has yet to run it.
+            self.unused.count(self.plan, live, updated, has_skipped=False)
 
     def check(self, names: Iterable[str] | None = None) -> None:
-        slots = self._inventory.slots
-        names = self._checksums if names is None else sorted(names)
-        if moved := [n for n in names if checksum(slots[n].tensor) != self._checksums[n]]:
+        """Raise unless these frozen tensors, or all, have the bytes that they were frozen with."""
+        names = self._checksums.signatures if names is None else sorted(names)
+        stored = self.model_index.stored() if names else {}
+        if moved := self._checksums.changed((name, stored[name]) for name in names):
             raise FrozenChangedError(
                 f"{some(moved)} changed while frozen. Something wrote to it outside the model's "
                 "forward pass, or in compiled code: look for a moving average, a callback or a "
                 "load_state_dict, and leave frozen tensors out of it."
             )
 
-    def release(self) -> None:
-        """Leave the model's flags and modes as they would be without us."""
-        if self.is_active:
-            self._calls.remove()
-            self.modes.release()
-            self._plan, self._checksums = None, {}
+    def apply(self, plan: Plan) -> None:
+        model_index, frozen = self.model_index, plan.frozen | plan.packed
+        thawed = self._checksums.signatures.keys() - frozen.keys()
+        self.check(thawed)
+        self._checksums.forget(thawed)
+        self.is_active = True
+        super().apply(plan)
+        for name, tensor in model_index.stored().items():
+            if name in frozen and name not in self._checksums:
+                is_buffer = name in model_index.refs and not model_index.refs[name].is_parameter
+                if self._is_replicated and is_buffer:
+                    # Each rank has moved its own. DDP would put rank 0's here in the next pass.
+                    torch.distributed.broadcast(tensor, 0)
+                self._checksums.record([(name, tensor)])
+        self._unguard_calls()
+        # A training step may call any part of the model, and never the model itself.
+        around = enclosing(map(parent_of, plan.frozen))
+        self._guard_calls({"", *around, *plan.evaluating}, self._guarded)
+        self.warn_of_side_effects()
 
-    def _guarded(self, call: Any) -> Any:
-        if self._is_inside:
-            return call()
-        self._is_inside = True
-        try:
-            self.modes.enforce()
-            with self.modes.during_pass(), self._guard.protecting():
-                if self._guard.is_idle:
-                    return call()
-                with Interceptor(self._guard, None, None):
-                    return call()
-        finally:
-            self._is_inside = False
+    def release(self) -> None:
+        if self.is_active:
+            self.is_active = False
+            self._checksums.signatures.clear()
+            super().release()
+
+    def _raised_flags(self) -> dict[str, bool]:
+        """Return the flags that were set on frozen parameters. Within a batch, those that were
+        cleared are left alone, since Lightning does that for the optimizers that must wait."""
+        return {name: True for name, is_set in self.modes.changed_flags().items() if is_set}
+
+    def _follow(self, flags: dict[str, bool]) -> None:
+        with self.following_flags(flags, self._step, refused=self._cannot_train(flags)):
+            plan = self.planner.decide(self._step)
+            if self.is_active and plan is self.plan:
+                self.modes.enforce()
+            else:
+                self.apply(plan)
+
+    def _cannot_train(self, flags: dict[str, bool]) -> list[str]:
+        """Return the parameters whose flag was set, though no update could reach them."""
+        parameters = self.model_index.parameters
+        held = _held_by(*self._optimizers) if flags else set()
+        # DistributedDataParallel exchanges only the gradients that it was made with.
+        unknown = self.planner.found_frozen if self._is_replicated else ()
+        return [n for n in flags if flags[n] and (id(parameters[n]) not in held or n in unknown)]
+
+    def _guarded(self, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._in_pass:
+            self._follow(self._raised_flags())
+        return self.run_guarded(call, *args, **kwargs)

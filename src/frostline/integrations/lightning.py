@@ -7,28 +7,26 @@ holds what will thaw, and its groups are the same in every checkpoint.
 from contextlib import suppress
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from frostline.errors import PlanError, extra
-from frostline.integrations.enforcer import Enforcer, freezes, hide_from_ddp, is_timed
+from frostline.integrations.enforcer import BaseFreezeCallback, CallbackEnforcer, is_timed
 from frostline.plan.rules import Rules
 
 __all__ = ["FreezeCallback"]
 
 _pl = extra("lightning.pytorch", "lightning", "frostline.integrations.lightning")
-_RIVALS = ("BaseFinetuning", "ModelPruning", "StochasticWeightAveraging", "WeightAveraging")
+_CONFLICTING = ("BaseFinetuning", "ModelPruning", "StochasticWeightAveraging", "WeightAveraging")
 
 
-class FreezeCallback(_pl.Callback):  # type: ignore[misc,name-defined]
+class FreezeCallback(BaseFreezeCallback, _pl.Callback):  # type: ignore[misc,name-defined]
     """Keeps the rules during `trainer.fit`. Their steps are `trainer.global_step`.
 
     Trainer(callbacks=[FreezeCallback(fl.Freeze("backbone", until=500))])
     """
 
     def __init__(self, *rules: Rules) -> None:
-        self.rules = freezes(rules)
-        self._enforcer: Enforcer | None = None
-        self._hidden: list[Tensor] = []
+        super().__init__(*rules)
         self._modes: dict[nn.Module, bool] = {}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -44,22 +42,25 @@ class FreezeCallback(_pl.Callback):  # type: ignore[misc,name-defined]
                 f"FreezeCallback cannot keep its rules under {type(strategy).__name__}, which "
                 'keeps the parameters in its own way. Use one device, or strategy="ddp".'
             )
-        rivals = FreezeCallback, *(getattr(callbacks, n) for n in _RIVALS if hasattr(callbacks, n))
+        conflicting = (
+            FreezeCallback,
+            *(getattr(callbacks, n) for n in _CONFLICTING if hasattr(callbacks, n)),
+        )
         for other in trainer.callbacks:
-            if other is not self and isinstance(other, rivals):
+            if other is not self and isinstance(other, conflicting):
                 raise PlanError(
                     f"FreezeCallback cannot keep its rules beside {type(other).__name__}, which "
                     "also decides what changes. Remove that, and give one FreezeCallback all rules."
                 )
         if isinstance(strategy, strategies.DDPStrategy):
-            with suppress(PlanError):  # Its layers may not exist yet. The start will tell.
-                self._hidden = hide_from_ddp(pl_module, self.rules)
+            with suppress(PlanError):  # Its layers may not exist yet. The start checks again.
+                self._hide_from_ddp(pl_module)
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         self.on_train_start(trainer, pl_module)
 
     def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
-        # Or Lightning would warn of modules in evaluation mode.
+        # Otherwise Lightning would warn of modules in evaluation mode.
         self.on_train_end(trainer, pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -70,7 +71,7 @@ class FreezeCallback(_pl.Callback):  # type: ignore[misc,name-defined]
             )
         ddp = trainer.strategy.model
         is_replicated = isinstance(ddp, nn.parallel.DistributedDataParallel)
-        enforcer = Enforcer(pl_module, self.rules, trainer.global_step, is_replicated)
+        enforcer = CallbackEnforcer(pl_module, self.rules, trainer.global_step, is_replicated)
         enforcer.require_fit(trainer.optimizers)
         if is_replicated and (ddp.static_graph or not ddp.find_unused_parameters):
             enforcer.require_ddp_to_skip('strategy="ddp_find_unused_parameters_true"')
@@ -81,7 +82,9 @@ class FreezeCallback(_pl.Callback):  # type: ignore[misc,name-defined]
         self._follow(trainer)
 
     def on_before_optimizer_step(self, trainer: Any, *_: Any, **__: Any) -> None:
-        self._follow(trainer)
+        if self._enforcer:
+            self._enforcer.before_update(trainer.global_step)
+            self._modes = self._enforcer.modes.deferred
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         # Lightning ends validation without `train()`, so a module would thaw in evaluation mode.
@@ -104,8 +107,7 @@ class FreezeCallback(_pl.Callback):  # type: ignore[misc,name-defined]
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._release()
-        while self._hidden:
-            self._hidden.pop().requires_grad_(True)
+        self._unhide()
 
     def _follow(self, trainer: Any) -> None:
         if self._enforcer:
@@ -117,6 +119,5 @@ class FreezeCallback(_pl.Callback):  # type: ignore[misc,name-defined]
             self._enforcer.check()
 
     def _release(self) -> None:
-        if self._enforcer:
-            self._enforcer.release()
-        self._enforcer, self._modes = None, {}
+        super()._release()
+        self._modes = {}

@@ -6,39 +6,31 @@ need a gradient. So it holds what will thaw, and its groups are the same in ever
 
 from typing import Any
 
-from torch import Tensor
-
 from frostline.errors import PlanError, extra
-from frostline.integrations.enforcer import Enforcer, freezes, hide_from_ddp, release_leftover
-from frostline.plan.rules import Rules
+from frostline.integrations.enforcer import BaseFreezeCallback, CallbackEnforcer, release_leftover
 
 __all__ = ["FreezeCallback"]
 
 _hf = extra("transformers", "transformers", "frostline.integrations.transformers")
 
 
-class FreezeCallback(_hf.TrainerCallback):  # type: ignore[misc,name-defined]
+class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[misc,name-defined]
     """Keeps the rules during `trainer.train`. Their steps are `state.global_step`.
 
     Trainer(model, args, callbacks=[FreezeCallback(fl.Freeze("bert", until=500))])
     """
 
-    def __init__(self, *rules: Rules) -> None:
-        self.rules = freezes(rules)
-        self._enforcer: Enforcer | None = None
-        self._hidden: list[Tensor] = []
-
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         _require_whole_parameters(args)
         release_leftover(model)
         if _is_replicated(args):
-            self._hidden = hide_from_ddp(model, self.rules)
+            self._hide_from_ddp(model)
 
     def on_train_begin(
         self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, **_: Any
     ) -> None:
         _require_whole_parameters(args)
-        enforcer = Enforcer(model, self.rules, state.global_step, _is_replicated(args))
+        enforcer = CallbackEnforcer(model, self.rules, state.global_step, _is_replicated(args))
         enforcer.require_fit([optimizer])
         if _is_replicated(args) and (
             getattr(args, "ddp_static_graph", False) or not args.ddp_find_unused_parameters
@@ -48,27 +40,24 @@ class FreezeCallback(_hf.TrainerCallback):  # type: ignore[misc,name-defined]
         enforcer.follow(state.global_step)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._running().follow(state.global_step)
+        self._active_enforcer().follow(state.global_step)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._running().follow(state.global_step)
+        self._active_enforcer().before_update(state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if control.should_save:
-            self._running().check()
+            self._active_enforcer().check()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # The last check: before `on_train_end`, the Trainer may load an earlier checkpoint.
-        self._running().check()
+        # This is the last check: before `on_train_end`, the Trainer may load an earlier checkpoint.
+        self._active_enforcer().check()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._enforcer:
-            self._enforcer.release()
-        self._enforcer = None
-        while self._hidden:
-            self._hidden.pop().requires_grad_(True)
+        self._release()
+        self._unhide()
 
-    def _running(self) -> Enforcer:
+    def _active_enforcer(self) -> CallbackEnforcer:
         if self._enforcer is None or not self._enforcer.is_active:
             raise PlanError(
                 "This FreezeCallback is not in charge of the model: there is a second one, or it "
@@ -78,7 +67,7 @@ class FreezeCallback(_hf.TrainerCallback):  # type: ignore[misc,name-defined]
 
 
 def _is_replicated(args: Any) -> bool:
-    """Under torchrun, also with one process."""
+    """Return whether DDP wraps the model, as it does under torchrun even with one process."""
     return args.parallel_mode.name == "DISTRIBUTED"
 
 

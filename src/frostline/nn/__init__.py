@@ -1,1 +1,1 @@
-"""Graph, layers and regularizers, and the means to read and hook a model's own modules."""
+"""This package holds `Graph`, layers and regularizers, and tools to trace and hook modules."""

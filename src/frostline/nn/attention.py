@@ -1,4 +1,4 @@
-"""PyTorch's fast path for attention pads with zeros, and training never takes it."""
+"""Turn off PyTorch's fast path for attention, which pads with zeros and is never used to train."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ import torch
 
 @contextmanager
 def plain_attention() -> Iterator[None]:
-    """Attention runs as it does in training, even in evaluation mode."""
+    """Run attention as it runs in training, even in evaluation mode."""
     was_fast = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:

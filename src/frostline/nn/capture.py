@@ -1,6 +1,6 @@
 """Read one block's `forward` with `torch.fx`, or refuse where the trace would not be faithful.
 
-Submodules stay calls, so their own code and hooks run as written, unless they are opened.
+Submodules stay calls, so their own code and hooks run as written, unless they are inlined.
 """
 
 import builtins
@@ -14,13 +14,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from frostline._torch_compat import (
+    forward_hooks,
+    forward_pre_hooks,
+    saved_tensor_hooks,
+    submodules,
+    tree_flatten,
+    tree_unflatten,
+    version_of,
+)
 from frostline.nn.attention import plain_attention
-from frostline.nn.autograd_state import saved_tensor_hooks
 from frostline.plan.dataflow import ancestors, writes
-from frostline.plan.inventory import join, parent_of
-from frostline.plan.seeding import without_draws
+from frostline.plan.model_index import join, parent_of
+from frostline.plan.rng import preserved_rng
 
 PLAIN = bool | int | float | str | None
 """Arguments of these types are fixed in a trace; all others are its inputs."""
@@ -32,34 +39,34 @@ _QUERIES = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "new_zer
 
 
 class Capture:
-    """A trace for calls like `block(*args, **kwargs)`. Raises whatever stops it.
+    """Traces a block for calls like `block(*args, **kwargs)`, or raises whatever stops that.
 
-    The submodules named in `opened` are read too. Where the arguments are `UNKNOWN`, `guesses`
+    The submodules named in `inlined` are traced too. Where the arguments are `UNKNOWN`, `guesses`
     answers the block's `if`s about them, in order.
     """
 
     def __init__(
         self,
         block: nn.Module,
-        opened: Sequence[str],
+        inlined: Sequence[str],
         args: Any,
         kwargs: Any,
         guesses: Iterator[bool],
     ) -> None:
-        twins = {name: _twin_of(block.get_submodule(name)) for name in ("", *opened)}
-        for name in opened:
-            twins[parent_of(name)]._modules[name.rpartition(".")[2]] = twins[name]
-        self._block, self._twin = block, twins[""]
-        before = _settings_of(twins)
-        tracer = _Tracer(self, opened, (args, kwargs), guesses)
-        with _tracing(twins.values()):
-            graph = tracer.trace(self._twin)
-        after = _settings_of(twins)
+        copies = {name: _shallow_copy(block.get_submodule(name)) for name in ("", *inlined)}
+        for name in inlined:
+            submodules(copies[parent_of(name)])[name.rpartition(".")[2]] = copies[name]
+        self._block, self._copy = block, copies[""]
+        before = _attributes_of(copies)
+        tracer = _Tracer(self, inlined, (args, kwargs), guesses)
+        with _tracing(copies.values()):
+            graph = tracer.trace(self._copy)
+        after = _attributes_of(copies)
         if stored := [key for key in after if before.get(key) != after[key]]:
             raise RuntimeError(f"it stores something in self.{stored[0]}")
         self._guards = tracer.guards
         self.inputs = tracer.inputs
-        """Placeholders' names, by their index among the call's leaves."""
+        """The name of each placeholder, by its index among the call's flattened arguments."""
         _follow_writes(graph, block)
         guarded = ancestors(self._guards, lambda node: node.all_input_nodes)
         for node in reversed(graph.nodes):
@@ -68,16 +75,18 @@ class Capture:
                 graph.erase_node(node)
         self.nodes = {node.name: node for node in graph.nodes if node.op != "placeholder"}
 
-    def suits(self, leaves: list[Any]) -> bool:
-        """Whether the block's `if`s on its arguments go the same way for this call."""
+    def guards_hold(self, leaves: list[Any]) -> bool:
+        """Return whether the block's `if`s on its arguments go the same way for this call."""
         values = {name: leaves[index] for index, name in self.inputs.items()}
-        return all(bool(self.ask(node, values)) == way for node, way in self._guards.items())
+        return all(
+            bool(self.evaluate(node, values)) == outcome for node, outcome in self._guards.items()
+        )
 
-    def ask(self, node: fx.Node, values: dict[str, Any]) -> Any:
-        """A value that follows from the arguments without calling a submodule."""
+    def evaluate(self, node: fx.Node, values: dict[str, Any]) -> Any:
+        """Return a value that follows from the arguments without calling a submodule."""
         if node.name not in values:
             for source in node.all_input_nodes:
-                self.ask(source, values)
+                self.evaluate(source, values)
             values[node.name] = self.call(node, values)
         return values[node.name]
 
@@ -90,15 +99,15 @@ class Capture:
             return getattr(args[0], target)(*args[1:], **kwargs)
         if node.op == "output":
             return args[0]
-        owner = self._twin if target.startswith(_CONSTANT) else self._block
+        owner = self._copy if target.startswith(_CONSTANT) else self._block
         found = operator.attrgetter(target)(owner)
         return found(*args, **kwargs) if node.op == "call_module" else found
 
 
-def settings(block: nn.Module) -> tuple[Any, ...]:
-    """What a trace has taken from the block for good."""
+def constants_of(block: nn.Module) -> tuple[Any, ...]:
+    """Return the block's attributes that a trace treats as constants."""
     return tuple(
-        (id(value), value._version) if isinstance(value, Tensor) else value
+        (id(value), version_of(value)) if isinstance(value, Tensor) else value
         for value in vars(block).values()
         if isinstance(value, Tensor | PLAIN)
     )
@@ -124,18 +133,18 @@ def _filled(value: Any, values: Mapping[str, Any]) -> Any:
     return value
 
 
-def _twin_of(block: nn.Module) -> nn.Module:
-    """Shares the block's submodules and tensors, and takes whatever `forward` stores."""
-    twin = object.__new__(type(block))
+def _shallow_copy(block: nn.Module) -> nn.Module:
+    """Return a copy that shares submodules and tensors, and takes whatever `forward` stores."""
+    copied = object.__new__(type(block))
     for key, value in vars(block).items():
-        vars(twin)[key] = copy.copy(value) if isinstance(value, list | dict | set) else value
-    twin.training = True
-    twin._forward_pre_hooks.clear()
-    twin._forward_hooks.clear()
-    return twin
+        vars(copied)[key] = copy.copy(value) if isinstance(value, list | dict | set) else value
+    copied.training = True
+    forward_pre_hooks(copied).clear()
+    forward_hooks(copied).clear()
+    return copied
 
 
-def _settings_of(modules: Mapping[str, nn.Module]) -> dict[str, object]:
+def _attributes_of(modules: Mapping[str, nn.Module]) -> dict[str, object]:
     def identify(value: Any) -> object:
         if isinstance(value, dict | list | set):
             return [id(item) for item in (value.values() if isinstance(value, dict) else value)]
@@ -163,7 +172,7 @@ def _context() -> tuple[Any, ...]:
 
 
 def _is_instance(value: Any, kinds: Any) -> bool:
-    """Of a traced value, it is one more condition. Python's own would take it for no tensor."""
+    """Make a check on a traced value's type a guard. `isinstance` would take it for no tensor."""
     if not builtins.isinstance(value, fx.Proxy):
         return builtins.isinstance(value, kinds)
 
@@ -175,10 +184,12 @@ def _is_instance(value: Any, kinds: Any) -> bool:
 
 @contextmanager
 def _tracing(modules: Iterable[nn.Module]) -> Iterator[None]:
-    homes = {kind.__module__ for module in modules for kind in type(module).__mro__}
-    homes -= {"builtins", nn.Module.__module__}
-    scopes = [vars(sys.modules[h]) for h in (*homes, "torch", F.__name__) if h in sys.modules]
-    with ExitStack() as undo, without_draws(), plain_attention():
+    module_names = {kind.__module__ for module in modules for kind in type(module).__mro__}
+    module_names -= {"builtins", nn.Module.__module__}
+    scopes = [
+        vars(sys.modules[h]) for h in (*module_names, "torch", F.__name__) if h in sys.modules
+    ]
+    with ExitStack() as undo, preserved_rng(), plain_attention():
         for scope in scopes:
             if "isinstance" not in scope:
                 scope["isinstance"] = _is_instance
@@ -190,17 +201,17 @@ class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
     def __init__(
-        self, capture: Capture, opened: Sequence[str], call: Any, guesses: Iterator[bool]
+        self, capture: Capture, inlined: Sequence[str], call: Any, guesses: Iterator[bool]
     ) -> None:
         super().__init__()
-        self._capture, self._opened, self._guesses = capture, opened, guesses
+        self._capture, self._inlined, self._guesses = capture, inlined, guesses
         self._outer = _context()
         self._leaves, self._structure = tree_flatten(call)
         self.inputs: dict[int, str] = {}
         self.guards: dict[fx.Node, bool] = {}
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return module_qualified_name not in self._opened
+        return module_qualified_name not in self._inlined
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         if _context() != self._outer:
@@ -222,6 +233,8 @@ class _Tracer(fx.Tracer):
             raise RuntimeError("its path depends on what its layers compute")
         given = {name: self._leaves[index] for index, name in self.inputs.items()}
         is_unknown = any(value is UNKNOWN for value in given.values())
-        way = next(self._guesses) if is_unknown else bool(self._capture.ask(obj.node, given))
-        self.guards[obj.node] = way
-        return way
+        outcome = (
+            next(self._guesses) if is_unknown else bool(self._capture.evaluate(obj.node, given))
+        )
+        self.guards[obj.node] = outcome
+        return outcome

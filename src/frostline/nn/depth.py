@@ -1,4 +1,4 @@
-"""Where a `StochasticDepth` rule applies in a model, and how it is put there."""
+"""Find where a `StochasticDepth` rule applies in a model, and attach its gates there."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
+from frostline._torch_compat import submodules
 from frostline.errors import PlanError, some, warn
 from frostline.nn.attachments import Attachments, has_users_forward
-from frostline.nn.blocks import GatedBlock
+from frostline.nn.blocks import GatedBlock, is_container, trace_in_advance
 from frostline.nn.clock import Clock
 from frostline.nn.graph import Graph, GraphGates
 from frostline.nn.layers import Shortcut
 from frostline.nn.residual import Gate, Residual
-from frostline.nn.trials import first_program, is_container
-from frostline.plan.additions import StochasticDepth
-from frostline.plan.inventory import Inventory, join, lineage, parent_of
+from frostline.plan.forward_rules import StochasticDepth
+from frostline.plan.model_index import ModelIndex, join, lineage, parent_of
 from frostline.plan.selectors import outermost
 
 _NO_SUM = "it has no sum of a shortcut and a branch with parameters that nothing else reads"
@@ -23,22 +23,23 @@ _NO_SUM = "it has no sum of a shortcut and a branch with parameters that nothing
 
 @dataclass(frozen=True)
 class Site:
-    """A block, a `Residual`, or one sum in a `Graph`, with the modules of each of its branches."""
+    """Holds a block, a `Residual` or a sum in a `Graph`, with the modules of each branch."""
 
     name: str
     module: nn.Module
     branches: tuple[tuple[nn.Module, ...], ...]
     gates: tuple[Gate, ...] = ()
-    opened: Sequence[str] = ()
-    """Submodules that hold a block's sums."""
+    inlined: Sequence[str] = ()
+    """The submodules that hold a block's sums."""
 
 
-def sites(inventory: Inventory, rule: StochasticDepth, clock: Clock) -> list[Site]:
-    search = _Search(inventory, rule)
+def sites(model_index: ModelIndex, rule: StochasticDepth, clock: Clock) -> list[Site]:
+    """Return the rule's sites with their gates. Survival falls linearly with depth."""
+    search = _Search(model_index, rule)
     found = search.sites()
-    search.review(found)
+    search.check_coverage(found)
     is_traced = any(not isinstance(site.module, Graph | Residual) for site in found)
-    if is_traced and any(isinstance(m, nn.DataParallel) for m in inventory.modules.values()):
+    if is_traced and any(isinstance(m, nn.DataParallel) for m in model_index.modules.values()):
         raise PlanError(
             f"{rule!r} cannot reach the replicas that nn.DataParallel makes. Give the Engine the "
             "model inside it, or build the blocks with fl.Residual."
@@ -51,7 +52,7 @@ def sites(inventory: Inventory, rule: StochasticDepth, clock: Clock) -> list[Sit
 
 def own_site(name: str, residual: Residual) -> Site:
     branch = (residual.branch,) if isinstance(residual.branch, nn.Module) else ()
-    return Site(name, residual, (branch,), (residual._current_gate(),))
+    return Site(name, residual, (branch,), (residual.current_gate(),))
 
 
 def attach(all_sites: Iterable[Site], attachments: Attachments) -> None:
@@ -62,7 +63,7 @@ def attach(all_sites: Iterable[Site], attachments: Attachments) -> None:
         elif isinstance(site.module, Residual):
             attachments.set(site.module, "_gate", site.gates[0])
         else:
-            gated = GatedBlock(site.name, site.module, site.opened, site.gates)
+            gated = GatedBlock(site.name, site.module, site.inlined, site.gates)
             attachments.instead(site.module, gated)
     for graph, gates in graphs.items():
         attachments.set(graph, "_gates", GraphGates(gates))
@@ -75,13 +76,13 @@ def _gates(site: Site, survival: float, rule: StochasticDepth, clock: Clock) -> 
 
 
 class _Search:
-    def __init__(self, inventory: Inventory, rule: StochasticDepth) -> None:
-        self._modules, self._rule = inventory.modules, rule
-        self._tops = outermost(rule.selector, inventory.catalog)
-        self._chosen = rule.selector.resolve(inventory.catalog)
-        self._everything = self._chosen.issuperset(inventory.catalog.modules)
-        self._why_not: dict[str, str] = {}
-        self._opened: set[nn.Module] = set()
+    def __init__(self, model_index: ModelIndex, rule: StochasticDepth) -> None:
+        self._modules, self._rule = model_index.modules, rule
+        self._outermost = outermost(rule.selector, model_index.name_index)
+        self._chosen = rule.selector.resolve(model_index.name_index)
+        self._everything = self._chosen.issuperset(model_index.name_index.modules)
+        self._reasons: dict[str, str] = {}
+        self._inlined: set[nn.Module] = set()
 
     def sites(self) -> list[Site]:
         first_names = {module: name for name, module in reversed(self._modules.items())}
@@ -93,50 +94,52 @@ class _Search:
                 found += self._in_graph(name, module, chosen)
             elif (
                 module in chosen or (not name and self._everything)
-            ) and module not in self._opened:
+            ) and module not in self._inlined:
                 found += self._in_block(name, module)
         return found
 
-    def review(self, found: list[Site]) -> None:
-        """A block that was named is refused. One that a wider selection took along is reported."""
+    def check_coverage(self, found: list[Site]) -> None:
+        """Refuse a named block that has no branch, and warn of one that a wider selection took."""
         modules = self._modules
         owners = {site.module for site in found}
-        served = {name for name, module in modules.items() if module in owners}
-        served = {outer for name in served | {s.name for s in found} for outer in lineage(name)}
-        rows = {parent_of(name) for name in served}
-        passed = []
+        covered = {name for name, module in modules.items() if module in owners}
+        covered = {outer for name in covered | {s.name for s in found} for outer in lineage(name)}
+        parents = {parent_of(name) for name in covered}
+        left_out = []
         for name, module in modules.items():
-            if name in served or name not in self._chosen:
+            if name in covered or name not in self._chosen:
                 continue
             parent = modules[parent_of(name)]
             in_graph = isinstance(parent, Graph)
             may_be_block = isinstance(module, Shortcut) if in_graph else _has_parameters(module)
-            if may_be_block and name in self._tops and not self._everything:
+            if may_be_block and name in self._outermost and not self._everything:
                 raise self._refusal(name)
-            beside_blocks = parent_of(name) in rows and is_container(parent)
-            if may_be_block and (in_graph or (beside_blocks and name in self._why_not)):
-                passed.append(name)
+            beside_blocks = parent_of(name) in parents and is_container(parent)
+            if may_be_block and (in_graph or (beside_blocks and name in self._reasons)):
+                left_out.append(name)
         if not found:
-            raise self._refusal(self._tops[0])
-        if passed:
+            raise self._refusal(self._outermost[0])
+        if left_out:
             warn(
-                f"{self._rule!r} leaves out {some(passed)}, where it finds no residual branch: "
-                f"{self._why_not.get(passed[0], _NO_SUM)}."
+                f"{self._rule!r} leaves out {some(left_out)}, where it finds no residual branch: "
+                f"{self._reasons.get(left_out[0], _NO_SUM)}."
             )
 
     def _refusal(self, name: str) -> PlanError:
-        inside = (n for n in self._why_not if name in lineage(n))
-        culprit = next(inside, name)
+        inside = (n for n in self._reasons if name in lineage(n))
+        block = next(inside, name)
         return PlanError(
-            f"{self._rule!r} finds no residual branch in {culprit} "
-            f"({type(self._modules[culprit]).__name__}): {self._why_not.get(culprit, _NO_SUM)}. "
+            f"{self._rule!r} finds no residual branch in {block} "
+            f"({type(self._modules[block]).__name__}): {self._reasons.get(block, _NO_SUM)}. "
             "Select only blocks whose forward has the sum, or build this one with fl.Residual."
         )
 
     def _in_graph(self, name: str, graph: Graph, chosen: set[nn.Module]) -> Iterator[Site]:
-        for branch in graph._branches(graph.output_names):
-            if graph._modules.get(branch.total) in chosen or chosen.issuperset(branch.modules):
-                yield Site(join(name, branch.total), graph, (branch.modules,))
+        for branch in graph.residual_branches(graph.output_names):
+            if submodules(graph).get(branch.sum_node) in chosen or chosen.issuperset(
+                branch.modules
+            ):
+                yield Site(join(name, branch.sum_node), graph, (branch.modules,))
 
     def _in_block(self, name: str, block: nn.Module) -> Iterator[Site]:
         if isinstance(block, Residual):
@@ -150,22 +153,22 @@ class _Search:
             try:
                 if has_users_forward(block):
                     raise RuntimeError("it has been replaced on the instance")
-                program = first_program(block)
+                traced = trace_in_advance(block)
             except Exception as cause:
-                self._why_not[name] = (
+                self._reasons[name] = (
                     f"its forward cannot be traced, as {str(cause).split('. ')[0]}"
                 )
                 return
-            if not program.branches:
-                self._why_not[name] = _NO_SUM
+            if not traced.branches:
+                self._reasons[name] = _NO_SUM
                 return
-            if self._rule.per_sample and program.is_sequence_first:
+            if self._rule.per_sample and traced.is_sequence_first:
                 raise PlanError(
                     f"{self._rule!r} takes the first axis to count samples, but {name} has "
                     "batch_first=False. Build it with batch_first=True, or drop by batch."
                 )
-            self._opened |= {block.get_submodule(part) for part in program.opened}
-            yield Site(name, block, tuple(b.modules for b in program.branches), (), program.opened)
+            self._inlined |= {block.get_submodule(part) for part in traced.inlined}
+            yield Site(name, block, tuple(b.modules for b in traced.branches), (), traced.inlined)
 
 
 def _has_parameters(module: nn.Module) -> bool:

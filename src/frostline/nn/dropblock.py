@@ -1,4 +1,4 @@
-"""DropBlock (Ghiasi, Lin and Le, 2018), and Darknet's variant. Both take `[N, C, H, W]`."""
+"""DropBlock (Ghiasi, Lin and Le, 2018) and Darknet's variant drop squares of `[N, C, H, W]`."""
 
 from functools import lru_cache
 
@@ -30,7 +30,7 @@ class DropBlock(Clocked):
 
     @property
     def current_rate(self) -> float:
-        """The share that the next update drops."""
+        """Return the share that the next update drops."""
         rate = self.rate
         if callable(rate):
             steps = self._steps()
@@ -52,16 +52,18 @@ class DropBlock(Clocked):
         tall, wide = min(self.block_size, rows), min(self.block_size, columns)
         chance = _corner_chance(rate, rows, columns, tall, wide)
         shape = 1 if self.shared else channels, rows - tall + 1, columns - wide + 1
-        moment = self._moment(count)
-        corners = [moment.generator(p).random(shape, np.float32) < chance for p in moment.positions]
+        key = self._random_key(count)
+        corners = [key.generator(p).random(shape, np.float32) < chance for p in key.positions]
         dropped = torch.from_numpy(np.stack(corners)).to(x.device)
         return _drop(x, _widen(_widen(dropped, 2, tall), 3, wide))
 
 
 class OneBlock(Clocked):
-    """Darknet's `dropblock=1`: a channel loses at most one square. Its chance and its side grow
-    until 85% of `max_batches`. The side ends as `size` cells or, if that is 0, as `share` of the
-    map's."""
+    """Drops at most one square of each channel, as Darknet's `dropblock=1` does.
+
+    The square's chance and its side grow until 85% of `max_batches`. The side ends as `size` cells
+    or, if that is 0, as `share` of the map's.
+    """
 
     def __init__(self, probability: float, size: int, share: float, max_batches: int) -> None:
         super().__init__()
@@ -70,12 +72,12 @@ class OneBlock(Clocked):
 
     @property
     def progress(self) -> float:
-        """Darknet counts the first update as 1."""
+        """Return how far the ramp has come, up to 1. Darknet counts the first update as 1."""
         return min(1, (self._steps() + 1) / (0.85 * self.max_batches)) if self.max_batches else 1
 
     @property
     def current_rate(self) -> float:
-        """The share that the next update is set to drop."""
+        """Return the share that the next update is set to drop."""
         return self.probability * self.progress
 
     def extra_repr(self) -> str:
@@ -88,8 +90,8 @@ class OneBlock(Clocked):
         progress, shorter = self.progress, min(rows, columns)
         side = min(shorter, max(1, int((self.size or self.share * shorter) * progress)))
         chance = 1 - (1 - self.probability * progress / side**2) ** (rows * columns)
-        moment = self._moment(count)
-        draws = np.stack([moment.generator(p).random((3, channels)) for p in moment.positions], 1)
+        key = self._random_key(count)
+        draws = np.stack([key.generator(p).random((3, channels)) for p in key.positions], 1)
         hit, top, left = torch.from_numpy(draws)[..., None]
         down = (_span(top, rows, side) & (hit < chance)).to(x.device)
         across = _span(left, columns, side).to(x.device)
@@ -97,7 +99,7 @@ class OneBlock(Clocked):
 
 
 def _span(uniform: Tensor, length: int, side: int) -> Tensor:
-    """A run of `side` cells from a random one. Darknet moves a run that would not fit."""
+    """Return a mask of `side` cells from a random start. Darknet moves a run that would not fit."""
     start, last = (uniform * length).long(), length - side
     start = torch.where(start > last, start - last, start).clamp(max=last)
     cells = torch.arange(length, device="cpu")
@@ -107,15 +109,16 @@ def _span(uniform: Tensor, length: int, side: int) -> Tensor:
 def _require_maps(layer: DropBlock, x: object) -> None:
     if not isinstance(x, Tensor) or x.ndim != 4:
         given = list(x.shape) if isinstance(x, Tensor) else f"a {type(x).__name__}"
+        place = f" at {layer.clock_name}" if layer.clock_name else ""
         raise PlanError(
-            f"DropBlock{f' at {layer._name}' if layer._name else ''} needs maps of shape [samples, "
+            f"DropBlock{place} needs maps of shape [samples, "
             f"channels, rows, columns], got {given}. Put it after a convolutional layer."
         )
 
 
 @lru_cache(maxsize=256)
 def _corner_chance(rate: float, rows: int, columns: int, tall: int, wide: int) -> float:
-    """The chance of a block at each place that fits, so that blocks cover `rate` of the map.
+    """Return the chance of a block at each place that fits, so that blocks cover `rate` of the map.
 
     A cell that n places could cover is kept with chance (1 - chance) ** n. The paper's formula
     takes that to be linear, which ignores overlap: asked for 0.5, it gives about 0.38.
@@ -134,7 +137,7 @@ def _corner_chance(rate: float, rows: int, columns: int, tall: int, wide: int) -
 
 
 def _widen(marks: Tensor, axis: int, size: int) -> Tensor:
-    """Each mark becomes a run of `size` along the axis, which grows to hold it."""
+    """Turn each mark into a run of `size` along the axis, which grows to hold it."""
     shape = list(marks.shape)
     shape[axis] += size - 1
     wider = marks.new_zeros(shape)
@@ -144,11 +147,8 @@ def _widen(marks: Tensor, axis: int, size: int) -> Tensor:
 
 
 def _drop(x: Tensor, dropped: Tensor) -> Tensor:
-    """Counted in integers: half precision cannot even hold the number of cells."""
+    """Zero the dropped cells and rescale. Count in integers, as half precision would overflow."""
     kept, cells = ~dropped, dropped[0].numel()
-    scale = cells / kept.sum((1, 2, 3), keepdim=True).clamp(min=1).to(_wide_type(x))
+    count = kept.sum((1, 2, 3), keepdim=True).clamp(min=1)
+    scale = cells / count.to(torch.promote_types(x.dtype, torch.float32))
     return x * (kept * scale.clamp(max=torch.finfo(x.dtype).max).to(x.dtype))
-
-
-def _wide_type(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)

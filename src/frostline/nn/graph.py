@@ -1,4 +1,4 @@
-"""A network as a directed acyclic graph of named nodes.
+"""Build a network as a directed acyclic graph of named nodes.
 
 A value with several readers needs no split layer: autograd adds up their gradients.
 """
@@ -13,34 +13,32 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import OutOfMemoryError, Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.conv import _ConvNd
-from torch.utils._pytree import tree_map_only
 
+from frostline._torch_compat import BatchNormBase, ConvBase, submodules, tree_map_only
 from frostline.errors import GraphError, TrainingError, nearest
-from frostline.nn.attachments import Setting
-from frostline.nn.branches import Branch, Flow
+from frostline.nn.attachments import AttachedValue
+from frostline.nn.branches import Branch, Dataflow
 from frostline.nn.layers import Shortcut
-from frostline.nn.residual import Gate, Outcome
-from frostline.nn.routes import Step, arrange, follow
+from frostline.nn.residual import BranchResult, Gate
+from frostline.nn.routes import Step, plan_steps, run_steps
 from frostline.plan.dataflow import ancestors
 
-_HARMLESS_LAYERS = ("frostline.nn.layers", "frostline.nn.dropblock")
-_HARMLESS_OPERATORS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.matmul)
+_READ_ONLY_LAYERS = ("frostline.nn.layers", "frostline.nn.dropblock")
+_READ_ONLY_OPERATORS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.matmul)
 # These return new memory and do not need it for their own backward pass.
-_FRESH_OUTPUT = (_ConvNd, nn.Linear, _BatchNorm)
+_FRESH_OUTPUT = (ConvBase, nn.Linear, BatchNormBase)
 
 
 class _Route(NamedTuple):
     sources: dict[str, tuple[str, ...]]
-    """Of the nodes that run, in order."""
+    """The inputs of each node that runs, in running order."""
     exposed: dict[str, tuple[bool, ...]]
-    """For each of a node's sources, whether a write to it could be seen by anything else."""
+    """Says for each input of a node whether anything else could see a write to it."""
     steps: list[Step]
 
 
-class GraphGates(Setting):
-    """Stochastic depth for some of a graph's sums, by their names."""
+class GraphGates(AttachedValue):
+    """Holds the gates of stochastic depth for some of a graph's sums, by their names."""
 
     def __init__(self, gates: Mapping[str, Gate]) -> None:
         self.gates = gates
@@ -96,6 +94,16 @@ class Graph(nn.Module):
         """Run every node, and return every named value."""
         return self._run(inputs, named, tuple(self._wiring))
 
+    @property
+    def node_inputs(self) -> Mapping[str, tuple[str, ...]]:
+        """Return the names that each node reads. The graph's inputs read none."""
+        return self._wiring
+
+    @property
+    def node_order(self) -> Sequence[str]:
+        """Return the names of the nodes, in the order in which they run."""
+        return self._order
+
     def _add(self, name: str, node: tuple[Any, ...]) -> None:
         if not isinstance(name, str) or not name or "." in name:
             raise GraphError(f"Node {name!r} needs a name that is a string without dots.")
@@ -119,7 +127,7 @@ class Graph(nn.Module):
             )
 
     def _sort(self) -> list[str]:
-        """A running order that stays as close to the given order as the edges allow."""
+        """Return a running order that stays as close to the given order as the edges allow."""
         sorter = TopologicalSorter(self._wiring)
         try:
             sorter.prepare()
@@ -147,34 +155,34 @@ class Graph(nn.Module):
             readers = Counter([*wanted, *(s for given in sources.values() for s in given)])
             exposed = {
                 name: tuple(
-                    readers[s] > 1 or not isinstance(self._modules.get(s), _FRESH_OUTPUT)
+                    readers[s] > 1 or not isinstance(submodules(self).get(s), _FRESH_OUTPUT)
                     for s in given
                 )
                 for name, given in sources.items()
             }
-            self._routes[wanted] = _Route(sources, exposed, arrange(sources, wanted))
+            self._routes[wanted] = _Route(sources, exposed, plan_steps(sources, wanted))
         return self._routes[wanted]
 
-    def _branches(self, wanted: tuple[str, ...]) -> list[Branch]:
-        modules = {name: module for name, module in self._modules.items() if module is not None}
+    def residual_branches(self, wanted: tuple[str, ...]) -> list[Branch]:
+        modules = {name: module for name, module in submodules(self).items() if module is not None}
         sums = {name for name, module in modules.items() if isinstance(module, Shortcut)}
         sums |= {name for name, f in self._functions.items() if f in (torch.add, operator.add)}
-        return Flow(self._route(wanted).sources, wanted, sums, modules).branches()
+        return Dataflow(self._route(wanted).sources, wanted, sums, modules).branches()
 
     def _steps(self, wanted: tuple[str, ...]) -> list[Step]:
         route, gated = self._route(wanted), self._gates
         if gated is None or not self.training:
             return route.steps
         if wanted not in gated.steps:
-            branches = [b for b in self._branches(wanted) if b.total in gated.gates]
-            gated.steps[wanted] = arrange(route.sources, wanted, branches)
+            branches = [b for b in self.residual_branches(wanted) if b.sum_node in gated.gates]
+            gated.steps[wanted] = plan_steps(route.sources, wanted, branches)
         return gated.steps[wanted]
 
     def _gate_of(self, branch: Branch) -> Gate | None:
-        """None where the block is frozen."""
-        total = self._modules.get(branch.total)
+        """Return the branch's gate, or None while its block is frozen."""
+        total = submodules(self).get(branch.sum_node)
         training = any(m.training for m in branch.modules) and (total is None or total.training)
-        return self._gates.gates[branch.total] if self._gates and training else None
+        return self._gates.gates[branch.sum_node] if self._gates and training else None
 
     def _run(
         self, inputs: tuple[Any, ...], named: dict[str, Any], wanted: tuple[str, ...]
@@ -191,15 +199,15 @@ class Graph(nn.Module):
             for reader, sources in (*readers, ("The result", wanted)):
                 for name in missing.intersection(sources):
                     raise GraphError(f"{reader} needs the input {name!r}, which was not given.")
-        follow(self._steps(wanted), values, partial(self._call, route), self._gate_of)
+        run_steps(self._steps(wanted), values, partial(self._call, route), self._gate_of)
         return values
 
     def _call(self, route: _Route, name: str, values: dict[str, Any]) -> Any:
-        operation: Any = self._modules.get(name)
+        operation: Any = submodules(self).get(name)
         if operation is None:
             operation = self._functions[name]
         arguments = [values[source] for source in route.sources[name]]
-        if any(isinstance(argument, Outcome) for argument in arguments):
+        if any(isinstance(argument, BranchResult) for argument in arguments):
             arguments = _padded(operation, arguments)
         if any(route.exposed[name]) and _may_write(operation):
             arguments = [
@@ -219,9 +227,9 @@ class Graph(nn.Module):
 
 
 def _padded(total: Any, operands: list[Any]) -> list[Any]:
-    """A sum's operands, with zeros for what its branch left out."""
+    """Return a sum's operands, with zeros for what its branch left out."""
     first, second, *others = operands
-    if isinstance(second, Outcome):
+    if isinstance(second, BranchResult):
         return [first, second.padded(first.shape, first), *others]
     shape = total.first_shape(second) if isinstance(total, Shortcut) else second.shape
     return [first.padded(shape, second), second, *others]
@@ -232,14 +240,14 @@ def _names(names: Sequence[str] | Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def _may_write(operation: Any) -> bool:
-    """Whether a node might change its inputs in place. Code that we do not know might."""
+    """Return whether a node might change its inputs in place. Code that we do not know might."""
     if isinstance(operation, nn.Module):
-        return type(operation).__module__ not in _HARMLESS_LAYERS and any(
+        return type(operation).__module__ not in _READ_ONLY_LAYERS and any(
             getattr(module, "inplace", False)
             or not type(module).__module__.startswith("torch.nn.modules.")
             for module in operation.modules()
         )
-    if operation in _HARMLESS_OPERATORS:
+    if operation in _READ_ONLY_OPERATORS:
         return False
     home = getattr(operation, "__module__", None) or ""
     return home.partition(".")[0] != "torch" or operation.__name__.endswith("_")

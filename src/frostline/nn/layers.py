@@ -1,4 +1,4 @@
-"""Layers of imported networks that `torch.nn` lacks.
+"""These are the layers of imported networks that `torch.nn` lacks.
 
 No layer here writes to its inputs: `Graph` relies on that to pass them without a copy.
 All take `[image, channel, row, column]`, in either memory layout.
@@ -14,13 +14,13 @@ from frostline.nn.activations import ACTIVATIONS
 from frostline.nn.clock import Clocked
 
 Shape = tuple[int, int, int]
-"""Channels, rows, columns."""
+"""The channels, rows and columns of one sample."""
 
 
 def sum_pool(
     x: Tensor, kernel: tuple[int, ...], stride: tuple[int, ...], padding: tuple[int, ...] = (0, 0)
 ) -> Tensor:
-    """The sum of each window."""
+    """Return the sum of each window."""
     if torch.compiler.is_exporting():  # The ONNX exporter drops `divisor_override` unannounced.
         return F.avg_pool2d(x, kernel, stride, padding) * math.prod(kernel)
     return F.avg_pool2d(x, kernel, stride, padding, divisor_override=1)
@@ -42,7 +42,7 @@ class Activation(nn.Module):
 
 
 class Convolutional(Activation):
-    """Convolution, then batch norm or bias, then an activation."""
+    """Applies a convolution, then batch norm or a bias, and then an activation."""
 
     def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d | None, activation: str) -> None:
         super().__init__(activation)
@@ -55,7 +55,7 @@ class Convolutional(Activation):
 
 
 class Connected(Activation):
-    """A dense layer on the flattened input; the output is a 1 x 1 map."""
+    """Applies a linear layer to the flattened input. The output is a 1 x 1 map."""
 
     def __init__(self, linear: nn.Linear, norm: nn.BatchNorm2d | None, activation: str) -> None:
         super().__init__(activation)
@@ -65,6 +65,27 @@ class Connected(Activation):
     def forward(self, x: Tensor, /, *others: Tensor) -> Tensor:
         x = self.linear(x.flatten(1))[:, :, None, None]
         return self.activate(x if self.norm is None else self.norm(x))
+
+
+class Local(Activation):
+    """A convolution whose kernels and biases differ at each place of its output, `shape`."""
+
+    def __init__(
+        self, channels: int, shape: Shape, size: int, stride: int, padding: int, activation: str
+    ) -> None:
+        super().__init__(activation)
+        self.shape, self.size, self.stride, self.padding = shape, size, stride, padding
+        inputs, outputs = channels * size**2, math.prod(shape)
+        bound = math.sqrt(2 / inputs)
+        self.weight = nn.Parameter(torch.empty(outputs, inputs).uniform_(-bound, bound))
+        """The rows go by place and then by filter. The biases go by filter and then by place."""
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor, /, *others: Tensor) -> Tensor:
+        patches = F.unfold(x, self.size, padding=self.padding, stride=self.stride)
+        kernels = self.weight.unflatten(0, (-1, self.shape[0]))
+        x = (kernels @ patches.permute(2, 1, 0)).permute(2, 1, 0).unflatten(2, self.shape[1:])
+        return self.activate(x + self.bias.view(self.shape))
 
 
 class Shortcut(Activation):
@@ -80,7 +101,7 @@ class Shortcut(Activation):
         self.shapes = shapes
 
     def first_shape(self, second: Tensor) -> tuple[int, ...]:
-        """The shape of a first input that was not computed."""
+        """Return the shape that the first input would have, had it been computed."""
         (channels, *sides), (_, *usual) = self.shapes
         scaled = zip(sides, second.shape[2:], usual, strict=True)
         return len(second), channels, *(-(-side * now // was) for side, now, was in scaled)
@@ -110,7 +131,7 @@ class Product(Activation):
 
 
 class MaxPool(nn.Module):
-    """Max pooling whose `padding` is the total of both sides, with the odd cell after."""
+    """Takes each window's maximum. `padding` is the total of both sides; an odd cell goes last."""
 
     def __init__(self, size: int, stride: tuple[int, int], padding: int) -> None:
         super().__init__()
@@ -129,6 +150,21 @@ class MaxPool(nn.Module):
         return F.max_pool2d(x, self.size, self.stride)
 
 
+class LocalAvgPool(nn.Module):
+    """Takes each window's mean. Padding is placed as in `MaxPool`, and does not count."""
+
+    def __init__(self, size: int, stride: tuple[int, int], padding: int) -> None:
+        super().__init__()
+        self.size, self.stride, self.padding = size, stride, padding
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._padded_means(x) / self._padded_means(x.new_ones(1, 1, *x.shape[2:]))
+
+    def _padded_means(self, x: Tensor) -> Tensor:
+        sides = self.padding // 2, self.padding - self.padding // 2
+        return F.avg_pool2d(F.pad(x, sides * 2), self.size, self.stride)
+
+
 class Route(nn.Module):
     """Joins channels. Each input is first cut into `groups` blocks, of which one is taken."""
 
@@ -143,7 +179,7 @@ class Route(nn.Module):
 
 
 class Upsample(nn.Module):
-    """Nearest neighbour. A negative stride sums blocks instead."""
+    """Enlarges maps by nearest neighbour. A negative stride sums blocks instead."""
 
     def __init__(self, stride: int, scale: float) -> None:
         super().__init__()
@@ -158,7 +194,7 @@ class Upsample(nn.Module):
 
 
 class Reorg(nn.Module):
-    """Space to depth, with the offset as the slow channel index (`pixel_unshuffle` has it fast).
+    """Moves space to depth, with the offset as the outer channel index, unlike `pixel_unshuffle`.
 
     `scrambled` gives YOLOv2's order, which reads each image's memory with another shape first.
     """
@@ -187,10 +223,10 @@ class Crop(Clocked):
     def forward(self, x: Tensor) -> Tensor:
         spare_rows, spare_columns = x.shape[2] - self.rows, x.shape[3] - self.columns
         if self.training and len(x):
-            windows, moment = [], self._moment(len(x))
-            for image, position in zip(x, moment.positions, strict=True):
+            windows, key = [], self._random_key(len(x))
+            for image, position in zip(x, key.positions, strict=True):
                 choices = spare_rows + 1, spare_columns + 1, 1 + self.flip
-                top, left, mirror = moment.generator(position).integers(choices).tolist()
+                top, left, mirror = key.generator(position).integers(choices).tolist()
                 window = self._cut(image, top, left)
                 windows.append(window.flip(-1) if mirror else window)
             x = torch.stack(windows)
@@ -203,7 +239,7 @@ class Crop(Clocked):
 
 
 class Softmax(nn.Module):
-    """Softmax over each of `groups` equal runs of the flattened input."""
+    """Takes the softmax over each of `groups` equal runs of the flattened input."""
 
     def __init__(self, groups: int, temperature: float) -> None:
         super().__init__()

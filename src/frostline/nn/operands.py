@@ -1,4 +1,4 @@
-"""The tensors among a call's arguments or results."""
+"""Find the tensors among a call's arguments or results."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any

@@ -1,15 +1,15 @@
-"""Run a flow of named values in order, release each after its last use, and gate its branches."""
+"""Run named nodes in order, free each value after its last use, and skip dropped branches."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from frostline.nn.branches import Branch
-from frostline.nn.residual import Gate, Gather, Outcome
+from frostline.nn.residual import BranchResult, Gate, SelectSamples
 
 
 class Step(NamedTuple):
-    """A node, or a whole branch in the place of its last node."""
+    """Runs one node, or a whole branch in place of its last node. A pickled `Graph` holds these."""
 
     node: str
     released: Sequence[str]
@@ -17,14 +17,15 @@ class Step(NamedTuple):
     inner: Sequence["Step"] = ()
 
 
-def arrange(
+def plan_steps(
     sources: Mapping[str, Sequence[str]], wanted: Collection[str], branches: Sequence[Branch] = ()
 ) -> list[Step]:
-    """`sources` has the nodes in running order, and `branches` are in the order of their sums."""
+    """Return the steps that run the nodes. `sources` has them in running order, and `branches` are
+    in the order of their sums."""
     outermost: dict[str, Branch] = {}
     hidden: set[str] = set()
     for branch in reversed(branches):
-        if branch.total not in hidden:
+        if branch.sum_node not in hidden:
             outermost[branch.last] = branch
             hidden |= branch.nodes
     order = [node for node in sources if node not in hidden or node in outermost]
@@ -40,7 +41,7 @@ def arrange(
 
     def inner(branch: Branch) -> list[Step]:
         own = {node: sources[node] for node in sorted(branch.nodes, key=position.__getitem__)}
-        return arrange(own, [branch.last], [b for b in branches if b.total in own])
+        return plan_steps(own, [branch.last], [b for b in branches if b.sum_node in own])
 
     return [
         Step(node, released[node], outermost[node], inner(outermost[node]))
@@ -50,48 +51,46 @@ def arrange(
     ]
 
 
-Call = Callable[[str, dict[str, Any]], Any]
-"""Gives a node's value from those so far. A sum may find an `Outcome` among them."""
-Gates = Callable[[Branch], Gate | None]
+NodeCall = Callable[[str, dict[str, Any]], Any]
+"""Computes a node's value from those so far. A sum may find a `BranchResult` among them."""
+GateLookup = Callable[[Branch], Gate | None]
 
 
-def follow(
-    steps: Sequence[Step], values: dict[str, Any], call: Call, gates: Gates | None = None
+def run_steps(
+    steps: Sequence[Step], values: dict[str, Any], call: NodeCall, gates: GateLookup | None = None
 ) -> None:
     """Add each step's value to `values`."""
     for step in steps:
         if step.branch is None:
             values[step.node] = call(step.node, values)
         else:
-            values[step.node] = _through(step, step.branch, values, call, gates)
+            values[step.node] = _run_branch(step, step.branch, values, call, gates)
         for name in step.released:
             del values[name]
 
 
-def _through(
-    step: Step, branch: Branch, values: dict[str, Any], call: Call, gates: Gates | None
-) -> Outcome:
+def _run_branch(
+    step: Step, branch: Branch, values: dict[str, Any], call: NodeCall, gates: GateLookup | None
+) -> BranchResult:
     fork = branch.inputs[0]
 
-    def run(gather: Gather) -> Any:
+    def run(select: SelectSamples) -> Any:
         inside = {name: values[name] for name in branch.inputs}
         # Which axis of a second input, such as a mask, counts the samples cannot be known. Then
         # all go through, and the kept ones are picked afterwards.
-        if gather and branch.sizes is not None:
-            inside[fork] = gather(values[fork])
-            for name in branch.measured:
-                if (
-                    name != fork
-                    and getattr(values[name], "shape", ())[:1] == values[fork].shape[:1]
-                ):
+        if select and branch.shape_nodes is not None:
+            inside[fork] = select(values[fork])
+            for name in branch.shape_sources:
+                has_batch = getattr(values[name], "shape", ())[:1] == values[fork].shape[:1]
+                if has_batch and name != fork:
                     inside[name] = values[name][: len(inside[fork])]
-            for name in branch.sizes:
+            for name in branch.shape_nodes:
                 inside[name] = call(name, inside)
-        follow(step.inner, inside, call, gates)
+        run_steps(step.inner, inside, call, gates)
         result = inside[branch.last]
-        return gather(result) if gather and branch.sizes is None else result
+        return select(result) if select and branch.shape_nodes is None else result
 
     gate = gates(branch) if gates else None
     if gate is None:
-        return Outcome(run(None))
-    return gate.through(gate, values[fork], run, branch.modules)
+        return BranchResult(run(None))
+    return gate.run_branch(gate, values[fork], run, branch.modules)

@@ -1,4 +1,4 @@
-"""Take some samples of a batch, and add to them again, by whole runs of memory in either layout."""
+"""Select samples of a batch and add to them, copying whole runs of memory in either layout."""
 
 from typing import Any
 
@@ -6,21 +6,21 @@ import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
-_LARGE = 2**17
+_LEAST_FUSED_ELEMENTS = 2**17
 
 
 @wrap_torch_function(lambda x, rows: (x,))
 def take(x: Tensor, rows: Tensor) -> Tensor:
-    """`x[rows]`."""
+    """Return `x[rows]`."""
     return _Take.apply(x, rows)
 
 
 @wrap_torch_function(lambda x, rows, values, divisor: (x, values))
 def add_to(x: Tensor, rows: Tensor | None, values: Tensor, divisor: float) -> Tensor:
-    """A copy of `x`, with `values / divisor` added to its `rows`, or to all."""
+    """Return a copy of `x`, with `values / divisor` added to its `rows`, or to all."""
     if rows is None:
         is_alike = x.shape == values.shape and x.dtype == values.dtype == torch.float32
-        if is_alike and divisor != 1 and x.numel() >= _LARGE:
+        if is_alike and divisor != 1 and x.numel() >= _LEAST_FUSED_ELEMENTS:
             return _AddDivided.apply(x, values, divisor)
         return x + (values if divisor == 1 else values / divisor)
     dtype = torch.promote_types(x.dtype, values.dtype)
@@ -36,7 +36,7 @@ def _layout(x: Tensor) -> torch.memory_format:
 
 
 def _flat(x: Tensor, layout: torch.memory_format) -> Tensor:
-    """A row for each sample. It is a view if `x` has that layout."""
+    """Return a matrix with a row for each sample. It is a view if `x` has that layout."""
     return (x.permute(0, 2, 3, 1) if layout == torch.channels_last else x).reshape(len(x), -1)
 
 
@@ -74,7 +74,7 @@ class _AddTo(torch.autograd.Function):
 
 
 class _AddDivided(torch.autograd.Function):
-    """The bytes of `x + values / divisor`, with one pass over memory less."""
+    """Gives the bytes of `x + values / divisor`, with one pass over memory less."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, values: Tensor, divisor: float) -> Tensor:

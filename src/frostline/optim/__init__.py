@@ -1,1 +1,1 @@
-"""Update rules and their state, by parameter name."""
+"""Apply updates, and keep the optimizers' state by parameter name."""

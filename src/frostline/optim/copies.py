@@ -1,16 +1,22 @@
-"""Wider copies of parameters: masters and moving averages. Each is made at its parameter's first
-update, and changes only with it."""
+"""Keep wider copies of parameters: master weights and moving averages.
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+Each is made at its parameter's first update, and changes only with it.
+"""
+
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from frostline.optim.frozen_rows import preserving
 from frostline.plan.rows import Rows
-from frostline.plan.updating import EMA
+from frostline.plan.update_rules import EMA
 
 HALVES = (torch.float16, torch.bfloat16)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALVES else tensor
 
 
 class Masters:
@@ -18,7 +24,8 @@ class Masters:
         self.values: dict[str, Tensor] = {}
 
     def follow(self, name: str, parameter: Tensor) -> Tensor:
-        """Wherever the parameter is no longer its master's rounding, someone wrote to it."""
+        """Return the master copy. Where it no longer rounds to the parameter, someone wrote to the
+        parameter, and the copy takes that value."""
         half = parameter.detach()
         if name not in self.values:
             self.values[name] = half.float()
@@ -29,11 +36,11 @@ class Masters:
 
 class Averages:
     def __init__(self, rules: Mapping[str, EMA]) -> None:
-        self._rules = rules
+        self.rules = rules
         self.values: dict[str, Tensor] = {}
 
     def before_update(self, name: str, tensor: Tensor, step: int) -> None:
-        if (rule := self._rules.get(name)) is None:
+        if (rule := self.rules.get(name)) is None:
             return
         if rule.until is not None and step >= rule.until:
             self.values.pop(name, None)
@@ -44,20 +51,12 @@ class Averages:
     def after_update(self, name: str, tensor: Tensor, frozen: Rows | None, step: int) -> None:
         if name not in self.values:
             return
-        rule, average, live = self._rules[name], self.values[name], tensor.detach()
-        with _keeping(average, frozen):
+        rule, average, live = self.rules[name], self.values[name], tensor.detach()
+        with preserving(average, frozen):
             average.lerp_(live.to(average.dtype), 1 - rule.decay)
         if step + 1 == rule.until:
-            with _keeping(live, frozen):
+            with preserving(live, frozen):
                 live.copy_(average)
 
     def restore(self, values: Mapping[str, Tensor]) -> None:
-        self.values = {name: value for name, value in values.items() if name in self._rules}
-
-
-@contextmanager
-def _keeping(tensor: Tensor, rows: Rows | None) -> Iterator[None]:
-    kept = None if rows is None else rows.read(tensor)
-    yield
-    if rows is not None and kept is not None:
-        rows.write(tensor, kept)
+        self.values = {name: value for name, value in values.items() if name in self.rules}

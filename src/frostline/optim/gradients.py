@@ -1,15 +1,16 @@
-"""What is done to gradients between their mean and the optimizer."""
+"""Check, clip and penalize gradients before they reach the optimizer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from frostline.plan.updating import Clip
+from frostline.plan.update_rules import Clip
 
 
 def elements(tensor: Tensor) -> Tensor:
-    """Those of its gradient, to read or to change in place."""
+    """Return the elements of the tensor's gradient, to read or to change in place."""
     assert tensor.grad is not None
     if not tensor.grad.is_sparse:
         return tensor.grad
@@ -17,13 +18,17 @@ def elements(tensor: Tensor) -> Tensor:
     return tensor.grad.values()
 
 
+def to_host(scalars: Sequence[Tensor]) -> list[Any]:
+    """Return the values of scalars that may be on several devices, in one transfer."""
+    return torch.stack([s.to(scalars[0].device) for s in scalars]).tolist() if scalars else []
+
+
 def are_finite(tensors: Sequence[Tensor]) -> bool:
-    verdicts = [elements(tensor).isfinite().all() for tensor in tensors]
-    return not verdicts or bool(torch.stack([v.to(verdicts[0].device) for v in verdicts]).all())
+    return all(to_host([elements(tensor).isfinite().all() for tensor in tensors]))
 
 
 def clip(rule: Clip, tensors: Sequence[Tensor]) -> None:
-    """With the numbers of `torch.nn.utils.clip_grad_value_` and `clip_grad_norm_`."""
+    """Clip with the same arithmetic as `clip_grad_value_` and `clip_grad_norm_` of PyTorch."""
     gradients = [elements(tensor) for tensor in tensors]
     for gradient in gradients if rule.value is not None else ():
         gradient.clamp_(-rule.value, rule.value)  # type: ignore[operator]

@@ -1,38 +1,63 @@
-"""Make one update: mean, overflow check, clipping, penalties, optimizers, averages.
+"""Apply gradients: take their mean, check for overflow, clip, penalize, optimize and average.
 
 A parameter without a gradient is left out, with all its state. One that has never had a gradient
 holds no optimizer memory.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from frostline.errors import PlanError
 from frostline.optim import gradients
 from frostline.optim.copies import HALVES, Averages, Masters
-from frostline.optim.keeper import Keeper, Task
-from frostline.optim.partial import clear_gradient, keeping_rows
-from frostline.optim.scale import Scale
+from frostline.optim.frozen_rows import clear_gradient, keeping_rows
+from frostline.optim.loss_scaler import LossScaler
+from frostline.optim.spikes import Spike
 from frostline.optim.thaws import Thaws
+from frostline.optim.wrapper import GroupUpdate, OptimizerWrapper
 from frostline.plan.assignment import Assignment
-from frostline.plan.decision import Planner
+from frostline.plan.custom_optimizers import InnerSGD
+from frostline.plan.planner import Planner
 from frostline.plan.rows import Rows
-from frostline.plan.updating import Clip
+from frostline.plan.update_rules import Clip
 
+Bound = Callable[[Mapping[str, Tensor], Mapping[str, float]], Spike | None]
 _Key = tuple[str, str | None]
-"""A parameter, and the phase that has its own optimizer for it."""
+"""This pairs a parameter with the phase that has its own optimizer for it."""
+_dtype_of, _shape_of = attrgetter("dtype"), attrgetter("shape")
+
+
+class _Group(NamedTuple):
+    """Holds parameters that have the same optimizer, learning rate and penalties at every step."""
+
+    given: Assignment
+    names: list[str]
+    keys: list[_Key]
+
+
+class _Selection(NamedTuple):
+    """Holds the parameters of an update. Most updates have the same as the one before."""
+
+    assignments: Mapping[str, Assignment]
+    parameters: dict[str, Tensor]
+    groups: list[_Group]
 
 
 class Updater:
     def __init__(self, planner: Planner, fast: bool) -> None:
-        self._parameters = parameters = planner.inventory.parameters
-        self.thaws, self.scale = Thaws(planner.thaws), Scale(planner.loss_scale)
+        self._parameters = parameters = planner.model_index.parameters
+        self.thaws, self.scale = Thaws(planner.thaws), LossScaler(planner.loss_scale)
         self.masters, self.averages = Masters(), Averages(planner.averages)
-        self._keepers: dict[_Key, Keeper] = {}
+        self._optimizers: dict[_Key, OptimizerWrapper] = {}
+        self._shapes: dict[str, torch.Size] = {}
+        self._selection = _Selection({}, {}, [])
         self._state: dict[_Key, dict[str, Any]] = defaultdict(dict)
         members: dict[object, dict[str, Assignment]] = defaultdict(dict)
         for scope in planner.assignments:
@@ -40,8 +65,9 @@ class Updater:
                 members[id(scope[name].optimizer), scope[name].phase][name] = scope[name]
         for group in members.values():
             given = next(iter(group.values()))
-            keeper = Keeper(given.optimizer, [parameters[name] for name in group], fast)
-            self._keepers.update({(name, given.phase): keeper for name in group})
+            tensors = [parameters[n] for n in group if n not in planner.model_index.untrainable]
+            optimizer = OptimizerWrapper(given.optimizer, tensors or [torch.zeros(1, 1)], fast)
+            self._optimizers.update({(name, given.phase): optimizer for name in group})
 
     def step(
         self,
@@ -50,71 +76,88 @@ class Updater:
         assignments: Mapping[str, Assignment],
         frozen_rows: Mapping[str, Rows],
         clips: Mapping[Clip, Container[str]],
-    ) -> bool:
+        bound: Bound | None = None,
+    ) -> tuple[bool, Spike | None]:
         """Update these parameters, from gradients summed over batches of this total weight.
-        After an overflow, change nothing and return False."""
-        rates = self.rates(steps, assignments)  # May raise: change nothing yet.
-        parameters = {name: self._parameters[name] for name in assignments}
-        for name in parameters.keys() & frozen_rows.keys():
+
+        Return whether the update was made, and any spike that `bound` found in the clipped
+        gradients. After an overflow, or a spike that must be skipped, nothing has changed.
+        """
+        _, parameters, groups = self._select(assignments)
+        rates = self._rates_of(groups, steps)  # This may raise, so nothing has changed yet.
+        self._require_same_shapes(parameters)
+        for name in parameters.keys() & frozen_rows.keys() if frozen_rows else ():
             clear_gradient(parameters[name], frozen_rows[name])
-        at_risk = [p for p in parameters.values() if self.scale.rule or p.dtype == torch.float16]
-        if not gradients.are_finite(at_risk):
-            return False
-        divisor = total_weight * self.scale.value
-        targets = {name: self._target(name, given, divisor) for name, given in assignments.items()}
+        targets, divisor = parameters, total_weight * self.scale.value
+        has_halves = not set(map(_dtype_of, parameters.values())).isdisjoint(HALVES)
+        if has_halves or self.scale.rule:
+            risky = [p for p in parameters.values() if self.scale.rule or p.dtype == torch.float16]
+            if not gradients.are_finite(risky):
+                return False, None
+        if has_halves or divisor != 1:
+            targets = {n: self._target(n, given, divisor) for n, given in assignments.items()}
         for rule, names in clips.items():
             gradients.clip(rule, [tensor for name, tensor in targets.items() if name in names])
-        for name in self.thaws.begin(assignments, steps):
+        by_sgd = _sgd_rates(groups, rates) if bound else {}
+        if (spike := bound(targets, by_sgd) if bound else None) and spike.is_skipped:
+            for master in self.masters.values.values():
+                master.grad = None
+            return False, spike
+        restarted = assignments if spike and spike.restarts else ()
+        for name in (*self.thaws.begin(assignments, steps), *restarted):
             for key in [key for key in self._state if key[0] == name]:
                 del self._state[key]
-        for name, tensor in targets.items():
-            self.averages.before_update(name, tensor, steps)
-        self._optimize(targets, assignments, rates, frozen_rows)
-        for name, tensor in targets.items():
-            self.averages.after_update(name, tensor, frozen_rows.get(name), steps)
+        averaged = [name for name in self.averages.rules if name in targets]
+        for name in averaged:
+            self.averages.before_update(name, targets[name], steps)
+        self._optimize(targets, groups, rates, frozen_rows)
+        for name in averaged:
+            self.averages.after_update(name, targets[name], frozen_rows.get(name), steps)
+        for name, tensor in targets.items() if has_halves else ():
             if tensor is not parameters[name]:
                 parameters[name].detach().copy_(tensor)
                 tensor.grad = None
         self.scale.count_success()
         self.forget_gradients()
-        return True
+        return True, spike
 
-    def spoilt(self, names: Iterable[str], clips: Iterable[Clip]) -> list[str]:
-        """Those whose gradient is not finite, where that is no overflow that will be handled."""
+    def non_finite(self, names: Iterable[str], clips: Iterable[Clip]) -> list[str]:
+        """Return the names whose gradient is not finite, but for overflows that will be handled."""
         if self.scale.rule:
             return []
         tensors = {n: self._parameters[n] for n in names}
         found = {n: gradients.elements(t) for n, t in tensors.items() if t.dtype != torch.float16}
-        sums = [values.sum().float() for values in found.values()]
-        if not sums or torch.stack([total.to(sums[0].device) for total in sums]).isfinite().all():
+        if all(map(math.isfinite, gradients.to_host([g.sum().float() for g in found.values()]))):
             return []
         is_clamped = any(rule.value is not None for rule in clips)
         return [n for n, g in found.items() if (g.isnan() if is_clamped else ~g.isfinite()).any()]
 
     def rates(self, steps: int, assignments: Mapping[str, Assignment]) -> dict[str, float]:
-        rules = {id(given.optimizer): given.optimizer for given in assignments.values()}
-        rates = {key: rule.rate(steps) for key, rule in rules.items()}
-        return {
-            name: rates[id(given.optimizer)] * given.factor * self.thaws.factor(name, steps)
-            for name, given in assignments.items()
-        }
+        groups = self._select(assignments).groups
+        rates = zip(groups, self._rates_of(groups, steps), strict=True)
+        return {name: rate for group, rate in rates for name in group.names}
+
+    def highest_rate(self, steps: int, assignments: Mapping[str, Assignment]) -> float:
+        return max(self._rates_of(self._select(assignments).groups, steps), default=0.0)
 
     def forget_gradients(self) -> None:
         for parameter in self._parameters.values():
             parameter.grad = None
 
     def state(self) -> dict[str, dict[str, Any]]:
-        """Optimizer state by parameter name, dormant state included."""
+        """Return the optimizer state by parameter name, that of frozen parameters included."""
         return {_label(*key): state for key, state in self._state.items() if state}
+
+    def state_of(self, name: str) -> dict[str, Any]:
+        """Return a parameter's optimizer state outside phases, to read or to change in place."""
+        return self._state[name, None]
 
     def copies(self) -> dict[str, Tensor]:
         kinds = {"master": self.masters.values, "average": self.averages.values}
         return {f"{kind}/{name}": t for kind, table in kinds.items() for name, t in table.items()}
 
     def kinds(self) -> dict[str, str]:
-        return {
-            _label(*k): keeper.rule.implementation.__name__ for k, keeper in self._keepers.items()
-        }
+        return {_label(*key): o.rule.implementation.__name__ for key, o in self._optimizers.items()}
 
     def restore(
         self,
@@ -123,9 +166,9 @@ class Updater:
         scale: list[float] | None,
     ) -> None:
         self._state.clear()
-        for key, keeper in self._keepers.items():
+        for key, wrapper in self._optimizers.items():
             for part, value in state.get(_label(*key), {}).items():
-                self._state[key][part] = keeper.placed(part, value, self._parameters[key[0]])
+                self._state[key][part] = wrapper.place_state(part, value, self._parameters[key[0]])
         tables: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for label, value in copies.items():
             kind, _, name = label.partition("/")
@@ -135,8 +178,48 @@ class Updater:
         self.averages.restore(tables["average"])
         self.scale.restore(scale)
 
+    def _select(self, assignments: Mapping[str, Assignment]) -> _Selection:
+        if assignments != self._selection.assignments:
+            groups: dict[object, _Group] = {}
+            for name, given in assignments.items():
+                own_ramp = name in self.thaws.rules and name
+                key = (
+                    id(given.optimizer),
+                    given.phase,
+                    given.factor,
+                    given.decay,
+                    given.l1,
+                    own_ramp,
+                )
+                group = groups.setdefault(key, _Group(given, [], []))
+                group.names.append(name)
+                group.keys.append((name, given.phase))
+            parameters = {name: self._parameters[name] for name in assignments}
+            self._selection = _Selection(dict(assignments), parameters, list(groups.values()))
+        return self._selection
+
+    def _rates_of(self, groups: list[_Group], steps: int) -> list[float]:
+        rules = {id(group.given.optimizer): group.given.optimizer for group in groups}
+        rates = {key: rule.rate(steps) for key, rule in rules.items()}
+        return [
+            rates[id(given.optimizer)] * given.factor * self.thaws.factor(names[0], steps)
+            for given, names, _ in groups
+        ]
+
+    def _require_same_shapes(self, parameters: Mapping[str, Tensor]) -> None:
+        if list(map(_shape_of, parameters.values())) == list(map(self._shapes.get, parameters)):
+            return
+        for name, tensor in parameters.items():
+            if (first := self._shapes.setdefault(name, tensor.shape)) != tensor.shape:
+                if any(state for key, state in self._state.items() if key[0] == name):
+                    raise PlanError(
+                        f"{name} had shape {list(first)} and now has {list(tensor.shape)}, which "
+                        "its optimizer state does not fit. Make a new Engine after resizing it."
+                    )
+                self._shapes[name] = tensor.shape
+
     def _target(self, name: str, given: Assignment, divisor: float) -> Tensor:
-        """The parameter or its master copy, with the mean gradient."""
+        """Return the parameter or its master copy, with the mean gradient."""
         tensor = self._parameters[name]
         gradient = tensor.grad
         assert gradient is not None
@@ -150,23 +233,37 @@ class Updater:
     def _optimize(
         self,
         targets: Mapping[str, Tensor],
-        assignments: Mapping[str, Assignment],
-        rates: Mapping[str, float],
+        groups: list[_Group],
+        rates: list[float],
         frozen_rows: Mapping[str, Rows],
     ) -> None:
-        tasks: dict[Keeper, list[Task]] = defaultdict(list)
+        by_optimizer: dict[OptimizerWrapper, list[GroupUpdate]] = defaultdict(list)
+        for (given, names, keys), rate in zip(groups, rates, strict=True):
+            tensors, states = [targets[n] for n in names], [self._state[key] for key in keys]
+            optimizer, update = (
+                self._optimizers[keys[0]],
+                GroupUpdate(tensors, states, rate, given.decay),
+            )
+            optimizer.prepare(update)
+            for tensor in tensors if given.l1 else ():
+                gradients.add_l1(tensor, given.l1)
+            by_optimizer[optimizer].append(update)
         with ExitStack() as stack:
-            for name, tensor in targets.items():
-                given = assignments[name]
-                keeper, state = self._keepers[name, given.phase], self._state[name, given.phase]
-                keeper.prepare(tensor, state)
-                if given.l1:
-                    gradients.add_l1(tensor, given.l1)
-                if name in frozen_rows:
-                    stack.enter_context(keeping_rows(tensor, frozen_rows[name], state))
-                tasks[keeper].append(Task(tensor, state, rates[name], given.decay))
-            for keeper, lent in tasks.items():
-                keeper.step(lent)
+            for name in (name for name in frozen_rows if name in targets):
+                state = self._state[name, self._selection.assignments[name].phase]
+                stack.enter_context(keeping_rows(targets[name], frozen_rows[name], state))
+            for optimizer, updates in by_optimizer.items():
+                optimizer.step(updates)
+
+
+def _sgd_rates(groups: list[_Group], rates: list[float]) -> dict[str, float]:
+    """Return the rates of the parameters under SGD, times what momentum adds over later steps."""
+    found: dict[str, float] = {}
+    for (given, names, _), rate in zip(groups, rates, strict=True):
+        if (rule := given.optimizer).implementation in (torch.optim.SGD, InnerSGD):
+            momentum, dampening = (rule.arguments().get(k, 0) for k in ("momentum", "dampening"))
+            found |= dict.fromkeys(names, rate * ((1 - dampening) / max(1 - momentum, 0.01)))
+    return found
 
 
 def _label(name: str, phase: str | None) -> str:

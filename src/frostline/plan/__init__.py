@@ -1,1 +1,1 @@
-"""Selectors, roles, rules, schedules, and the one decision made from them."""
+"""Selectors, roles, rules and schedules, and the planner that turns them into each step's plan."""

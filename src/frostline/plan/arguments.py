@@ -1,4 +1,4 @@
-"""Checks on the numbers that rules and layers are given."""
+"""Check the numbers that rules and layers are given. `owner` and `name` are for the message."""
 
 import math
 from numbers import Integral, Real

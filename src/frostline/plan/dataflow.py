@@ -9,17 +9,17 @@ from typing import TypeVar
 
 import torch
 from torch import fx, nn
-from torch.nn.modules.dropout import _DropoutNd
 
+from frostline._torch_compat import DropoutBase
 from frostline.errors import PlanError, some
-from frostline.plan.inventory import join, lineage, parent_of
-from frostline.plan.seeding import without_draws
+from frostline.plan.model_index import join, lineage, parent_of
+from frostline.plan.rng import preserved_rng
 
 T = TypeVar("T", bound=Hashable)
 
 
 def ancestors(starts: Iterable[T], sources: Callable[[T], Iterable[T]]) -> set[T]:
-    """`starts` and all that they depend on. Iterative, as networks can be very deep."""
+    """Return `starts` and all that they depend on. It does not recurse, as networks can be deep."""
     found = set(starts)
     waiting = list(found)
     while waiting:
@@ -30,8 +30,8 @@ def ancestors(starts: Iterable[T], sources: Callable[[T], Iterable[T]]) -> set[T
     return found
 
 
-def feeders(model: nn.Module, targets: Collection[str]) -> set[str]:
-    """Names of the modules and tensors whose values reach any of the `targets`."""
+def upstream_names(model: nn.Module, targets: Collection[str]) -> set[str]:
+    """Return the names of the modules and tensors whose values reach any of the `targets`."""
     modules = dict(model.named_modules(remove_duplicate=False))
     outermost = {name for name in targets if parent_of(name) not in targets}
     callers: dict[str, set[str]] = {}
@@ -45,13 +45,13 @@ def feeders(model: nn.Module, targets: Collection[str]) -> set[str]:
     found = {
         join(caller, name)
         for caller, callees in callers.items()
-        for name in _feeders_within(modules[caller], caller, callees)
+        for name in _upstream_within(modules[caller], caller, callees)
     }
     return found - set(callers)
 
 
-def _feeders_within(module: nn.Module, name: str, callees: set[str]) -> set[str]:
-    if wiring := getattr(module, "_wiring", None):  # A Graph knows its own edges.
+def _upstream_within(module: nn.Module, name: str, callees: set[str]) -> set[str]:
+    if wiring := getattr(module, "node_inputs", None):  # A Graph knows its own edges.
         return ancestors(callees, lambda node: wiring.get(node, ()))
     where = f"{type(module).__name__}.forward" + (f" (module {name})" if name else "")
     try:
@@ -74,7 +74,7 @@ def _feeders_within(module: nn.Module, name: str, callees: set[str]) -> set[str]
     feeding = {node.target for node in used if node.op == "call_module"}
     for node in nodes:
         also_later = node.op == "call_module" and node not in used and node.target in feeding
-        if also_later and isinstance(module.get_submodule(str(node.target)), _DropoutNd):
+        if also_later and isinstance(module.get_submodule(str(node.target)), DropoutBase):
             raise PlanError(
                 f"upto(): {where} calls the one dropout module {node.target} both on the way to "
                 f"{some(sorted(callees))} and elsewhere. Name the modules to select instead."
@@ -83,7 +83,7 @@ def _feeders_within(module: nn.Module, name: str, callees: set[str]) -> set[str]
 
 
 def writes(node: fx.Node, block: nn.Module) -> bool:
-    """Whether this step of `block`'s trace changes its first argument."""
+    """Return whether this node of `block`'s trace changes its first argument in place."""
     if node.op == "call_module":
         return bool(getattr(block.get_submodule(str(node.target)), "inplace", False))
     name = str(getattr(node.target, "__name__", node.target))
@@ -92,7 +92,7 @@ def writes(node: fx.Node, block: nn.Module) -> bool:
 
 
 def _sources(nodes: list[fx.Node], module: nn.Module) -> dict[fx.Node, list[fx.Node]]:
-    """Each node's inputs, and the earlier statements, such as `y.add_(z)`, that wrote to them."""
+    """Return each node's inputs, and the earlier nodes, such as `y.add_(z)`, that wrote to them."""
     writers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
     sources = {}
     for node in nodes:
@@ -108,7 +108,7 @@ def _sources(nodes: list[fx.Node], module: nn.Module) -> dict[fx.Node, list[fx.N
     return sources
 
 
-class _OneLevel(fx.Tracer):
+class _ShallowTracer(fx.Tracer):
     proxy_buffer_attributes = True
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
@@ -116,8 +116,8 @@ class _OneLevel(fx.Tracer):
 
 
 def _trace(module: nn.Module) -> list[fx.Node]:
-    """Switches keep their defaults, and optional tensors are traced as if they were given. Failing
-    that they are left out, provided that no layer goes unaccounted for."""
+    """Trace `forward` with flags at their defaults, and as if optional tensors were given. If that
+    fails, trace it without them, provided that every parameter is still reached."""
     parameters = inspect.signature(type(module).forward).parameters.values()
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
     try:
@@ -131,10 +131,10 @@ def _trace(module: nn.Module) -> list[fx.Node]:
 
 
 def _trace_with(module: nn.Module, fixed: dict[str, object]) -> list[fx.Node]:
-    """Trace a copy that shares the parameters: `forward` may store things on its module."""
-    twin = copy.deepcopy(module, {id(tensor): tensor for tensor in _uncopied_tensors(module)})
-    with without_draws():
-        return list(_OneLevel().trace(twin, fixed or None).nodes)
+    """Trace a copy that shares the parameters, since `forward` may store things on its module."""
+    clone = copy.deepcopy(module, {id(tensor): tensor for tensor in _uncopied_tensors(module)})
+    with preserved_rng():
+        return list(_ShallowTracer().trace(clone, fixed or None).nodes)
 
 
 def _uncopied_tensors(module: nn.Module) -> Iterable[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Optimizers as values, with no state: which `torch.optim` rule to use, with which arguments."""
+"""Optimizers as stateless values that name a `torch.optim` class and its arguments."""
 
 import inspect
 import math
@@ -9,20 +9,26 @@ from typing import Any, ClassVar
 import torch
 
 from frostline.errors import PlanError
-from frostline.plan import arguments, methods
+from frostline.plan import arguments, custom_optimizers
 from frostline.plan.schedules import Schedule
 from frostline.plan.selectors import Selector, as_selector
 
-_OURS = ("lr", "weight_decay", "decay_on", "decoupled_weight_decay", "l1", "l1_on", "master")
+_COMMON = ("lr", "weight_decay", "decay_on", "decoupled_weight_decay", "l1", "l1_on", "master")
 
 
 @dataclass(frozen=True, repr=False)
 class Optimizer:
-    """`lr` is a number, or a function of the count of completed updates.
+    """The base class of optimizers, with the arguments that all of them take.
 
-    `weight_decay` and the `l1` penalty reach tensors of role `weight`, unless `decay_on` and
-    `l1_on` select others. With `master`, a half-precision parameter is updated in a float32 copy.
+    `lr` is a number, or a function of the count of completed updates. `weight_decay` and the `l1`
+    penalty apply to tensors of role `weight`, unless `decay_on` and `l1_on` select others.
+    `decoupled_weight_decay` shrinks the weights directly, as AdamW does. With `master`, a
+    half-precision parameter is updated in a float32 copy.
     """
+
+    # A subclass names the fields of its own whose range is to be checked.
+    _non_negative: ClassVar[tuple[str, ...]] = ()
+    _below_one: ClassVar[tuple[str, ...]] = ()
 
     lr: float | Schedule = 1e-3
     _: KW_ONLY
@@ -36,7 +42,8 @@ class Optimizer:
     def __post_init__(self) -> None:
         if not callable(self.lr):
             self._require("lr", self.lr)
-        self._require_each("weight_decay", "l1")
+        for name in ("weight_decay", "l1", *self._non_negative, *self._below_one):
+            self._require(name, getattr(self, name), 1 if name in self._below_one else math.inf)
         for selector in (self.decay_on, self.l1_on):
             if selector is not None:
                 as_selector(selector)
@@ -54,12 +61,13 @@ class Optimizer:
 
     def rate(self, step: int) -> float:
         rate = self.lr(step) if callable(self.lr) else self.lr
-        self._require(f"lr at step {step}", rate)
+        if not (type(rate) is float and 0 <= rate < math.inf):
+            self._require(f"lr at step {step}", rate)
         return float(rate)
 
     def arguments(self) -> dict[str, Any]:
-        """What `implementation` is given, apart from the rate and the decay."""
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _OURS}
+        """Return the arguments of `implementation`, apart from the learning rate and the decay."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _COMMON}
 
     def _settings(self) -> list[str]:
         return [
@@ -67,10 +75,6 @@ class Optimizer:
             for f in fields(self)
             if f.repr and ((value := getattr(self, f.name)) != f.default or f.name == "lr")
         ]
-
-    def _require_each(self, *names: str, below: float = math.inf) -> None:
-        for name in names:
-            self._require(name, getattr(self, name), below)
 
     def _require(self, name: str, value: Any, below: float = math.inf) -> None:
         if not (isinstance(value, Real | torch.Tensor) and 0 <= float(value) < below):
@@ -90,11 +94,13 @@ class _Stock(Optimizer):
 
 @dataclass(frozen=True, repr=False)
 class SGD(_Stock):
-    """Stochastic gradient descent, with the arguments and numbers of `torch.optim.SGD`.
+    """Stochastic gradient descent, with the arguments and results of `torch.optim.SGD`.
 
-    With `rate_inside`, as in Caffe and Caffe2, a change of rate does not reach the momentum that
-    has already built up.
+    With `rate_inside`, as in Caffe and Caffe2, a change of learning rate does not affect the
+    momentum that has already built up.
     """
+
+    _non_negative = ("momentum", "dampening")
 
     momentum: float = 0.0
     dampening: float = 0.0
@@ -105,14 +111,13 @@ class SGD(_Stock):
 
     @property
     def implementation(self) -> type[torch.optim.Optimizer]:
-        return methods.InnerSGD if self.rate_inside else torch.optim.SGD
+        return custom_optimizers.InnerSGD if self.rate_inside else torch.optim.SGD
 
     def arguments(self) -> dict[str, Any]:
         return {key: value for key, value in super().arguments().items() if key != "rate_inside"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_each("momentum", "dampening")
         if self.rate_inside and self.dampening:
             raise PlanError("SGD: rate_inside=True has no dampening. Leave one of them out.")
         if self.nesterov and (not self.momentum or self.dampening):
@@ -121,9 +126,10 @@ class SGD(_Stock):
 
 @dataclass(frozen=True, repr=False)
 class Adam(_Stock):
-    """Adam, with the arguments and numbers of `torch.optim.Adam`."""
+    """Adam, with the arguments and results of `torch.optim.Adam`."""
 
     implementation: ClassVar[type[torch.optim.Optimizer]] = torch.optim.Adam
+    _non_negative = ("eps",)
 
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
@@ -137,12 +143,11 @@ class Adam(_Stock):
             raise PlanError(f"{type(self).__name__}: betas must be a pair, got {self.betas!r}.")
         for beta in self.betas:
             self._require("each of betas", beta, below=1)
-        self._require("eps", self.eps)
 
 
 @dataclass(frozen=True, repr=False)
 class AdamW(Adam):
-    """Adam with decoupled decay, with the arguments and numbers of `torch.optim.AdamW`."""
+    """Adam with decoupled weight decay, with the arguments and results of `torch.optim.AdamW`."""
 
     implementation = torch.optim.AdamW
 
@@ -152,9 +157,10 @@ class AdamW(Adam):
 
 @dataclass(frozen=True, repr=False)
 class RMSProp(_Stock):
-    """With the arguments and numbers of `torch.optim.RMSprop`."""
+    """RMSProp, with the arguments and results of `torch.optim.RMSprop`."""
 
     implementation = torch.optim.RMSprop
+    _non_negative, _below_one = ("eps", "momentum"), ("alpha",)
 
     lr: float | Schedule = 1e-2
     alpha: float = 0.99
@@ -163,17 +169,13 @@ class RMSProp(_Stock):
     momentum: float = 0.0
     centered: bool = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_each("eps", "momentum")
-        self._require_each("alpha", below=1)
-
 
 @dataclass(frozen=True, repr=False)
 class AdaGrad(_Stock):
-    """With the arguments and numbers of `torch.optim.Adagrad`."""
+    """AdaGrad, with the arguments and results of `torch.optim.Adagrad`."""
 
     implementation = torch.optim.Adagrad
+    _non_negative = ("lr_decay", "initial_accumulator_value", "eps")
 
     lr: float | Schedule = 1e-2
     lr_decay: float = 0.0
@@ -182,32 +184,29 @@ class AdaGrad(_Stock):
     eps: float = 1e-10
     fused: bool | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_each("lr_decay", "initial_accumulator_value", "eps")
-
 
 @dataclass(frozen=True, repr=False)
 class AdaDelta(_Stock):
-    """With the arguments and numbers of `torch.optim.Adadelta`."""
+    """AdaDelta, with the arguments and results of `torch.optim.Adadelta`."""
 
     implementation = torch.optim.Adadelta
+    _non_negative, _below_one = ("eps",), ("rho",)
 
     lr: float | Schedule = 1.0
     rho: float = 0.9
     eps: float = 1e-6
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_each("eps")
-        self._require_each("rho", below=1)
-
 
 @dataclass(frozen=True, repr=False)
 class YellowFin(Optimizer):
-    """SGD in which each tensor tunes its own rate and momentum, from `lr` and `momentum` on."""
+    """SGD in which each tensor tunes its own learning rate and momentum, as in Caffe2.
 
-    implementation = methods.YellowFinTuner
+    They start at `lr` and `momentum`. `beta` is the decay of the running averages, which
+    `zero_debias` corrects for their start at 0. Curvature is judged over `window` updates.
+    """
+
+    implementation = custom_optimizers.YellowFinTuner
+    _non_negative, _below_one = ("eps",), ("momentum", "beta")
 
     lr: float | Schedule = 0.1
     momentum: float = 0.0
@@ -221,14 +220,16 @@ class YellowFin(Optimizer):
         super().__post_init__()
         if callable(self.lr):
             raise PlanError("YellowFin tunes its own rate. Give lr as a number, to start from.")
-        self._require_each("momentum", "beta", below=1)
-        self._require_each("eps")
         arguments.count("YellowFin", "window", self.window, least=1)
 
 
 @dataclass(frozen=True, repr=False, init=False)
 class Torch(Optimizer):
-    """Any subclass of `torch.optim.Optimizer`, with its own arguments as further keywords."""
+    """Use any `torch.optim.Optimizer` subclass, as in `Torch(torch.optim.NAdam, lr=0.002)`.
+
+    Keywords that all of frostline's optimizers take keep their meaning, and the others go to
+    `method`. Its `step` must not need a closure, and only its per-parameter `state` is saved.
+    """
 
     method: Any = field(default=None, repr=False)
     keywords: dict[str, Any] = field(default_factory=dict, repr=False)
@@ -249,9 +250,9 @@ class Torch(Optimizer):
         usual = inspect.signature(method).parameters.get("weight_decay")
         if usual is not None and isinstance(usual.default, Real):
             keywords.setdefault("weight_decay", usual.default)
-        ours = {key: keywords.pop(key) for key in _OURS if key in keywords}
+        common = {key: keywords.pop(key) for key in _COMMON if key in keywords}
         vars(self).update(method=method, keywords=keywords)
-        super().__init__(lr, **ours)
+        super().__init__(lr, **common)
 
     @property
     def implementation(self) -> type[torch.optim.Optimizer]:

@@ -1,12 +1,12 @@
-"""A phase: a named choice of what trains, with rules of its own."""
+"""Phases: named choices of what trains, each with rules of its own."""
 
 from collections.abc import Collection, Iterable
 
 from frostline.errors import PlanError, nearest
-from frostline.plan.inventory import Inventory, lineage, parent_of
+from frostline.plan.model_index import ModelIndex, lineage, parent_of
 from frostline.plan.rules import Rules, flatten
 from frostline.plan.selectors import Selector, any_of, as_selector, resolve_all
-from frostline.plan.updating import WholeRun
+from frostline.plan.update_rules import GlobalRule
 
 
 def require_phase(name: object, known: Collection[str]) -> None:
@@ -16,10 +16,11 @@ def require_phase(name: object, known: Collection[str]) -> None:
         raise PlanError(f"There is no phase {name!r}. {remedy}")
 
 
-class Phase(WholeRun):
-    """Inside `with engine.phase(name):`, all but `train` is frozen, and `rules` apply too.
+class Phase(GlobalRule):
+    """Inside `with engine.phase(name):`, freeze all but `train`, and apply `rules` as well.
 
-    An `Optimize` among them gives the phase an optimizer, and state, of its own.
+    `train` is one selector or several. An `Optimize` among the `rules` gives the phase an optimizer
+    of its own, with its own state.
     """
 
     def __init__(
@@ -33,7 +34,7 @@ class Phase(WholeRun):
         if not self.train:
             raise PlanError(f'Phase "{name}" has nothing to train. Give train= a selector.')
         for rule in self.rules:
-            if isinstance(rule, WholeRun):
+            if isinstance(rule, GlobalRule):
                 raise PlanError(
                     f'Phase "{name}" cannot hold {rule!r}. Put that among the Engine\'s own rules.'
                 )
@@ -42,21 +43,23 @@ class Phase(WholeRun):
         rules = f", rules={list(self.rules)}" if self.rules else ""
         return f'Phase("{self.name}", train={list(self.train)}{rules})'
 
-    def _trained(self, inventory: Inventory) -> frozenset[str]:
-        chosen = resolve_all(self.train, inventory.catalog)
-        if not any(slot.is_parameter and name in chosen for name, slot in inventory.slots.items()):
-            raise PlanError(f"{self!r} selects no parameter to train. Correct it or remove it.")
-        return chosen
 
-    def _left_out(self, inventory: Inventory) -> frozenset[str]:
-        """All else. As with `Freeze`, a module without tensors, such as a dropout between two
-        layers, is frozen only with a module around it."""
-        trained = self._trained(inventory)
-        others = any_of(self.train)._judge(inventory.catalog).no
-        tensors = inventory.slots.keys() - trained
-        idle, busy = (
-            {outer for name in names for outer in lineage(parent_of(name))}
-            for names in (tensors, inventory.slots.keys() & trained)
-        )
-        idle -= busy
-        return frozenset(tensors | {n for n in others if not idle.isdisjoint(lineage(n))})
+def trained_by(phase: Phase, model_index: ModelIndex) -> frozenset[str]:
+    chosen = resolve_all(phase.train, model_index.name_index)
+    if not any(ref.is_parameter and name in chosen for name, ref in model_index.refs.items()):
+        raise PlanError(f"{phase!r} selects no parameter to train. Correct it or remove it.")
+    return chosen
+
+
+def left_out_by(phase: Phase, model_index: ModelIndex) -> frozenset[str]:
+    """Return what the phase freezes. As with `Freeze`, a module without tensors, such as a dropout
+    between two layers, is frozen only with a module around it."""
+    trained = trained_by(phase, model_index)
+    others = any_of(phase.train).match(model_index.name_index).excluded()
+    tensors = model_index.refs.keys() - trained
+    frozen, training = (
+        {outer for name in names for outer in lineage(parent_of(name))}
+        for names in (tensors, model_index.refs.keys() & trained)
+    )
+    frozen -= training
+    return frozenset(tensors | {n for n in others if not frozen.isdisjoint(lineage(n))})

@@ -1,40 +1,40 @@
-"""Ready-made schedules. Each gives plain rules."""
+"""Ready-made ways to freeze and thaw. Each returns a list of plain rules."""
 
 from frostline.errors import PlanError
 from frostline.plan import arguments
 from frostline.plan.rules import Freeze
 from frostline.plan.selectors import Selector, any_of, role
-from frostline.plan.updating import Multiply
+from frostline.plan.update_rules import Multiply
 
 
 def thaw_top_down(*stages: Selector | str, every: int) -> list[Freeze]:
-    """Freeze the `stages`, given from the input up, and thaw one each `every` updates, the last
-    one first."""
+    """Start with all `stages` frozen, and thaw one every `every` updates, the last one first. Give
+    the stages in order from the input."""
     _check("thaw_top_down", stages, every)
     return [Freeze(stage, until=(len(stages) - n) * every) for n, stage in enumerate(stages)]
 
 
 def freeze_bottom_up(*stages: Selector | str, every: int) -> list[Freeze]:
-    """Freeze one more of the `stages`, given from the input up, each `every` updates."""
+    """Freeze one more of the `stages` every `every` updates. Give them in order from the input."""
     _check("freeze_bottom_up", stages, every)
     return [Freeze(stage, since=n * every) for n, stage in enumerate(stages, 1)]
 
 
 def layerwise_decay(*stages: Selector | str, factor: float) -> list[Multiply]:
-    """Of the `stages`, given from the input up, the last trains at `factor` times its rate, the
-    one before it at `factor ** 2` times, and so on."""
+    """Train the last of the `stages` at `factor` times its learning rate, the one before it at
+    `factor ** 2` times, and so on. Give the stages in order from the input."""
     _check("layerwise_decay", stages, 1)
     arguments.amount("layerwise_decay", "factor", factor, may_be_zero=False)
     return [Multiply(stage, lr=factor ** (len(stages) - n)) for n, stage in enumerate(stages)]
 
 
 def only_norms(*also: Selector | str) -> list[Freeze]:
-    """Freeze all but the normalisation layers, with their statistics, and `also`."""
+    """Freeze everything but the normalisation layers, with their statistics, and `also`."""
     return _all_but(role("norm_scale"), role("norm_shift"), role("statistic"), *also)
 
 
 def only_biases(*also: Selector | str) -> list[Freeze]:
-    """Freeze all but the biases, the normalisation layers' shifts, and `also`."""
+    """Freeze everything but the biases, the shifts of normalisation layers, and `also`."""
     return _all_but(role("bias"), role("norm_shift"), *also)
 
 

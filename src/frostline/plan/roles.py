@@ -1,4 +1,4 @@
-"""What a tensor is for, judged by its module's kind and its own shape.
+"""Tell what a tensor is for from its module's kind and its own shape.
 
 Names are no guide: a batch norm's scale is called `weight`, and must not decay like one.
 """
@@ -7,25 +7,25 @@ import re
 from typing import Literal, get_args
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.parametrize import ParametrizationList
+
+from frostline._torch_compat import ConvBase, NormBase, own_parameters
 
 Role = Literal["weight", "bias", "norm_scale", "norm_shift", "embedding", "statistic", "other"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
-_NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
-_LINEAR_MAPS = (nn.Linear, nn.Bilinear, _ConvNd, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
+_NORMS = (NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_LINEAR_MAPS = (nn.Linear, nn.Bilinear, ConvBase, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 # Model libraries write their own (LlamaRMSNorm, FrozenBatchNorm2d) with no common base class.
 _NORM_CLASS = re.compile(r"Norm(\dd)?$")
 
 
 class Affine(nn.Module):
-    """A normalisation's `weight` and `bias`, where a format keeps them in a layer of their own."""
+    """Holds a normalisation's `weight` and `bias`, where a format keeps them in their own layer."""
 
 
 def is_norm(module: nn.Module) -> bool:
-    """Whether the module normalises activations. Spectral and weight norm act on weights."""
+    """Return whether the module normalises activations. Spectral and weight norm act on weights."""
     name = type(module).__name__
     if isinstance(module, _NORMS):
         return True
@@ -38,14 +38,14 @@ def buffer_role(module: nn.Module) -> Role:
 
 
 def parameter_role(module: nn.Module, tensor: Tensor, grandparent: nn.Module | None) -> Role:
-    """A parametrized layer keeps its tensors two levels down; `grandparent` is that layer."""
+    """Return a parameter's role. A parametrized layer is the `grandparent` of its tensors' list."""
     siblings = list(module.parameters(recurse=False))
     if isinstance(module, ParametrizationList) and grandparent is not None:
         module = grandparent
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return "embedding"
     if isinstance(module, Affine):
-        return "norm_shift" if tensor is module._parameters.get("bias") else "norm_scale"
+        return "norm_shift" if tensor is own_parameters(module).get("bias") else "norm_scale"
     long_sides = sum(side > 1 for side in tensor.shape)
     if isinstance(module, _NORMS) or (is_norm(module) and long_sides <= 1):
         position = next(index for index, other in enumerate(siblings) if other is tensor)
@@ -66,5 +66,5 @@ def parameter_role(module: nn.Module, tensor: Tensor, grandparent: nn.Module | N
 
 
 def _is_matrix(tensor: Tensor) -> bool:
-    """Tokens and position tables lead with a side of 1, to broadcast over the batch."""
-    return tensor.ndim >= 2 and tensor.shape[0] > 1 and tensor[0].numel() > 1
+    """Tell a matrix from a token or position table, whose first side is 1 so that it broadcasts."""
+    return tensor.ndim >= 2 and tensor.shape[0] > 1 and tensor.shape[1:].numel() > 1

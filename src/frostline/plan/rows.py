@@ -1,4 +1,4 @@
-"""Some rows of a tensor, along its first axis, and the names that the ledger gives them."""
+"""Choose rows of a tensor along its first axis, and name them in the ledger."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,7 +20,7 @@ _KEY = re.compile(r"(.+)\[(\d+:\d+(?:,\d+:\d+)*)\]")
 @dataclass(frozen=True)
 class Rows:
     runs: tuple[tuple[int, int], ...]
-    """Starts and stops, in order."""
+    """Holds the start and the stop of each run of rows, in order."""
 
     @classmethod
     def at(cls, numbers: Iterable[int]) -> "Rows":
@@ -49,24 +49,32 @@ class Rows:
         return tensor.detach().index_select(0, self.index.to(tensor.device))
 
     def write(self, tensor: Tensor, values: Tensor) -> None:
-        """Through `.data`, so that autograd does not take it for a change to what it saved."""
+        """Write through `.data`, so that autograd sees no change to the tensors that it saved."""
         tensor.data.index_copy_(0, self.index.to(tensor.device), values)
 
     def clear(self, tensor: Tensor) -> None:
         tensor.data.index_fill_(0, self.index.to(tensor.device), 0)
 
 
+def split_key(key: str) -> tuple[str, Rows] | None:
+    """Return the tensor's name and the rows, if this is a key such as `fc.weight[0:3,7:8]`."""
+    if not (parts := _KEY.fullmatch(key)):
+        return None
+    runs = (run.partition(":") for run in parts[2].split(","))
+    return parts[1], Rows(tuple((int(start), int(stop)) for start, _, stop in runs))
+
+
 def look_up(key: str, tensors: Mapping[str, Tensor]) -> Tensor | None:
-    """The tensor, or the rows of one, that a key of the ledger names."""
-    parts = None if key in tensors else _KEY.fullmatch(key)
-    if parts is None or parts[1] not in tensors:
+    """Return the tensor, or the rows of one, that a key of the ledger names."""
+    parts = None if key in tensors else split_key(key)
+    if parts is None or parts[0] not in tensors:
         return tensors.get(key)
-    runs = (map(int, run.split(":")) for run in parts[2].split(","))
-    return torch.cat([torch.atleast_1d(tensors[parts[1]])[start:stop] for start, stop in runs])
+    whole = torch.atleast_1d(tensors[parts[0]])
+    return torch.cat([whole[start:stop] for start, stop in parts[1].runs])
 
 
 def as_choice(rows: Any) -> slice | np.ndarray[Any, Any]:
-    """A copy of what `rows=` was given, as a slice, row numbers or a mask."""
+    """Return a copy of the argument `rows=`, as a slice, row numbers or a mask."""
     if isinstance(rows, slice):
         return rows
     try:
@@ -81,7 +89,7 @@ def as_choice(rows: Any) -> slice | np.ndarray[Any, Any]:
     return choice
 
 
-def choose(choice: slice | np.ndarray[Any, Any], name: str, tensor: Tensor) -> Rows:
+def choose_rows(choice: slice | np.ndarray[Any, Any], name: str, tensor: Tensor) -> Rows:
     length = len(tensor) if tensor.ndim else 0
     try:
         if (

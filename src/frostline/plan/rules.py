@@ -1,4 +1,4 @@
-"""The rules that users and importers write. They mean something only through a `Planner`."""
+"""The rules that users and importers write. They take effect only through a `Planner`."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, Union, get_args
@@ -8,20 +8,19 @@ from torch import Tensor
 
 from frostline.errors import PlanError
 from frostline.plan.arguments import is_count
-from frostline.plan.inventory import Catalog
 from frostline.plan.optimizers import Optimizer
 from frostline.plan.rows import RowChoice, as_choice
-from frostline.plan.selectors import Selector, as_selector, resolve_all
+from frostline.plan.selectors import Selector, as_selector
 
 Stats = Literal["stored", "batch", "adapt"]
 
 
 class Rule:
-    """Says something about what runs or what trains."""
+    """The base class of rules, which say what runs and what trains."""
 
 
 Rules = Union[Rule, Iterable["Rules"]]  # noqa: UP007
-"""Lists may nest, so that a ready-made schedule can stand among other rules."""
+"""Lists of rules may nest, so that a preset can stand among other rules."""
 
 
 def flatten(rules: Rules) -> tuple[Rule, ...]:
@@ -33,20 +32,22 @@ def flatten(rules: Rules) -> tuple[Rule, ...]:
 
 
 def call_text(rule: Rule, *first: object, **defaults: Any) -> str:
-    """The rule as it could be typed, without the arguments that have their defaults."""
+    """Return the rule as it could be typed, without the arguments that have their defaults."""
     named = (f"{k}={v!r}" for k in defaults if (v := getattr(rule, k)) != defaults[k])
     return f"{type(rule).__name__}({', '.join([*map(repr, first), *named])})"
 
 
 class Freeze(Rule):
-    """Keep every bit of the selected tensors while `since <= steps < until` and `when(steps)`.
+    """Keep every bit of the selected tensors, and of their optimizer state.
 
-    `when` may also be a boolean tensor, which is read at each forward pass and update. With
-    `rows`, only those rows of each selected parameter are frozen.
+    The rule applies while `since <= step < until` and `when(step)` is true, where `step` counts
+    completed updates. `when` may also be a boolean tensor, which is read at each forward pass and
+    update. With `rows`, only those rows of each selected parameter are frozen.
 
-    `stats` says what frozen normalisation layers use: `"stored"` statistics; those of the
-    `"batch"`, storing nothing; or, with `"adapt"`, those of the batch, while the stored ones go
-    on moving. `dropout=True` keeps the modules' other training behaviour.
+    A module whose parameters are all frozen runs with `training=False`, but gradients still pass
+    through it. `dropout=True` keeps its dropout and other training behaviour. Its normalisation
+    uses the `"stored"` statistics by default. With `stats="batch"` it uses the batch's and stores
+    nothing, and with `"adapt"` it uses the batch's while the stored ones go on moving.
     """
 
     def __init__(
@@ -84,35 +85,38 @@ class Freeze(Rule):
         self.selectors = tuple(as_selector(selector) for selector in selectors)
         self.since, self.until, self.when = since, until, when
         self.stats, self.dropout = stats, dropout
-        self._rows = None if rows is None else as_choice(rows)
-        self._origin = ""
+        self.rows = None if rows is None else as_choice(rows)
+        self.origin = ""
+        """Names the line of a file, or the flag, that this rule stands for, if any."""
 
     def __repr__(self) -> str:
         text = call_text(self, *self.selectors, since=0, until=None, stats="stored", dropout=False)
         more = (
-            f", {k}=..." for k, v in (("when", self.when), ("rows", self._rows)) if v is not None
+            f", {k}=..." for k, v in (("when", self.when), ("rows", self.rows)) if v is not None
         )
-        return f"{text[:-1]}{''.join(more)}){self._origin}"
+        return f"{text[:-1]}{''.join(more)}){f' from {self.origin}' * bool(self.origin)}"
 
-    def _from(self, origin: str) -> "Freeze":
-        """Note, for `explain` and errors, which line of a file or flag this rule stands for."""
-        self._origin = f" from {origin}"
-        return self
 
-    def _spans(self, step: int) -> bool:
-        return self.since <= step and (self.until is None or step < self.until)
+def with_origin(rule: Freeze, origin: str) -> Freeze:
+    """Note, for `explain` and errors, which line of a file or flag the rule stands for."""
+    rule.origin = origin
+    return rule
 
-    def _holds(self, step: int) -> bool:
-        if self.when is None or not self._spans(step):
-            return self._spans(step)
-        return bool(self.when if isinstance(self.when, Tensor) else self.when(step))
 
-    def _resolve(self, catalog: Catalog) -> frozenset[str]:
-        return resolve_all(self.selectors, catalog)
+def is_scheduled(rule: Freeze, step: int) -> bool:
+    """Return whether the step lies between the rule's `since` and `until`."""
+    return rule.since <= step and (rule.until is None or step < rule.until)
+
+
+def is_active(rule: Freeze, step: int) -> bool:
+    """Return whether the rule freezes at this step. This asks its `when`."""
+    if rule.when is None or not is_scheduled(rule, step):
+        return is_scheduled(rule, step)
+    return bool(rule.when if isinstance(rule.when, Tensor) else rule.when(step))
 
 
 class Optimize(Rule):
-    """Update the selected parameters with this optimizer. Of two rules, the later wins."""
+    """Update the selected parameters with this optimizer. Where rules overlap, the later wins."""
 
     def __init__(self, selector: Selector | str, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):

@@ -1,4 +1,4 @@
-"""Learning rates as pure functions of the step: comparable, printable, with nothing to restore."""
+"""Schedules as pure functions of the step. Checkpoints store their class and field names."""
 
 import math
 from bisect import bisect_right
@@ -18,7 +18,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class StepDecay:
-    """`base * factor ** (step // every)`; with `every=1`, exponential decay."""
+    """Gives `base * factor ** (step // every)`, which with `every=1` is exponential decay."""
 
     base: float
     factor: float
@@ -46,8 +46,8 @@ class MultiStep:
 
 @dataclass(frozen=True)
 class Poly:
-    """`base * (1 - step / length) ** power`, `held` at its end. If not, it goes on below zero, or
-    is NaN where the power has no real value."""
+    """Gives `base * (1 - step / length) ** power`, and stays at its end if `held`. Otherwise it
+    goes on below zero, or is NaN where the power has no real value."""
 
     base: float
     power: float
@@ -62,7 +62,7 @@ class Poly:
 
 @dataclass(frozen=True)
 class Inverse:
-    """`base * (1 + gamma * step) ** -power`."""
+    """Gives `base * (1 + gamma * step) ** -power`."""
 
     base: float
     gamma: float
@@ -74,7 +74,7 @@ class Inverse:
 
 @dataclass(frozen=True)
 class Cosine:
-    """Half a cosine from `base` to `end` in `length` steps, held there."""
+    """Follows half a cosine from `base` to `end` in `length` steps, and stays there."""
 
     base: float
     end: float
@@ -87,7 +87,7 @@ class Cosine:
 
 @dataclass(frozen=True)
 class Sigmoid:
-    """`base / (1 + exp(steepness * (step - middle)))`."""
+    """Gives `base / (1 + exp(steepness * (step - middle)))`."""
 
     base: float
     steepness: float
@@ -99,9 +99,9 @@ class Sigmoid:
 
 @dataclass(frozen=True)
 class Restarts:
-    """Half cosines from `base` down to `floor`, each `growth` times as long as the one before and
-    `shrink` times as high. The step between two is the last of the earlier, as in Darknet, or
-    else the first of the later."""
+    """Follows half cosines from `base` down to `floor`, each `growth` times as long as the one
+    before and `shrink` times as high. With `reaches_floor`, as in Darknet, the step between two
+    cycles is the last of the earlier one; otherwise it is the first of the later one."""
 
     base: float
     floor: float
@@ -122,7 +122,7 @@ class Restarts:
 
 @dataclass(frozen=True)
 class OneCycle:
-    """A cosine from `start` up to `peak` at step `rise`, then one down to `end` at step `last`."""
+    """Follows a cosine from `start` to `peak` at step `rise`, then one to `end` at step `last`."""
 
     start: float
     peak: float
@@ -138,8 +138,8 @@ class OneCycle:
 
 @dataclass(frozen=True)
 class Joined:
-    """The first of the `parts`, and each further one from its step in `starts`. With `restart`,
-    each counts its own steps from 0."""
+    """Follows the first of the `parts`, and each further one from its step in `starts`. With
+    `restart`, each counts its own steps from 0."""
 
     parts: tuple[Schedule, ...]
     starts: tuple[int, ...]
@@ -152,7 +152,7 @@ class Joined:
 
 @dataclass(frozen=True)
 class WarmUp:
-    """From `start` to `peak` as `(step / length) ** power`; then `after`, at the same step."""
+    """Rises from `start` to `peak` as `(step / length) ** power`, then gives `after(step)`."""
 
     peak: float
     length: int
@@ -168,7 +168,7 @@ class WarmUp:
 
 @dataclass(frozen=True)
 class Adjusted:
-    """`factor * inner(step + ahead)`."""
+    """Gives `factor * inner(step + ahead)`."""
 
     inner: Schedule
     factor: float = 1.0

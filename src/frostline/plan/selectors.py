@@ -1,52 +1,52 @@
 """Selectors name parts of a model. One that matches nothing is a mistake, so it raises."""
 
-import operator
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import reduce
 from typing import NamedTuple
 
 from frostline.errors import PlanError, nearest, some
-from frostline.plan.dataflow import feeders
-from frostline.plan.inventory import Catalog, join, lineage, parent_of
+from frostline.plan.dataflow import ancestors, upstream_names
+from frostline.plan.model_index import NameIndex, join, parent_of
 from frostline.plan.roles import ROLES
 
 _RANGE = re.compile(r"(?:(.+)\.)?(\d+)\.\.(\d+)")
+_WILDCARD = re.compile(r"[*?[]")
 
 
-class _Verdict(NamedTuple):
-    """Names that are chosen, and names that are ruled out. Some are neither.
+class Match(NamedTuple):
+    """Holds the names that a selector chooses and those that it excludes. Some are neither.
 
-    A role says nothing about modules, and neither does its complement. So freezing
-    `~role("bias")` leaves dropout on, while freezing `~select("head")` turns it off.
+    A role says nothing about modules, and neither does its complement. So freezing `~role("bias")`
+    leaves dropout on, while freezing `~select("head")` turns it off.
     """
 
-    yes: frozenset[str]
-    no: frozenset[str]
+    chosen: frozenset[str]
+    excluded: Callable[[], frozenset[str]]
+    """This is computed only on demand, since that takes a pass over all of the model's names."""
 
 
 class Selector(ABC):
     """A choice of modules and tensors. Combine selectors with `|`, `&` and `~`."""
 
-    def resolve(self, catalog: Catalog) -> frozenset[str]:
-        """The names chosen, of modules and tensors alike."""
+    def resolve(self, catalog: NameIndex) -> frozenset[str]:
+        """Return the chosen names of modules and tensors. Raise if there are none."""
         if self not in catalog.resolved:
-            catalog.resolved[self] = self._judge(catalog).yes
+            catalog.resolved[self] = self.match(catalog).chosen
         if chosen := catalog.resolved[self]:
             return chosen
         raise PlanError(f"{self!r} matches nothing in this model. Correct it or remove it.")
 
     @abstractmethod
-    def _judge(self, catalog: Catalog) -> _Verdict: ...
+    def match(self, name_index: NameIndex) -> Match: ...
 
     def __or__(self, other: "Selector | str") -> "Selector":
-        return _Either(self, as_selector(other))
+        return any_of((self, other))
 
     def __ror__(self, other: str) -> "Selector":
-        return _Either(as_selector(other), self)
+        return any_of((other, self))
 
     def __and__(self, other: "Selector | str") -> "Selector":
         return _Both(self, as_selector(other))
@@ -77,7 +77,7 @@ def role(name: str) -> Selector:
 
 
 def upto(name: str) -> Selector:
-    """Choose a module and all that feeds it."""
+    """Choose the named module and all that feeds it, by the flow of data through `forward`."""
     return _Upto(select(name))
 
 
@@ -93,26 +93,33 @@ def as_selector(value: Selector | str) -> Selector:
 
 
 def any_of(selectors: Iterable[Selector | str]) -> Selector:
-    return reduce(operator.or_, map(as_selector, selectors))
+    first, *others = map(as_selector, selectors)
+    parts = first.parts if isinstance(first, _Either) else (first,)
+    return _Either((*parts, *others)) if others else first
 
 
-def resolve_all(selectors: Iterable[Selector | str], catalog: Catalog) -> frozenset[str]:
-    """Unlike with `any_of`, each must match something."""
-    return frozenset().union(*(as_selector(part).resolve(catalog) for part in selectors))
+def resolve_all(selectors: Iterable[Selector | str], name_index: NameIndex) -> frozenset[str]:
+    """Return all that the selectors choose. Unlike with `any_of`, each must match something."""
+    return frozenset().union(*(as_selector(part).resolve(name_index) for part in selectors))
 
 
-def outermost(selector: Selector, catalog: Catalog) -> list[str]:
-    """The selected modules that are not inside another selected one."""
-    chosen = selector.resolve(catalog)
-    if found := [n for n in catalog.modules if n in chosen and parent_of(n) not in chosen]:
+def outermost(selector: Selector, name_index: NameIndex) -> list[str]:
+    """Return the selected modules that are not inside another selected one."""
+    chosen = selector.resolve(name_index)
+    if found := [n for n in name_index.modules if n in chosen and parent_of(n) not in chosen]:
         return found
     raise PlanError(f"{selector!r} selects only tensors, where modules are needed. Name a module.")
 
 
-def _with_contents(roots: Collection[str], catalog: Catalog) -> _Verdict:
-    names = catalog.names
-    yes = frozenset(name for name in names if any(outer in roots for outer in lineage(name)))
-    return _Verdict(yes, frozenset(names) - yes)
+def _with_contents(roots: Iterable[str], name_index: NameIndex) -> Match:
+    known = (root for root in roots if root in name_index.names)
+    found = ancestors(known, lambda name: name_index.children.get(name, ()))
+    return _only(found, name_index.names)
+
+
+def _only(names: Iterable[str], among: Iterable[str]) -> Match:
+    chosen = frozenset(names)
+    return Match(chosen, lambda: frozenset(among) - chosen)
 
 
 @dataclass(frozen=True, repr=False)
@@ -122,41 +129,44 @@ class _Glob(Selector):
     def __repr__(self) -> str:
         return f'"{self.pattern}"'
 
-    def _judge(self, catalog: Catalog) -> _Verdict:
-        names = catalog.names
+    def match(self, name_index: NameIndex) -> Match:
+        names = name_index.names
         if numbers := _RANGE.fullmatch(self.pattern):
             prefix, first, last = numbers[1] or "", int(numbers[2]), int(numbers[3])
             for end in (join(prefix, str(first)), join(prefix, str(last))):
                 if end not in names:
                     raise PlanError(
                         f"{self!r} names layer {end}, which this model does not have. "
-                        f"Nearest names: {nearest(end, catalog.modules)}."
+                        f"Nearest names: {nearest(end, name_index.modules)}."
                     )
             if first > last:
                 raise PlanError(f"{self!r} runs backwards. Put the lower number first.")
-            return _with_contents({join(prefix, str(n)) for n in range(first, last + 1)}, catalog)
-        roots = {name for name in names if name == self.pattern or fnmatchcase(name, self.pattern)}
+            return _with_contents(
+                {join(prefix, str(n)) for n in range(first, last + 1)}, name_index
+            )
+        roots = {self.pattern} if self.pattern in names else set()
+        if _WILDCARD.search(self.pattern):
+            roots |= {name for name in names if fnmatchcase(name, self.pattern)}
         if not roots:
             raise PlanError(
                 f"{self!r} matches no module or tensor. "
                 f"Nearest names: {nearest(self.pattern, names)}."
             )
-        return _with_contents(roots, catalog)
+        return _with_contents(roots, name_index)
 
 
 @dataclass(frozen=True, repr=False)
 class Named(Selector):
-    """Tensors, or layers with their tensors, by their very names: these may look like globs."""
+    """Chooses tensors, or layers with their tensors, by exact names, which may look like globs."""
 
     names: tuple[str, ...]
 
     def __repr__(self) -> str:
         return some(f'"{name}"' for name in self.names)
 
-    def _judge(self, catalog: Catalog) -> _Verdict:
-        listed = set(self.names)
-        yes = frozenset(n for n in catalog.names if n in listed or parent_of(n) in listed)
-        return _Verdict(yes, frozenset(catalog.names) - yes)
+    def match(self, name_index: NameIndex) -> Match:
+        inside = (child for name in self.names for child in name_index.children.get(name, ()))
+        return _only((n for n in (*self.names, *inside) if n in name_index.names), name_index.names)
 
 
 @dataclass(frozen=True, repr=False)
@@ -166,9 +176,10 @@ class _Role(Selector):
     def __repr__(self) -> str:
         return f'role("{self.name}")'
 
-    def _judge(self, catalog: Catalog) -> _Verdict:
-        yes = frozenset(name for name, found in catalog.roles.items() if found == self.name)
-        return _Verdict(yes, frozenset(catalog.roles) - yes)
+    def match(self, name_index: NameIndex) -> Match:
+        return _only(
+            (n for n, found in name_index.roles.items() if found == self.name), name_index.roles
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -178,24 +189,29 @@ class _Upto(Selector):
     def __repr__(self) -> str:
         return f"upto({self.last!r})"
 
-    def _judge(self, catalog: Catalog) -> _Verdict:
-        modules = self.last.resolve(catalog).intersection(catalog.modules)
-        if not modules or catalog.model is None:
+    def match(self, name_index: NameIndex) -> Match:
+        modules = self.last.resolve(name_index).intersection(name_index.modules)
+        if not modules or name_index.model is None:
             raise PlanError(f"{self!r} needs the name of a module in a model, not of a tensor.")
-        return _with_contents(modules | feeders(catalog.model, modules), catalog)
+        return _with_contents(modules | upstream_names(name_index.model, modules), name_index)
 
 
 @dataclass(frozen=True, repr=False)
 class _Either(Selector):
-    left: Selector
-    right: Selector
+    """A union. It is kept flat, so that thousands of names do not nest."""
+
+    parts: tuple[Selector, ...]
 
     def __repr__(self) -> str:
-        return f"({self.left!r} | {self.right!r})"
+        first, *others = self.parts
+        return "(" * len(others) + repr(first) + "".join(f" | {part!r})" for part in others)
 
-    def _judge(self, catalog: Catalog) -> _Verdict:
-        left, right = self.left._judge(catalog), self.right._judge(catalog)
-        return _Verdict(left.yes | right.yes, left.no & right.no)
+    def match(self, name_index: NameIndex) -> Match:
+        matches = [part.match(name_index) for part in self.parts]
+        chosen = frozenset().union(*(match.chosen for match in matches))
+        if all(isinstance(part, _Glob) for part in self.parts):
+            return _only(chosen, name_index.names)
+        return Match(chosen, lambda: frozenset.intersection(*(m.excluded() for m in matches)))
 
 
 @dataclass(frozen=True, repr=False)
@@ -206,9 +222,9 @@ class _Both(Selector):
     def __repr__(self) -> str:
         return f"({self.left!r} & {self.right!r})"
 
-    def _judge(self, catalog: Catalog) -> _Verdict:
-        left, right = self.left._judge(catalog), self.right._judge(catalog)
-        return _Verdict(left.yes & right.yes, left.no | right.no)
+    def match(self, name_index: NameIndex) -> Match:
+        left, right = self.left.match(name_index), self.right.match(name_index)
+        return Match(left.chosen & right.chosen, lambda: left.excluded() | right.excluded())
 
 
 @dataclass(frozen=True, repr=False)
@@ -218,6 +234,6 @@ class _Not(Selector):
     def __repr__(self) -> str:
         return f"~{self.inner!r}"
 
-    def _judge(self, catalog: Catalog) -> _Verdict:
-        yes, no = self.inner._judge(catalog)
-        return _Verdict(no, yes)
+    def match(self, name_index: NameIndex) -> Match:
+        chosen, excluded = self.inner.match(name_index)
+        return Match(excluded(), lambda: chosen)

@@ -1,1 +1,1 @@
-"""Evidence of what changed: digests, the ledger, the probe, diff and the audit."""
+"""Show what has changed, through the ledger, the probe, `diff` and the audit."""

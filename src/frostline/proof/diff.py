@@ -6,13 +6,13 @@ more memory is needed than the pair's own.
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from frostline.codecs.tensor_bytes import raw_bytes
+from frostline.tensors.raw_bytes import raw_bytes
 
 Status = Literal["same", "changed", "shrunk", "reshaped", "only_in_a", "only_in_b"]
 
@@ -26,13 +26,13 @@ class Difference:
     statistic: bool
     elements: int
     changed: int = 0
-    """Elements whose bytes differ."""
+    """This counts the elements whose bytes differ."""
     largest: float | None = None
-    """The largest change of an element, among those that are finite on both sides."""
+    """This is the largest change of an element, among those that are finite on both sides."""
     relative: float | None = None
-    """The norm of the change over the norm of the first tensor."""
+    """This is the norm of the change, divided by the norm of the first tensor."""
     factor: float | None = None
-    """If every element shrank by one factor, as weight decay makes them: that factor."""
+    """This is set if every element shrank by one factor, as under weight decay."""
     note: str = ""
 
     def describe(self) -> str:
@@ -65,8 +65,7 @@ def compare_one(name: str, a: Tensor | None, b: Tensor | None, statistic: bool) 
     if b is None:
         return Difference(name, "only_in_a", statistic, count, note="only in the first file")
     if (a.shape, a.dtype) != (b.shape, b.dtype):
-        forms = (f"{str(t.dtype).removeprefix('torch.')} {list(t.shape)}" for t in (a, b))
-        return Difference(name, "reshaped", statistic, count, note=" became ".join(forms))
+        return _compare_mismatched(name, a, b, statistic)
     pair = _Pair(a, b)
     changed, is_one_bit = pair.changed()
     if not changed:
@@ -76,8 +75,8 @@ def compare_one(name: str, a: Tensor | None, b: Tensor | None, statistic: bool) 
     for old, new in pair.values():
         sums.add(old, new)
     if not sums.is_finite:
-        notes.append(f"NaN or infinite: {sums.odd_before} before, {sums.odd_after} after")
-    relative = math.sqrt(sums.change / sums.old) if sums.old else None
+        notes.append(f"NaN or infinite: {sums.nonfinite_old} before, {sums.nonfinite_new} after")
+    relative = math.sqrt(sums.change_squares / sums.old_squares) if sums.old_squares else None
     factor = None
     if a.is_floating_point() and sums.is_finite and not statistic:
         factor = _shrink_factor(pair, sums, torch.finfo(a.dtype).eps)
@@ -86,13 +85,50 @@ def compare_one(name: str, a: Tensor | None, b: Tensor | None, statistic: bool) 
     return Difference(name, status, statistic, count, changed, sums.largest, relative, factor, note)
 
 
+def _compare_mismatched(name: str, a: Tensor, b: Tensor, statistic: bool) -> Difference:
+    """Compare the values across a change of precision, and the rows that both tensors have."""
+    before, after = (str(t.dtype).removeprefix("torch.") for t in (a, b))
+    note = f"{before} {list(a.shape)} became {after} {list(b.shape)}"
+    mismatch = Difference(name, "reshaped", statistic, a.numel(), note=note)
+    if (wide := _common_type(a, b)) is None:
+        return mismatch
+    if a.shape == b.shape:
+        found = compare_one(name, a.to(wide), b.to(wide), statistic)
+        note = f"{before} became {after}"
+        if found.status != "same" and compare_one(name, a.to(b.dtype), b, False).status == "same":
+            return replace(found, status="changed", factor=None, note=f"rounded to {after}")
+        return replace(found, note=", ".join(filter(None, (note, found.note))))
+    if not (a.ndim and b.ndim and a.shape[1:] == b.shape[1:]):
+        return mismatch
+    rows = min(len(a), len(b))
+    found = compare_one(name, a[:rows].to(wide), b[:rows].to(wide), statistic)
+    kept = found.describe() if found.changed else "every value is the same"
+    return replace(mismatch, changed=found.changed, note=f"{note}; in rows [0:{rows}], {kept}")
+
+
+def _common_type(a: Tensor, b: Tensor) -> torch.dtype | None:
+    """Return a type that holds the values of both exactly, if they are numbers of one kind."""
+    if any(t.is_quantized or t.is_complex() or t.layout != torch.strided for t in (a, b)):
+        return None
+    if a.dtype == b.dtype:
+        return a.dtype
+    if a.is_floating_point() != b.is_floating_point():
+        return None
+    if not a.is_floating_point():
+        return torch.int64
+    return torch.float64 if torch.float64 in (a.dtype, b.dtype) else torch.float32
+
+
 def summarise(differences: Collection[Difference]) -> str:
     moved = [d for d in differences if d.status in ("changed", "shrunk", "reshaped")]
-    lone = sum(d.status.startswith("only") for d in differences)
-    shared = len(differences) - lone
-    rest = f" {lone} more are in one file only." if lone else ""
-    if lone and not shared:
-        return f"None of the {lone} tensors has its name in both files, so none was compared."
+    unmatched = sum(d.status.startswith("only") for d in differences)
+    shared = len(differences) - unmatched
+    rest = f" {unmatched} more are in one file only." if unmatched else ""
+    if unmatched and not shared:
+        return f"None of the {unmatched} tensors has its name in both files, so none was compared."
+    if not moved and (cast := sum(d.status == "same" and bool(d.note) for d in differences)):
+        same = f"All {shared} tensors that both files hold have exactly the same values"
+        return f"{same}, {cast} of them in another type.{rest}"
     if not moved:
         return f"All {shared} tensors that both files hold are identical, bit for bit.{rest}"
     shrunk = sum(d.status == "shrunk" for d in moved)
@@ -110,14 +146,14 @@ def summarise(differences: Collection[Difference]) -> str:
 
 
 class _Pair:
-    """Two tensors of one shape and type."""
+    """Reads two tensors of one shape and type in slices."""
 
     def __init__(self, a: Tensor, b: Tensor) -> None:
         a, b = (t.dequantize() if t.is_quantized else t for t in (a, b))
         self._bytes, self._dtype = (raw_bytes(a), raw_bytes(b)), a.dtype
 
     def changed(self) -> tuple[int, bool]:
-        """How many elements differ in their bytes, and whether just one bit does."""
+        """Return how many elements differ in their bytes, and whether just one bit does."""
         count = bits = 0
         for old, new in self._slices():
             if not torch.equal(old, new):
@@ -128,7 +164,7 @@ class _Pair:
         return count, count == bits == 1
 
     def values(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """In float64. A complex number is two."""
+        """Yield the slices in float64, with each complex number as two values."""
         real = self._dtype.to_real() if self._dtype.is_complex else self._dtype
         return ((old.view(real).double(), new.view(real).double()) for old, new in self._slices())
 
@@ -139,45 +175,44 @@ class _Pair:
 
 @dataclass
 class _Sums:
-    """Over the elements that are finite on both sides, but for the counts of those that are not."""
+    """Counts the elements that are not finite, and sums over those that are on both sides."""
 
-    odd_before: int = 0
-    odd_after: int = 0
+    nonfinite_old: int = 0
+    nonfinite_new: int = 0
     largest: float | None = None
-    old: float = 0
-    change: float = 0
-    """Sums of squares."""
+    old_squares: float = 0
+    change_squares: float = 0
     product: float = 0
-    live: int = 0
+    nonzero: int = 0
     moved: int = 0
     grew: bool = False
 
     @property
     def is_finite(self) -> bool:
-        return not (self.odd_before or self.odd_after)
+        return not (self.nonfinite_old or self.nonfinite_new)
 
     def add(self, old: Tensor, new: Tensor) -> None:
         if not (old.sum() + new.sum()).isfinite():
             was, now = old.isfinite(), new.isfinite()
-            self.odd_before += int((~was).sum())
-            self.odd_after += int((~now).sum())
+            self.nonfinite_old += int((~was).sum())
+            self.nonfinite_new += int((~now).sum())
             old, new = old[was & now], new[was & now]
         if len(change := new - old):
             self.largest = max(self.largest or 0.0, float(change.abs().max()))
-        self.old += float(old @ old)
-        self.change += float(change @ change)
+        self.old_squares += float(old @ old)
+        self.change_squares += float(change @ change)
         self.product += float(old @ new)
-        self.live += int(old.count_nonzero())
+        self.nonzero += int(old.count_nonzero())
         self.moved += int(change.count_nonzero())
         self.grew = self.grew or bool((new.abs() > old.abs()).any())
 
 
 def _shrink_factor(pair: _Pair, sums: _Sums, eps: float) -> float | None:
-    """Decay scales all elements alike, give or take the rounding of its many small steps."""
-    if sums.live < 2 or sums.moved <= sums.live / 2 or sums.grew or not sums.old:
+    """Return the one factor that scaled all elements, within the rounding of many small steps."""
+    if sums.nonzero < 2 or sums.moved <= sums.nonzero / 2 or sums.grew or not sums.old_squares:
         return None
-    if not 0 < (factor := sums.product / sums.old) < 1:
+    if not 0 < (factor := sums.product / sums.old_squares) < 1:
         return None
     rest = sum(float((new - factor * old).square().sum()) for old, new in pair.values())
-    scatter = math.sqrt(rest / sums.old)
+    scatter = math.sqrt(rest / sums.old_squares)
     return factor if scatter <= max(0.02 * min(factor, 1 - factor), 4 * eps) else None

@@ -1,4 +1,4 @@
-"""The ledger: what every tensor's SHA-256 was, whenever that mattered.
+"""Keep the ledger, which records every tensor's SHA-256 at each event of a run.
 
 An entry lists digests under `frozen` and `free`, by the state that the event leaves them in.
 Entries are chained by their own digests, so an edited or missing line shows. The chain is not a
@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
-from frostline.proof.probe import Fingerprint, departures
+from frostline.proof.probe import Fingerprint, changed_outputs
 
 FORMAT = 2
 _KEPT_ENTRIES = 100
@@ -25,15 +25,14 @@ Event = Literal[
 class Ledger:
     def __init__(self) -> None:
         self.entries: deque[Entry] = deque(maxlen=_KEPT_ENTRIES)
-        """The latest. A listener gets them all."""
+        """Only the latest entries are kept here. The listener gets them all."""
         self.listener: Callable[[Entry], None] | None = None
 
     def add(
         self, event: Event, step: int, frozen: dict[str, str], free: dict[str, str], **more: Any
     ) -> Entry:
-        entry: Entry
-        entry = {"format": FORMAT, "event": event, "step": step, "frozen": frozen, "free": free}
-        entry |= more
+        entry: Entry = {"format": FORMAT, "event": event, "step": step}
+        entry |= {"frozen": frozen, "free": free, **more}
         entry["link"] = _link(self.entries[-1]["link"] if self.entries else "", entry)
         self.entries.append(entry)
         if self.listener:
@@ -47,7 +46,7 @@ def _link(previous: str, entry: Entry) -> str:
 
 
 def first_broken_link(entries: Iterable[Entry]) -> int | None:
-    """The line number at which the chain breaks, if it does."""
+    """Return the line number at which the chain breaks, if it does."""
     previous = ""
     for number, entry in enumerate(entries, 1):
         if entry.get("link") != _link(previous, entry):
@@ -56,23 +55,22 @@ def first_broken_link(entries: Iterable[Entry]) -> int | None:
     return None
 
 
-def courses(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-    """Each course that the run took, from its start. A `resume` leaves one behind, and goes on
-    from the entry that it names as `after`."""
-    course: list[Entry] = []
+def attempts(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    """Yield the entries of each attempt at the run, from its start. A `resume` abandons one
+    attempt, and goes on from the entry that it names as `after`."""
+    attempt: list[Entry] = []
     for entry in entries:
         if entry["event"] == "resume":
-            yield course
-            links = [earlier["link"] for earlier in course]
-            course = (
-                course[: links.index(entry["after"]) + 1] if entry["after"] in links else course[:]
-            )
-        course.append(entry)
-    yield course
+            yield attempt
+            links = [earlier["link"] for earlier in attempt]
+            kept = links.index(entry["after"]) + 1 if entry["after"] in links else None
+            attempt = attempt[:kept]
+        attempt.append(entry)
+    yield attempt
 
 
 def contradictions(entries: Iterable[Entry]) -> list[str]:
-    """All that the entries themselves show to have changed while it was frozen."""
+    """Describe all that the entries themselves show to have changed while it was frozen."""
     found = []
     held: dict[str, tuple[str, int]] = {}
     probed: dict[str, Fingerprint] = {}
@@ -90,7 +88,7 @@ def contradictions(entries: Iterable[Entry]) -> list[str]:
                 held.pop(name, None)
         if "probe" in entry:
             if entry["event"] in ("checkpoint", "end", "breach"):
-                moved = departures(probed, entry["probe"])
+                moved = changed_outputs(probed, entry["probe"])
                 found += [
                     f"module {name} answers the probe differently at step {step}" for name in moved
                 ]

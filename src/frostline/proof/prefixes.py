@@ -20,7 +20,7 @@ _WRAPPERS = re.compile(
 
 class Naming(NamedTuple):
     names: dict[str, str]
-    """From a side's own names to those that it is compared under."""
+    """This maps a side's own names to those that it is compared under."""
     dropped: list[str]
 
     def shared_with(self, other: "Naming") -> int:
@@ -32,14 +32,14 @@ class Naming(NamedTuple):
 
 
 def align(a: Sequence[str], b: Sequence[str]) -> tuple[Naming, Naming]:
-    """Of equally good ways, the one that drops least."""
-    ways = []
+    """Return the namings that share the most names. Among equals, the one that drops least wins."""
+    candidates = []
     for first, second in product(_spellings(a), _spellings(b)):
-        ways.append((first, second))
-        ways += [(shorter, second) for shorter in _without_prefix(first, second)]
-        ways += [(first, shorter) for shorter in _without_prefix(second, first)]
-    sound = (way for way in ways if way[0].is_distinct and way[1].is_distinct)
-    return max(sound, key=lambda way: way[0].shared_with(way[1]))
+        candidates.append((first, second))
+        candidates += [(shorter, second) for shorter in _without_prefix(first, second)]
+        candidates += [(first, shorter) for shorter in _without_prefix(second, first)]
+    valid = (pair for pair in candidates if pair[0].is_distinct and pair[1].is_distinct)
+    return max(valid, key=lambda pair: pair[0].shared_with(pair[1]))
 
 
 def _spellings(names: Sequence[str]) -> Iterator[Naming]:
@@ -49,7 +49,7 @@ def _spellings(names: Sequence[str]) -> Iterator[Naming]:
 
 
 def _without_prefix(own: Naming, other: Naming) -> Iterator[Naming]:
-    """With the prefix, of any name, behind which most of the other side's unmatched names stand."""
+    """Yield the naming without the prefix that hides most of the other side's unmatched names."""
     names = set(own.names.values())
     wanted = set(other.names.values()) - names
     ends = ((name, dot.end()) for name in names for dot in re.finditer(r"\.", name))

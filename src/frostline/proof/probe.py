@@ -1,5 +1,6 @@
-"""Fingerprints of what frozen modules compute. Equal bytes do not show that the function held:
-a module in the wrong mode, or with another epsilon, has the same tensors.
+"""Take fingerprints of what frozen modules compute.
+
+Equal bytes are not enough: a module in the wrong mode, or with another epsilon, has the same ones.
 """
 
 import hashlib
@@ -11,17 +12,18 @@ from typing import Any, TypedDict
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from frostline.proof.digests import digest
+from frostline._torch_compat import tree_leaves, tree_map_only, version_of
+from frostline.tensors.digests import digest
+from frostline.tensors.parts import is_plain_leaf, needs_gradient, tensor_leaves
 
 TOLERANCE = 1e-3
-"""Of the output's scale. Another machine or thread count may round differently."""
+"""This is a share of the output's scale. Another machine or thread count may round differently."""
 
 
 class Fingerprint(TypedDict):
     given: str
-    """Digest of where the inputs came from. Only like is compared with like."""
+    """A digest of where the inputs came from. Outputs are compared only if this is the same."""
     sha256: str
     sketch: list[float]
     """The output's root mean square, then four projections of the same scale."""
@@ -35,21 +37,23 @@ def fingerprint(
     A module's input is kept if it is the probe, or came straight from another fixed module.
     Any other may depend on something that trains, so seeded noise takes its place.
     """
-    watcher = _Watcher(inputs)
+    recorder = _OutputRecorder(inputs)
     with ExitStack() as hooks:
         for module, name in {module: name for name, module in fixed.items()}.items():
             if not isinstance(module, torch.jit.ScriptModule):  # These take no hooks.
                 enter = module.register_forward_pre_hook(
-                    watcher.enter, with_kwargs=True, prepend=True
+                    recorder.enter, with_kwargs=True, prepend=True
                 )
                 hooks.enter_context(enter)
-                hooks.enter_context(module.register_forward_hook(partial(watcher.leave, name)))
+                hooks.enter_context(module.register_forward_hook(partial(recorder.leave, name)))
         forward()
-    return watcher.found
+    return recorder.found
 
 
-def departures(before: Mapping[str, Fingerprint], after: Mapping[str, Fingerprint]) -> list[str]:
-    """Modules that were given the same input and answered differently."""
+def changed_outputs(
+    before: Mapping[str, Fingerprint], after: Mapping[str, Fingerprint]
+) -> list[str]:
+    """Return the modules that were given the same input and computed another output."""
     return [
         name
         for name, old in before.items()
@@ -63,10 +67,6 @@ def _agree(old: Fingerprint, new: Fingerprint) -> bool:
     return old["sha256"] == new["sha256"] or all(abs(a - b) <= limit for a, b in pairs)
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
 def _hash(parts: Iterable[str]) -> str:
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
@@ -78,13 +78,13 @@ def _sketch(outputs: list[Tensor]) -> list[float]:
     return [float(f"{n:.7g}") for n in (values.norm(), *(signs.double() @ values))]
 
 
-class _Watcher:
+class _OutputRecorder:
     def __init__(self, inputs: Any) -> None:
         self.found: dict[str, Fingerprint] = {}
         self._depth = 0
         self._given: str | None = None
-        self._steady: dict[int, tuple[Tensor, int, str]] = {}
-        self._remember(_tensors(inputs), "probe")
+        self._known_tensors: dict[int, tuple[Tensor, int, str]] = {}
+        self._remember(tensor_leaves(inputs), "probe")
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._depth += 1
@@ -92,17 +92,17 @@ class _Watcher:
             return None
         leaves = tree_leaves((args, kwargs))
         self._given = None  # An object that we cannot look into leaves the module unprobed.
-        if all(leaf is None or isinstance(leaf, Tensor | int | float | str) for leaf in leaves):
+        if all(map(is_plain_leaf, leaves)):
             self._given = _hash(self._describe(leaf) for leaf in leaves)[:16]
-        return tree_map_only(Tensor, self._steadied, (args, kwargs))
+        return tree_map_only(Tensor, self._known_or_noise, (args, kwargs))
 
     def leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         self._depth -= 1
-        if self._depth or self._given is None or not (outputs := _tensors(output)):
+        if self._depth or self._given is None or not (outputs := tensor_leaves(output)):
             return
-        if any(tensor.requires_grad for tensor in outputs):
+        if needs_gradient(outputs):
             return  # Something that trains reaches into it, such as an adapter in a hook.
-        while name in self.found:  # A shared module, used again.
+        while name in self.found:  # A shared module is being used again.
             name += "'"
         sha256 = _hash(digest(tensor) for tensor in outputs)
         self.found[name] = {"given": self._given, "sha256": sha256, "sketch": _sketch(outputs)}
@@ -110,11 +110,11 @@ class _Watcher:
 
     def _remember(self, tensors: list[Tensor], source: str) -> None:
         for index, tensor in enumerate(tensors):
-            self._steady[id(tensor)] = tensor, tensor._version, f"{source}/{index}"
+            self._known_tensors[id(tensor)] = tensor, version_of(tensor), f"{source}/{index}"
 
     def _source(self, tensor: Tensor) -> str | None:
-        _, version, source = self._steady.get(id(tensor), (None, None, None))
-        return source if version == tensor._version else None
+        _, version, source = self._known_tensors.get(id(tensor), (None, None, None))
+        return source if version == version_of(tensor) else None
 
     def _describe(self, leaf: Any) -> str:
         if not isinstance(leaf, Tensor):
@@ -123,7 +123,7 @@ class _Watcher:
             return digest(leaf)
         return self._source(leaf) or f"noise{list(leaf.shape)}"
 
-    def _steadied(self, tensor: Tensor) -> Tensor:
+    def _known_or_noise(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point() or self._source(tensor):
             return tensor
         return torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0)).to(tensor)

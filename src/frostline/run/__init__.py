@@ -1,1 +1,1 @@
-"""A run as plain data, its loop, its folder and its verification."""
+"""Run a `Job`: the training loop, the run's folder, resuming, verifying and the report."""

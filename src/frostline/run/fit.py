@@ -1,42 +1,43 @@
-"""`fit`: the whole loop for a PyTorch model and any iterable of batches."""
+"""Provide `fit`, which trains a PyTorch model on any iterable of batches."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
 from frostline.codecs.files import PathLike
 from frostline.codecs.tensor_files import write_state
 from frostline.engine.devices import choose_device
+from frostline.engine.distributed.communicator import Communicator
 from frostline.engine.engine import as_module
-from frostline.engine.parallel.replicas import Replicas
 from frostline.errors import PlanError
-from frostline.fast.caching.settings import Cache, as_cache
+from frostline.fast.cache.settings import Cache, as_cache
 from frostline.plan import arguments
 from frostline.plan.phases import Phase, require_phase
 from frostline.plan.rules import Rule, Rules, flatten
-from frostline.run.claim import require_usable
-from frostline.run.epochs import Epochs
-from frostline.run.glimpse import Glimpse
-from frostline.run.job import Job, Loss, Result, Setting, Validate
-from frostline.run.loaders import LoaderEpochs, count_batches, is_indexed, shielded
-from frostline.run.running import run
+from frostline.run.batch_weights import ItemCounter, user_batch_weight
+from frostline.run.iterable_batches import batches_from
+from frostline.run.job import BatchWeight, Job, Loss, Result, RunOptions, Validate
+from frostline.run.lock import require_usable
+from frostline.run.own_loss import OwnLossValidation
+from frostline.run.preview import PredictionPreview
+from frostline.run.runner import run
 
 
 def fit(
     model: nn.Module,
     rules: Rules,
     data: Iterable[Any],
-    loss: Loss | Mapping[str, Loss],
+    loss: Loss | Mapping[str, Loss] | None = None,
     *,
     steps: int | None = None,
     epochs: int | None = None,
     accumulate: int = 1,
+    batch_weight: Callable[[Any, Any], float] | None = None,
     phases: Sequence[str] | Mapping[str, int] | None = None,
-    validate: Validate | None = None,
+    validate: Validate | Iterable[Any] | None = None,
     validate_every: int | None = None,
     out: PathLike | None = None,
     checkpoint_every: int = 500,
@@ -51,11 +52,16 @@ def fit(
     compile: bool | str = False,
     progress: bool = True,
     tensorboard: bool = False,
+    spike_guard: bool = True,
 ) -> Result:
     """Train `model` by `rules`, for `steps` updates or `epochs` passes, whichever ends first.
 
     `data` yields `(inputs, targets)`, where `inputs` is a tensor, a tuple, or a dict of keywords.
     `loss(outputs, targets)` is a batch's mean loss, and `accumulate` batches make one update.
+    Each counts by the number of samples or tokens that its loss is the mean of. Where the loss does
+    not show that number, `batch_weight(outputs, targets)` gives it.
+    Without a `loss`, `data` yields mappings of the model's arguments, labels included, and the loss
+    is the model's own. `validate` may then be such data too, which gives the score `loss`.
     `phases` is the cycle of updates, as `["d", "d", "g"]` or `{"d": 2, "g": 1}`; by default each
     `Phase` has one in turn. `loss` may then be a dict with a function for each.
     `validate(engine)` returns a dict of scores; it runs in evaluation mode, at the end and every
@@ -64,7 +70,7 @@ def fit(
     `best` score. The run stops early after `patience` validations that do not beat that score.
     `resume` goes on from the last checkpoint. `cache` is as for `Engine`; by default it is in
     memory, if that pays. `device` is CUDA when there is one. `tensorboard` also writes the
-    metrics as events, in `out`.
+    metrics as events, in `out`. `spike_guard=False` lets every finite update through.
 
     Under `torchrun`, give every rank all of the data. Each takes `accumulate` batches an update.
     """
@@ -89,53 +95,60 @@ def fit(
         raise PlanError(f'fit: best must name a score of validate, as "top1" does; got {best!r}.')
     if patience is not None and (validate is None or validate_every is None):
         raise PlanError("fit: patience counts validations. Give validate= and validate_every=.")
+    if batch_weight is not None and not callable(batch_weight):
+        raise PlanError(
+            f"fit: batch_weight must be a function of (outputs, targets), got {batch_weight!r}."
+        )
+    weigh = None if batch_weight is None else user_batch_weight(batch_weight)
+    validate = _validation(validate, loss is None, weigh)
     if_it_pays = isinstance(cache, str) and cache == "auto"
     cache = Cache() if if_it_pays else as_cache(cache)
     folder, where = None if out is None else Path(out), choose_device(device)
-    replicas = Replicas.join()
-    with replicas.together():
-        if folder is not None and replicas.leads:
+    communicator = Communicator.join()
+    with communicator.sharing_errors():
+        if folder is not None and communicator.is_main:
             require_usable(folder, resume)
-        seed = replicas.led("starting a run", lambda: arguments.count("fit", "seed", seed))
-    feed = Epochs(shielded(data), epochs, accumulate, seed)
-    if is_indexed(data):
-        feed = LoaderEpochs(cast(DataLoader[Any], data), epochs, accumulate, seed, replicas.world)
-    glimpse = Glimpse(data)
-    feed.on_first = glimpse.keep if folder else None
+        seed = communicator.run_on_main(
+            "starting a run", lambda: arguments.count("fit", "seed", seed)
+        )
+    batches = batches_from(data, epochs, accumulate, seed, communicator.world_size, loss is None)
+    preview = PredictionPreview(data)
+    batches.on_first = preview.keep if folder else None
+    limits = steps, batches.count_updates(communicator.world_size)
 
     job = Job(
         model=model,
         rules=rules,
-        feed=feed,
+        batches=batches,
         loss=loss,
+        batch_weight=weigh or (None if loss is None else ItemCounter()),
         phases=cycle,
         final_name="final.safetensors",
         write_final=lambda path, _: write_state(path, model.state_dict()),
         last_step=steps,
-        planned_step=_last_step(data, steps, epochs, accumulate, replicas.world),
+        planned_step=min(filter(None, limits), default=None),
         best=best,
         patience=patience,
         validate=validate,
         validate_every=validate_every,
         checkpoint_every=checkpoint_every,
-        samples=glimpse.samples,
+        samples=preview.samples,
     )
-    return run(
-        job,
-        Setting(
-            out=folder,
-            seed=seed,
-            device=where,
-            fast=fast,
-            progress=progress,
-            resume=resume,
-            keep=keep,
-            cache=cache,
-            if_it_pays=if_it_pays,
-            compile=compile,
-            tensorboard=tensorboard,
-        ),
+    options = RunOptions(
+        out=folder,
+        seed=seed,
+        device=where,
+        fast=fast,
+        progress=progress,
+        resume=resume,
+        keep=keep,
+        cache=cache,
+        if_it_pays=if_it_pays,
+        compile=compile,
+        tensorboard=tensorboard,
+        spike_guard=spike_guard,
     )
+    return run(job, options)
 
 
 def _cycle(phases: Sequence[str] | Mapping[str, int] | None, rules: Sequence[Rule]) -> list[str]:
@@ -159,17 +172,17 @@ def _require_losses(loss: Any, cycle: Sequence[str]) -> None:
     if isinstance(loss, Mapping) and cycle:
         if missing := [name for name in cycle if not callable(loss.get(name))]:
             raise PlanError(f'fit: loss has no function for phase "{missing[0]}". Add one.')
-    elif not callable(loss):
+    elif loss is not None and not callable(loss):
         raise PlanError(f"fit: loss must be a function of (outputs, targets), got {loss!r}.")
 
 
-def _last_step(
-    data: Any, steps: int | None, epochs: int | None, accumulate: int, world: int
-) -> int | None:
-    try:
-        by_epochs = (
-            -(-count_batches(data, world) // (accumulate * world)) * epochs if epochs else None
+def _validation(given: Any, has_own_loss: bool, weigh: BatchWeight | None) -> Validate | None:
+    if given is None or callable(given):
+        return given
+    is_data = isinstance(given, Iterable) and not isinstance(given, Iterator | Mapping | str)
+    if not (has_own_loss and is_data):
+        raise PlanError(
+            "fit: validate must be a function of the engine or, without a loss, a list or a "
+            f"DataLoader of batches; got a {type(given).__name__}."
         )
-    except TypeError:
-        by_epochs = None
-    return min((limit for limit in (steps, by_epochs) if limit), default=None)
+    return OwnLossValidation(given, weigh)

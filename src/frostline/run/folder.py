@@ -14,119 +14,119 @@ from frostline import __version__
 from frostline.codecs.files import replacing, writing
 from frostline.codecs.tensor_files import write_safetensors
 from frostline.codecs.weight_folders import LEDGER, RECORD
-from frostline.engine.engine import Engine
-from frostline.plan.outline import of_rule
-from frostline.proof.digests import file_digest
+from frostline.engine.managed import ManagedEngine
+from frostline.plan.descriptions import describe_rule
 from frostline.proof.ledger import Entry, Event
-from frostline.run.board import Board
-from frostline.run.history import AVERAGE, FORMAT, METRICS, pending
+from frostline.run.best_score import Score
+from frostline.run.checkpoints import CheckpointManager, checkpoint_name
 from frostline.run.job import Job
-from frostline.run.shelf import Shelf, name_for
+from frostline.run.saved_run import AVERAGE, FORMAT, METRICS, pending_path
+from frostline.run.tensorboard import TensorBoardWriter
+from frostline.tensors.digests import file_digest
 
 
-def layers_of(model: nn.Module) -> dict[str, str]:
-    """What each module is, as far as it says."""
+def describe_modules(model: nn.Module) -> dict[str, str]:
+    """Return each module's class and `extra_repr`, by name."""
     return {
-        name: of_rule(f"{type(module).__name__}({module.extra_repr()})")[1:-1]
+        name: describe_rule(f"{type(module).__name__}({module.extra_repr()})")[1:-1]
         for name, module in model.named_modules()
         if name
     }
 
 
 class RunFolder:
-    """On rank 0."""
+    """Writes the files of a run. Only rank 0 has one."""
 
-    def __init__(self, path: Path, job: Job, engine: Engine, shelf: Shelf) -> None:
-        self.path, self._job, self._engine, self.shelf = path, job, engine, shelf
-        self._ledger = engine._witness.ledger
-        self.board: Board | None = None
+    def __init__(
+        self, path: Path, job: Job, engine: ManagedEngine, checkpoints: CheckpointManager
+    ) -> None:
+        self.path, self._job, self._engine, self.checkpoints = path, job, engine, checkpoints
+        self._ledger = engine.integrity.ledger
+        self.tensorboard: TensorBoardWriter | None = None
 
     def begin(self) -> None:
         files = {RECORD: json.dumps(self._record(), indent=1).encode(), METRICS: b""}
         files |= dict([self._job.network] if self._job.network else []) | dict(self._job.files)
         for name, content in files.items():
             self.write(name, content)
-        del files[METRICS]
-        self._ledger.add("files", self._engine.steps, {}, {}, files=self._digests(*files))
+        digests = {name: file_digest(self.path / name) for name in files if name != METRICS}
+        self._ledger.add("files", self._engine.steps, {}, {}, files=digests)
         self.write(LEDGER, b"".join(map(as_line, self._ledger.entries)))
-        self._ledger.listener = self.enter
+        self._ledger.listener = self.add_entry
 
-    def enter(self, entry: Entry) -> None:
+    def add_entry(self, entry: Entry) -> None:
         """Append to the ledger, and then delete the files that it removes."""
         self.append(LEDGER, as_line(entry), sync="files" in entry or "removed" in entry)
-        self.shelf.follow(entry)
-        self.shelf.delete(entry.get("removed", ()))
+        self.checkpoints.apply(entry)
+        self.checkpoints.delete(entry.get("removed", ()))
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         self.append(METRICS, as_line(metrics), sync=False)
-        if self.board:
-            self.board.log(metrics)
+        if self.tensorboard:
+            self.tensorboard.log(metrics)
 
-    def checkpoint(self, **facts: Any) -> None:
-        if name_for(self._engine.steps) not in self.shelf.files:
+    def save_checkpoint(self, **run_state: Any) -> None:
+        if checkpoint_name(self._engine.steps) not in self.checkpoints.files:
             logged = self.append(METRICS, b"", sync=True)
-            saved, survey = self._engine._checkpoint(**facts, metrics=logged)
-            self._ledger.add("checkpoint", **survey, **self.shelf.put(saved, survey))
+            saved, entry = self._engine.checkpoint(**run_state, metrics=logged)
+            self._ledger.add("checkpoint", **entry, **self.checkpoints.save(saved, entry))
 
-    def is_best(self, name: str, score: float) -> bool:
-        """`name` has a `-` before it if lower is better."""
-        sign, best = -1 if name.startswith("-") else 1, self.shelf.best
-        before = best[1].get(name) if best else None
-        return not math.isnan(score) and (before is None or sign * score >= sign * before)
+    def is_best(self, score: Score) -> bool:
+        best = self.checkpoints.best
+        before = Score(score.key, best[1][score.key]) if best and score.key in best[1] else None
+        return not math.isnan(score.value) and (before is None or score.merit >= before.merit)
 
-    def mark_best(self, name: str, score: float) -> None:
-        """This update's checkpoint."""
+    def mark_best(self, score: Score) -> None:
+        """Record this update's checkpoint as the best."""
         step = self._engine.steps
-        removed = self.shelf.outranked_by(name_for(step))
-        self._ledger.add("files", step, {}, {}, best={name: score}, removed=removed)
+        removed = self.checkpoints.unneeded_if_best(checkpoint_name(step))
+        self._ledger.add("files", step, {}, {}, best={score.key: score.value}, removed=removed)
 
-    def finish(self) -> None:
+    def finish(self, is_interrupted: bool) -> None:
         name, steps = self._job.final_name, self._engine.steps
-        survey = self._engine._witness.survey(steps)
-        if self._engine._planner.averages:
-            write_safetensors(pending(self.path / AVERAGE), self._engine._averaged_tensors())
+        entry = self._engine.integrity.full_entry(steps)
+        if self._engine.planner.averages:
+            write_safetensors(pending_path(self.path / AVERAGE), self._engine.averaged_tensors())
             self._publish(AVERAGE, "files", step=steps, frozen={}, free={})
-        self._job.write_final(pending(self.path / name), steps)
-        self._publish(name, "end", **survey)
+        self._job.write_final(pending_path(self.path / name), steps)
+        self._publish(name, "end", **entry, interrupted=is_interrupted)
 
     def _publish(self, name: str, event: Event, **entry: Any) -> None:
-        waiting = pending(self.path / name)
-        self._ledger.add(event, **entry, files={name: file_digest(waiting)})
+        pending = pending_path(self.path / name)
+        self._ledger.add(event, **entry, files={name: file_digest(pending)})
         with writing(self.path / name):
-            waiting.replace(self.path / name)
+            pending.replace(self.path / name)
 
     def _record(self) -> dict[str, Any]:
-        job, planner = self._job, self._engine._planner
-        stored = planner.inventory.stored()
+        job, planner = self._job, self._engine.planner
+        stored = planner.model_index.stored()
         return {
             "format": FORMAT,
             "frostline": __version__,
             "torch": torch.__version__,
-            "seed": self._engine._clock.seed,
+            "seed": self._engine.clock.seed,
             "first_step": job.first_step,
             "last_step": job.expected_step,
-            "processes": self._engine._replicas.world,
+            "processes": self._engine.communicator.world_size,
             "sources": dict(job.sources),
             "network": job.network and job.network[0],
             "final": job.final_name,
             "rules": [repr(rule) for rule in planner.rules],
             "phases": list(job.phases),
-            "layers": layers_of(job.model),
+            "layers": describe_modules(job.model),
             "plan": [
-                {"step": step, "frozen": [n for n in planner.certain(step).frozen if n in stored]}
+                {"step": step, "frozen": [n for n in plan.frozen | plan.packed if n in stored]}
                 for step in planner.turning_points(job.first_step)
+                for plan in [planner.certain(step)]
             ],
         }
-
-    def _digests(self, *names: str) -> dict[str, str]:
-        return {name: file_digest(self.path / name) for name in names}
 
     def write(self, name: str, content: bytes) -> None:
         with replacing(self.path / name) as partial:
             partial.write_bytes(content)
 
     def append(self, name: str, content: bytes, sync: bool) -> int:
-        """Returns the file's length."""
+        """Append to a file, and return its new length."""
         with writing(self.path / name), (self.path / name).open("ab") as file:
             file.write(content)
             file.flush()

@@ -1,4 +1,4 @@
-"""A run as plain data. `fit` and each file format make one; `running.run` carries it out."""
+"""Describe a run as plain data. `fit` and each experiment make a `Job` for the one loop."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,62 +8,74 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from frostline.engine.engine import Engine
-from frostline.fast.caching.settings import Cache
+from frostline.data.pipeline import Batch
+from frostline.engine.executor import Select
+from frostline.engine.managed import ManagedEngine
+from frostline.fast.cache.settings import Cache
 from frostline.plan.rules import Rule
-from frostline.run.feeds import Feed
+from frostline.run.batches import BatchSource
 from frostline.run.samples import Sample
 
 Loss = Callable[[Any, Any], Tensor]
-"""From the model's outputs and a batch's targets, the mean loss of a sample."""
-Validate = Callable[[Engine], Mapping[str, float]]
+"""A loss takes the model's outputs and a batch's targets, and returns the mean for a sample."""
+BatchWeight = Callable[[Batch, Any, Tensor, bool], float]
+"""It takes a batch, its outputs, its loss, and whether it shares its update with other batches."""
+Validate = Callable[[ManagedEngine], Mapping[str, float]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """What is trained, and on what."""
+    """Says what is trained, and on which data."""
 
     model: nn.Module
     rules: Sequence[Rule]
-    feed: Feed
+    batches: BatchSource
     """The run ends when this does, or at `last_step`."""
-    loss: Loss | Mapping[str, Loss]
-    """One, or one for each phase."""
+    loss: Loss | Mapping[str, Loss] | None
+    """There is one loss, or one for each phase. Without any, the model computes its own."""
     final_name: str
     write_final: Callable[[Path, int], object]
-    """Given a path and the count of updates."""
+    """This takes a path and the count of updates."""
+    select: Select | None = None
+    """The loss gets this part of the outputs, and work that it does not need is left out."""
+    batch_weight: BatchWeight | None = None
+    """This counts the items that a batch's loss is the mean of. By default they are its samples,
+    or its labels if the loss is the model's own."""
     probe: Any = None
-    """An input for the ledger's probe; without one, the first batch serves."""
+    """The ledger probes frozen modules with this input, or else with the first batch."""
     phases: Sequence[str] = ()
-    """The phase of each update, as a cycle."""
+    """The updates take these phases in turn."""
     first_step: int = 0
     last_step: int | None = None
-    """If there is such a limit."""
     planned_step: int | None = None
-    """Where it should end if it is not stopped early: the end of its schedule, or of its data."""
+    """The run's schedule or data ends here, unless the run is stopped before."""
     validate: Validate | None = None
-    """Runs on every rank, and rank 0's scores count."""
+    """This runs on every rank, and rank 0's scores count."""
     validate_every: int | None = None
     best: str | None = None
-    """The score that picks the best checkpoint, after a `-` if lower is better."""
+    """This score picks the best checkpoint. A `-` before it says that lower is better."""
+    losses: Sequence[str] = ()
+    """These scores are losses, whatever they are called."""
     patience: int | None = None
-    """Stop after this many validations in a row that do not improve on that score."""
+    """The run stops after this many validations in a row that do not improve on that score."""
     checkpoint_every: int = 100
-    after_update: Callable[[Engine, Mapping[str, float]], None] | None = None
-    """Runs on rank 0, with the scores if this update was validated. It only reads the engine."""
-    samples: Callable[[Engine], Sequence[Sample]] | None = None
-    """For the report. Runs once at the end, on rank 0 alone, in evaluation mode and without
-    gradients. If it fails, that is a warning."""
+    after_update: Callable[[ManagedEngine, Mapping[str, float]], None] | None = None
+    """This runs on rank 0, with the scores if the update was validated. It only reads."""
+    samples: Callable[[ManagedEngine], Sequence[Sample]] | None = None
+    """This gives the report's samples. It runs once at the end, on rank 0 alone, in evaluation mode
+    and without gradients. If it fails, that is a warning."""
     network: tuple[str, bytes] | None = None
-    """The name and content of a file that describes the model, to keep with the run."""
+    """The run keeps a file of this name and content, which describes the model."""
     files: Mapping[str, bytes] = field(default_factory=dict)
-    """More to keep with the run, by name."""
+    """The run keeps these files too."""
     notes: Sequence[str] = ()
-    """What the user should know before it starts."""
+    """The user is told these before the run starts."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """What the notes say of the data, for `check --json`."""
     may_change: Sequence[str] = ()
-    """The keys of that file which may have been edited when the run resumes."""
+    """These keys of the network's file may have been edited when the run resumes."""
     sources: Mapping[str, str] = field(default_factory=dict)
-    """Where the run's inputs came from, for its record."""
+    """The run's record says that its inputs came from here."""
 
     @property
     def expected_step(self) -> int | None:
@@ -71,8 +83,8 @@ class Job:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setting:
-    """Where and how a job is carried out."""
+class RunOptions:
+    """Says where and how a job is carried out."""
 
     out: Path | None
     device: torch.device
@@ -81,31 +93,35 @@ class Setting:
     progress: bool = True
     resume: bool = False
     keep: int = 2
-    """How many of the latest checkpoints."""
+    """This many of the latest checkpoints are kept."""
     cache: Cache | None = None
     if_it_pays: bool = False
-    """Whether the cache is used only then."""
+    """If so, the cache is used only where it saves time."""
     compile: bool | str = False
     tensorboard: bool = False
-    """Whether the metrics also go to event files in the run's folder."""
+    """If so, the metrics also go to event files in the run's folder."""
+    spike_guard: bool = True
+    """If so, wild updates are scaled down or skipped, and a run that diverges is stopped."""
 
 
 @dataclass(frozen=True)
 class Result:
-    """How a run ended."""
+    """Says how a run ended."""
 
     steps: int
-    """The count of completed updates."""
+    """This many updates were completed."""
     loss: float
-    """The last update's mean loss."""
+    """This is the last update's mean loss."""
     scores: dict[str, float]
-    """What the last validation returned."""
+    """The last validation returned these."""
     frozen: int
-    """How many tensors were frozen at the end, and checked against the ledger."""
+    """This many tensors were frozen at the end, and checked against the ledger."""
     seconds: float
     final: Path | None
-    """The trained weights, if the run had a folder."""
+    """The trained weights are in this file, if the run had a folder."""
     best: Path | None = None
-    """The checkpoint with the best score, if the run also had a validation."""
+    """This checkpoint has the best score, if the run also had a validation."""
     stopped_early: bool = False
-    """Whether the score stopped improving before the run's end."""
+    """If so, the score stopped improving before the run's end."""
+    spikes: int = 0
+    """This many updates were scaled down or skipped, for being far outside the recent ones."""

@@ -1,243 +1,269 @@
-"""The one training loop."""
+"""Run the one training loop, which updates, logs, validates and saves until the run ends."""
 
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from frostline.engine.checkpoint import Checkpoint
-from frostline.engine.drops import Drops
-from frostline.engine.engine import Engine
-from frostline.errors import PlanError, TrainingError, nearest, some, warn
-from frostline.plan.seeding import seeded
+from frostline.engine.distributed.communicator import raised_on_all_ranks
+from frostline.engine.dropblock_rates import DropBlockRates
+from frostline.engine.managed import ManagedEngine
+from frostline.errors import TrainingError, warn
+from frostline.optim.spikes import Spike
+from frostline.plan.rng import seeded
 from frostline.run import samples
-from frostline.run.caching import Advisor
-from frostline.run.diary import Diary, Stopwatch
-from frostline.run.feeds import Batch, Position, Turn
+from frostline.run.accumulation import Accumulator
+from frostline.run.auto_cache import AutoCache
+from frostline.run.batches import MicroBatch, Position
+from frostline.run.best_score import EarlyStopping, ScoreSelector
+from frostline.run.divergence import DivergenceCheck
 from frostline.run.folder import RunFolder
-from frostline.run.job import Job, Loss
-from frostline.run.patience import Patience
-from frostline.run.progress import Reporter
-from frostline.run.stopping import Asked
+from frostline.run.job import Job, RunOptions
+from frostline.run.progress import ProgressReporter
+from frostline.run.signals import StopRequest
+from frostline.run.stats import RunStats, Stopwatch
 
-_LOWER_IS_BETTER = ("loss", "err", "perplexity", "ppl", "mse", "mae", "nll")
+_MOST_SPIKE_WARNINGS = 3
 
 
 class Loop:
     def __init__(
         self,
         job: Job,
-        engine: Engine,
-        device: torch.device,
+        options: RunOptions,
+        engine: ManagedEngine,
         folder: RunFolder | None,
-        reporter: Reporter,
-        facts: Mapping[str, Any],
-        advisor: Advisor | None,
+        reporter: ProgressReporter,
+        run_info: Mapping[str, Any],
+        auto_cache: AutoCache | None,
         watch: Stopwatch,
     ) -> None:
-        """`facts` go into each checkpoint. Their `batch` is the size of the first."""
-        self._job, self._engine, self._device = job, engine, device
-        self._folder, self._reporter, self._facts = folder, reporter, facts
-        self._advisor, self._watch = advisor, watch
-        self._diary = folder and Diary(folder, engine, watch, job.first_step, job.expected_step)
-        self._drops = Drops(engine._executor)
-        self._origins: list[str] = []
+        """`run_info` goes into each checkpoint. Its `batch` is the size of the first batch."""
+        self._job, self._engine, self._device = job, engine, options.device
+        self._folder, self._reporter, self._run_info = folder, reporter, run_info
+        self._auto_cache, self._watch = auto_cache, watch
+        self._stats = folder and RunStats(folder, engine, watch, job)
+        self._dropblock = DropBlockRates(engine.executor)
+        self._accumulator = Accumulator(job, engine, watch, run_info["batch"])
+        self._divergence = DivergenceCheck(engine) if options.spike_guard else None
+        self._selector = ScoreSelector(job.best, job.losses, reporter.note)
         self._position: Position = {"draws": 0}
         self._validated_at: int | None = None
-        self.patience = Patience(job, engine._planner.turning_points(job.first_step))
+        self.early_stopping = EarlyStopping(job, engine.planner.turning_points(job.first_step))
         self.loss = math.nan
         self.scores: dict[str, float] = {}
 
-    def train(self, saved: Checkpoint | None, asked: Asked) -> int:
-        """Until the end, or a signal to any rank, whose number is returned."""
-        job, engine, replicas = self._job, self._engine, self._engine._replicas
-        self.note_time("set-up")
+    @property
+    def spikes(self) -> int:
+        return self._divergence.state.spikes if self._divergence else 0
+
+    @property
+    def is_at_end(self) -> bool:
+        """Return whether the run has made all of its updates, or has stopped improving."""
+        return self.early_stopping.should_stop or self._engine.steps == self._job.expected_step
+
+    def train(self, saved: Checkpoint | None, request: StopRequest) -> int:
+        """Train until the end or a stop signal to any rank. Return the signal's number, or 0."""
+        job, engine, communicator = self._job, self._engine, self._engine.communicator
+        self.record_time("set-up")
         if saved:
             self._position = saved.run.get("position", {"draws": saved.steps - job.first_step})
             self.loss = saved.run.get("loss", math.nan)
-            self.patience.standing = saved.run.get("standing")
+            self.early_stopping.best = saved.run.get("standing")
+            self._accumulator.unit = saved.run.get("unit", self._accumulator.unit)
+            if self._auto_cache:
+                self._auto_cache.load_state_dict(saved.run.get("auto_cache", {}))
+            if self._divergence:
+                self._divergence.load_state_dict(saved.run.get("spike_guard"))
+            if self._divergence and self._folder:
+                self._folder.checkpoints.trouble_since = self._divergence.state.trouble_since
             self._validate_if_due()
-        with closing(job.feed.turns(self._position, replicas.rank, replicas.world)) as turns:
-            while engine.steps < (job.last_step or math.inf) and not self.patience.is_over:
-                if self._advisor and (decision := self._advisor.follow()):
+        last_step = job.last_step or math.inf
+        source = job.batches.micro_batches(
+            self._position, communicator.rank, communicator.world_size
+        )
+        with closing(source) as batches:
+            while engine.steps < last_step and not self.early_stopping.should_stop:
+                if self._auto_cache and (decision := self._auto_cache.before_update()):
                     self._reporter.note(decision)
-                self._watch.lap("set-up" if self._advisor and decision else "records")
+                self._watch.lap("set-up" if self._auto_cache and decision else "records")
                 started = time.perf_counter()
-                if (first := next(turns, None)) is None:
+                if (first := next(batches, None)) is None:
                     break
-                stop = self._update(chain([first], turns), started, asked)
-                if stop := stop or (asked.number if replicas.world == 1 else 0):
+                stop = self._update(chain([first], batches), started, request)
+                if stop := stop or (request.signal if communicator.world_size == 1 else 0):
                     return stop
         return 0
 
-    def finish(self) -> None:
+    def finish(self, is_interrupted: bool) -> None:
+        self._require_not_diverged()
         if self._folder:
             self._checkpoint(self._folder)
-            self._folder.finish()
-            self.note_time("checkpoints")
+            self._folder.finish(is_interrupted)
+            self.record_time("checkpoints")
 
-    def note_time(self, task: str) -> None:
-        """That since the last lap, which went on this task."""
+    def record_time(self, task: str) -> None:
+        """Record the time since the last lap as spent on this task."""
         self._watch.lap(task)
-        if self._diary:
-            self._diary.end_span()
+        if self._stats:
+            self._stats.end_span()
 
     def validate(self) -> None:
         engine, job = self._engine, self._job
         if job.validate is None or self._validated_at == engine.steps:
             return
-        # With generators of its own, so that how often we validate cannot change the training.
-        with torch.no_grad(), seeded(engine._clock.seed, [self._device]), self._validating():
-            scores = job.validate(engine.eval())
-        engine.train()
-        self.scores = engine._replicas.led("validating", lambda: _as_numbers(scores))
+        # An automatic cache was chosen for the training data alone.
+        with self._evaluating(use_cache=self._auto_cache is None):
+            scores = job.validate(engine)
+        self.scores = engine.communicator.run_on_main("validating", lambda: _as_numbers(scores))
         self._validated_at = engine.steps
         self._watch.lap("validation")
         self._reporter.scores(engine.steps, self.scores)
-        criterion = self._criterion()
-        score = self.scores[criterion.removeprefix("-")] if criterion else math.nan
+        is_compared = bool(job.validate_every and (self._folder or job.patience))
+        score = self._selector.select(self.scores, is_compared)
         if job.patience and engine.steps % (job.validate_every or 1) == 0:
-            self.patience.observe(engine.steps, criterion, score)
+            self.early_stopping.observe(engine.steps, score)
         if folder := self._folder:
-            if folder.is_best(criterion, score):
+            if folder.is_best(score):
                 self._checkpoint(folder)
-                folder.mark_best(criterion, score)
+                folder.mark_best(score)
             folder.log({"step": engine.steps, "scores": self.scores})
 
-    def keep_samples(self) -> None:
-        """The weights are safe by now, and no picture is worth an error."""
+    def save_samples(self) -> None:
+        """Save sample predictions for the report. The weights are safe, so a failure only warns."""
         engine, job = self._engine, self._job
         if job.samples is None or self._folder is None:
             return
         try:
-            with ExitStack() as stack, torch.no_grad(), self._uncached():
-                stack.enter_context(seeded(engine._clock.seed, [self._device]))
-                if engine._executor.compiler or engine._executor.is_compiled:
-                    stack.enter_context(torch.compiler.set_stance("force_eager"))
-                if found := job.samples(engine.eval()):
+            is_compiled = engine.executor.compiler or engine.executor.is_compiled
+            with (
+                self._evaluating(use_cache=False),
+                torch.compiler.set_stance("force_eager") if is_compiled else nullcontext(),
+            ):
+                if found := job.samples(engine):
                     self._folder.write(samples.SAMPLES, samples.encode(found, engine.steps))
         except Exception as cause:
             warn(f"The run is saved, but its report will have no sample predictions: {cause!r}.")
-        finally:
-            engine.train()
-            self._watch.lap("validation")
+        self._watch.lap("validation")
 
-    def _update(self, turns: Iterator[Turn], started: float, asked: Asked) -> int:
-        job, engine = self._job, self._engine
+    def _update(self, batches: Iterator[MicroBatch], started: float, request: StopRequest) -> int:
+        job, engine, divergence = self._job, self._engine, self._divergence
         phase = job.phases[engine.steps % len(job.phases)] if job.phases else None
-        loss = job.loss if callable(job.loss) else job.loss[str(phase)]
+        loss = job.loss if job.loss is None or callable(job.loss) else job.loss[str(phase)]
         with engine.phase(phase) if phase else nullcontext():
-            total, images, waiting = self._gather(turns, loss, started)
-            dropped = max(self._drops.rates().values(), default=None)
-            if self._diary:
-                self._diary.before_update()
-            outcome = engine._step(
-                notes=[total, images, asked.number], samples=some(self._origins, 2)
-            )
+            may_skip = divergence is not None and divergence.has_begun
+            local = self._accumulator.accumulate(batches, loss, started, may_skip)
+            skip_reason = (divergence and divergence.check_statistics()) or local.skip_reason
+            self._position = local.position or self._position
+            dropped = max(self._dropblock.rates().values(), default=None)
+            if self._stats:
+                self._stats.before_update()
+            is_in_vain = self._auto_cache is not None and self._auto_cache.count_update()
+            notes = [local.loss, local.weight, local.samples, request.signal, is_in_vain]
+            guard = divergence.guard if divergence else None
+            result = engine.try_step(notes, local.origin, guard, skip_reason)
         self._watch.lap("update")
-        totals, counts, signals = zip(*outcome.notes, strict=True)
-        images = sum(counts)
-        self.loss = sum(totals) / images
-        if not outcome.was_made:
-            return max(signals)
-        step, seconds = engine.steps, time.perf_counter() - started
-        self._reporter.update(step, self.loss, outcome.rate, images, seconds)
-        if self._folder and self._diary:
-            line = {"step": step, "loss": self.loss, "rate": outcome.rate, "images": images}
-            line |= {"loss_scale": engine.loss_scale} if engine._planner.loss_scale else {}
+        totals, weights, counts, signals, in_vain = zip(*result.notes, strict=True)
+        if self._auto_cache and any(in_vain):
+            self._reporter.note(self._auto_cache.give_up())
+        if result.was_made:
+            self.loss = sum(totals) / sum(weights)
+        self._accumulator.count_empty(is_empty=not any(weights) and not result.spike)
+        step, seconds, images = engine.steps, time.perf_counter() - started, sum(counts)
+        line: dict[str, Any] = {"step": step}
+        if result.was_made:
+            self._reporter.update(step, self.loss, result.rate, images, seconds)
+            line |= {"loss": self.loss, "rate": result.rate, "images": images}
+            line |= {"loss_scale": engine.loss_scale} if engine.planner.loss_scale else {}
             line |= {} if dropped is None else {"dropblock": dropped}
-            line |= {"seconds": round(seconds, 4), "waiting": round(waiting, 4)}
-            plan = {"phase": phase, "skipped": outcome.skipped}
-            self._folder.log(line | {key: value for key, value in plan.items() if value})
-            if step % job.checkpoint_every == 0:
-                self._checkpoint(self._folder)
-            else:
-                self._diary.after_update()
-        self._watch.lap("records")
-        self._validate_if_due()
-        if job.after_update and engine._replicas.leads:
-            job.after_update(engine, self.scores if self._validated_at == step else {})
-            self._watch.lap("checkpoints")
+            line |= {"seconds": round(seconds, 4), "waiting": round(local.data_seconds, 4)}
+            plan = {"phase": phase, "skipped": result.skipped}
+            line |= {key: value for key, value in plan.items() if value}
+        if spike := result.spike:
+            line["spike"] = {"cause": spike.cause, "action": spike.action}
+        if self._folder and len(line) > 1:
+            self._folder.log(line)
+        if divergence and (result.was_made or spike):
+            self._check_spike(divergence, spike, phase, local.origin)
+        if result.was_made:
+            self._after_update()
         return max(signals)
 
-    def _gather(
-        self, turns: Iterator[Turn], loss_of: Loss, asked: float
-    ) -> tuple[float, int, float]:
-        """This rank's gradients. Returns its sum of losses, its count of samples, and the seconds
-        that it waited for them."""
-        engine, total, images, waiting = self._engine, 0.0, 0, 0.0
-        self._origins.clear()
-        # Alone, an update of one batch has weight 1, and so the bytes of a plain loop.
-        unit = self._facts["batch"] if engine._replicas.world > 1 else 0
-        for batch, after in turns:
-            waiting += time.perf_counter() - asked
-            self._watch.lap("data")
-            if batch is not None:
-                unit = unit or batch.size
-                self._origins.append(batch.origin)
-                loss = self._loss(batch, loss_of)
-                self._watch.lap("forward")
-                engine.backward(loss, weight=batch.size / unit, last=after is not None)
-                total, images = total + float(loss.detach()) * batch.size, images + batch.size
-                self._watch.lap("backward")
-            if after is not None:
-                self._position = after
-                break
-            asked = time.perf_counter()
-        return total, images, waiting
+    def _after_update(self) -> None:
+        job, engine = self._job, self._engine
+        if self._folder and self._stats:
+            if engine.steps % job.checkpoint_every == 0:
+                self._checkpoint(self._folder)
+            else:
+                self._stats.after_update()
+        self._watch.lap("records")
+        self._validate_if_due()
+        if job.after_update and engine.communicator.is_main:
+            job.after_update(engine, self.scores if self._validated_at == engine.steps else {})
+            self._watch.lap("checkpoints")
 
-    def _loss(self, batch: Batch, loss_of: Loss) -> Tensor:
-        engine = self._engine
-        targets = tree_map_only(Tensor, lambda t: t.to(self._device), batch.targets)
-        loss = loss_of(engine(*batch.inputs.args, **batch.inputs.kwargs), targets)
-        if isinstance(loss, Tensor) and loss.numel() == 1 and not loss.isfinite():
-            engine._abandon_update()
-            raise TrainingError(
-                f"The loss is {float(loss.detach())} in update {engine.steps + 1}"
-                f"{', on ' * bool(batch.origin)}{batch.origin}. The run stops before it reaches "
-                "the weights. Check those samples, or lower the learning rate."
-            )
-        return loss
+    def _check_spike(
+        self, divergence: DivergenceCheck, spike: Spike | None, phase: str | None, origin: str
+    ) -> None:
+        cause = divergence.observe(spike, self.loss, phase)
+        if self._folder:
+            self._folder.checkpoints.trouble_since = divergence.state.trouble_since
+        if cause:
+            raise raised_on_all_ranks(self._diverged(cause))
+        if spike and divergence.state.spikes <= _MOST_SPIKE_WARNINGS:
+            number = self._engine.steps + spike.is_skipped
+            where = f" It was made of {origin}." if origin and not spike.restarts else ""
+            is_last = divergence.state.spikes == _MOST_SPIKE_WARNINGS
+            rest = " Later spikes are only counted and logged." if is_last else ""
+            warn(f"In update {number} {spike.cause}, so it was {spike.action}.{where}{rest}")
 
-    def _validating(self) -> AbstractContextManager[None]:
-        """The advisor has judged the training data alone."""
-        return self._uncached() if self._advisor else nullcontext()
+    def _require_not_diverged(self) -> None:
+        if self._divergence and (cause := self._divergence.scan()):
+            raise self._diverged(cause)
+
+    def _diverged(self, cause: str) -> TrainingError:
+        last = ""
+        if self._folder and (name := self._folder.checkpoints.last_healthy):
+            last = f" The last sound checkpoint is {self._folder.path / name}."
+        return TrainingError(
+            f"The run has diverged, and stops after update {self._engine.steps}: {cause}. Lower "
+            f"the learning rate, or look for wrong values in the data.{last}"
+        )
 
     @contextmanager
-    def _uncached(self) -> Iterator[None]:
-        executor = self._engine._executor
-        features, executor.features = executor.features, None
+    def _evaluating(self, use_cache: bool) -> Iterator[None]:
+        """Evaluate with separate generators, so that evaluating cannot change the training."""
+        engine, features = self._engine, self._engine.executor.features
+        engine.executor.features = features if use_cache else None
         try:
-            yield
+            with torch.no_grad(), seeded(engine.clock.seed, [self._device]):
+                engine.eval()
+                yield
         finally:
-            executor.features = features
+            engine.executor.features = features
+            engine.train()
 
     def _validate_if_due(self) -> None:
         if self._job.validate_every and self._engine.steps % self._job.validate_every == 0:
             self.validate()
 
     def _checkpoint(self, folder: RunFolder) -> None:
-        standing = {"standing": self.patience.standing} if self.patience.standing else {}
-        self.note_time("records")
-        folder.checkpoint(**self._facts, **standing, position=self._position, loss=self.loss)
+        self._require_not_diverged()
+        state: dict[str, Any] = {
+            "standing": self.early_stopping.best,
+            "unit": self._accumulator.unit,
+            "spike_guard": self._divergence and self._divergence.state_dict(),
+            "auto_cache": self._auto_cache and self._auto_cache.state_dict(),
+        }
+        kept = {key: value for key, value in state.items() if value}
+        self.record_time("records")
+        folder.save_checkpoint(**self._run_info, **kept, position=self._position, loss=self.loss)
         self._watch.lap("checkpoints")
-
-    def _criterion(self) -> str:
-        if (best := self._job.best) is None:
-            name = next(iter(self.scores), "")
-            return "-" * any(word in name.lower() for word in _LOWER_IS_BETTER) + name
-        if best.removeprefix("-") not in self.scores:
-            raise PlanError(
-                f"best={best!r} is not among the scores of validate. Nearest: "
-                f"{nearest(best, self.scores)}."
-            )
-        return best
 
 
 def _as_numbers(scores: Any) -> dict[str, float]:

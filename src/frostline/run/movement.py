@@ -1,25 +1,37 @@
-"""Follow how far each layer is from its start. This only reads, and never a wholly frozen layer.
+"""Measure how far each layer is from its start. This only reads, and never a wholly frozen layer.
 
-Whether a layer moved at all is told by its bytes. Only the distance is an estimate.
+Whether a layer moved at all is told by its bytes. The distance is estimated without a copy of the
+layer, by a count sketch (Charikar, Chen and Farach-Colton, 2002): each element gets a fixed sign,
+and is added to one of 1,021 sums. The distance between two sketches is that between their tensors,
+exactly for up to that many elements, and beyond that with a standard error of about 2%. Every
+element counts, so a change to one row of an embedding shows, which sampling would miss.
 """
 
 import base64
+import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from frostline.codecs.tensor_bytes import checksum
+from frostline._torch_compat import submodules
 from frostline.nn.graph import Graph
-from frostline.plan.decision import Plan
-from frostline.plan.inventory import Inventory, parent_of
-from frostline.run.sketch import SIZE, distance, length, sketch
+from frostline.plan.model_index import ModelIndex, parent_of
+from frostline.plan.planner import Plan
+from frostline.tensors.changes import ChangeTracker
+from frostline.tensors.raw_bytes import checksum
 
 FROZEN, UNMOVED, STATISTICS, MOVED = "frozen", "unmoved", "statistics", "moved"
-"""What a layer did over some updates. A distance takes the place of `MOVED`, if it is known."""
+"""These say what a layer did over some updates. A known distance takes the place of `MOVED`."""
+
+_SKETCH_SIZE = 1021  # This is a prime, so that no layer's rows line up with it.
+_BLOCK, _STRIDE = 128 * _SKETCH_SIZE, 7919
 
 
 def layer_of(tensor: str, in_graph: bool) -> str:
@@ -27,48 +39,49 @@ def layer_of(tensor: str, in_graph: bool) -> str:
 
 
 def is_origin(value: Any) -> bool:
-    """Whether what was read from a file is as `Movement.meet` gave it."""
+    """Return whether a value from a file has the form that `before_update` gives an origin."""
     try:
-        return value["length"] >= 0 and len(base64.b64decode(value["sketch"])) == 4 * SIZE
+        return value["length"] >= 0 and len(base64.b64decode(value["sketch"])) == 4 * _SKETCH_SIZE
     except (TypeError, KeyError, ValueError):
         return False
 
 
-class Movement:
-    def __init__(self, inventory: Inventory, origins: Mapping[str, Mapping[str, Any]]) -> None:
-        """`origins` are those that `meet` gave before the run was resumed."""
-        self._inventory, self._origins = inventory, dict(origins)
-        self._in_graph = isinstance(inventory.model, Graph)
+class LayerMovement:
+    def __init__(self, model_index: ModelIndex, origins: Mapping[str, Mapping[str, Any]]) -> None:
+        """`origins` are those that `before_update` returned before the run was resumed."""
+        self._model_index, self._origins = model_index, dict(origins)
+        self._in_graph = isinstance(model_index.model, Graph)
         self._weights: dict[str, list[str]] = defaultdict(list)
         self._statistics: dict[str, list[str]] = defaultdict(list)
-        for name, slot in inventory.slots.items():
-            if slot.is_parameter or slot.role == "statistic":
-                kept = self._weights if slot.is_parameter else self._statistics
+        for name, ref in model_index.refs.items():
+            if ref.is_parameter or ref.role == "statistic":
+                kept = self._weights if ref.is_parameter else self._statistics
                 kept[layer_of(name, self._in_graph)].append(name)
-        self._weight_sums: dict[str, list[str]] = {}
-        self._statistic_sums = {n: self._sums(names) for n, names in self._statistics.items()}
+        self._changes = ChangeTracker[str](checksum)
+        for names in self._statistics.values():
+            self._changes.record(model_index.tensors(names))
         self._plans: set[Plan] = set()
-        self._free: set[str] = set()
-        """Layers of which something was not frozen, since the last `measure`."""
+        self._free: set[str] = set()  # These layers could train since the last `measure`.
 
-    def network(self) -> dict[str, Any]:
-        """A graph's nodes in running order, or else the modules with tensors or no children."""
-        model, modules = self._inventory.model, self._inventory.modules
+    def describe_layers(self) -> dict[str, Any]:
+        """Describe a graph's nodes in running order, or the modules with tensors or no children."""
+        model, modules = self._model_index.model, self._model_index.modules
         layers: list[dict[str, Any]]
         if isinstance(model, Graph):
-            nodes = [name for name in model._order if name not in model.input_names]
-            layers = [{"name": name, "reads": model._wiring[name]} for name in nodes]
+            nodes = [name for name in model.node_order if name not in model.input_names]
+            layers = [{"name": name, "reads": model.node_inputs[name]} for name in nodes]
         else:
             holders = self._weights.keys() | self._statistics.keys()
-            layers = [{"name": n} for n, m in modules.items() if n in holders or not m._modules]
+            layers = [{"name": n} for n, m in modules.items() if n in holders or not submodules(m)]
         for layer in layers:
             name = layer["name"]
             layer["kind"] = type(modules[name]).__name__ if name in modules else "function"
-            layer["parameters"] = sum(t.numel() for t in self._read(self._weights.get(name, ())))
+            weights = self._model_index.tensors(self._weights.get(name, ()))
+            layer["parameters"] = sum(tensor.numel() for _, tensor in weights)
         return {"graph": self._in_graph, "layers": layers}
 
-    def meet(self, plan: Plan) -> dict[str, Any]:
-        """Before an update is made under this plan. Returns the origins of newly thawed layers."""
+    def before_update(self, plan: Plan) -> dict[str, Any]:
+        """Start to follow the layers that this plan trains, and return the new ones' origins."""
         if plan in self._plans:
             return {}
         self._plans.add(plan)
@@ -79,41 +92,72 @@ class Movement:
             if all(name in plan.frozen for name in names):
                 continue
             self._free.add(layer)
-            if layer not in self._weight_sums:
-                self._weight_sums[layer] = self._sums(names)
+            unseen = [name for name in names if name not in self._changes]
+            self._changes.record(self._model_index.tensors(unseen))
             if layer not in self._origins:
-                tensors = self._read(names)
+                tensors = self._trainable(layer)
                 text = base64.b64encode(sketch(tensors).astype("<f4").tobytes()).decode()
-                new[layer] = {"length": length(tensors), "sketch": text}
+                new[layer] = {"length": _norm(tensors), "sketch": text}
         self._origins |= new
         return new
 
     def measure(self) -> dict[str, float | str]:
-        """What each layer did since the last call. Those left out were frozen all that time."""
+        """Return what each layer did since the last call. Those left out were frozen throughout."""
         found = {layer: self._state(layer) for layer in sorted(self._free)}
         self._plans, self._free = set(), set()
         return found
 
     def _state(self, layer: str) -> float | str:
-        adapted = self._has_changed(layer, self._statistics, self._statistic_sums)
-        if not self._has_changed(layer, self._weights, self._weight_sums):
-            return STATISTICS if adapted else UNMOVED
-        origin, tensors = self._origins[layer], self._read(self._weights[layer])
+        statistics_changed = self._has_changed(self._statistics.get(layer, ()))
+        if not self._has_changed(self._weights.get(layer, ())):
+            return STATISTICS if statistics_changed else UNMOVED
+        origin, tensors = self._origins[layer], self._trainable(layer)
         start = np.frombuffer(base64.b64decode(origin["sketch"]), "<f4")
-        scale = origin["length"] or length(tensors) or 1
-        share = distance(sketch(tensors), start) / scale
+        share = distance(sketch(tensors), start) / (origin["length"] or _norm(tensors) or 1)
         return float(f"{share:.3g}") if math.isfinite(share) else MOVED
 
-    def _has_changed(
-        self, layer: str, names: Mapping[str, list[str]], sums: dict[str, list[str]]
-    ) -> bool:
-        if layer not in sums:
-            return False
-        before, sums[layer] = sums[layer], self._sums(names[layer])
-        return before != sums[layer]
+    def _has_changed(self, names: Iterable[str]) -> bool:
+        followed = self._model_index.tensors(name for name in names if name in self._changes)
+        return bool(self._changes.update(followed))
 
-    def _sums(self, names: Iterable[str]) -> list[str]:
-        return [checksum(tensor) for tensor in self._read(names)]
+    def _trainable(self, layer: str) -> list[Tensor]:
+        names = (n for n in self._weights[layer] if n not in self._model_index.untrainable)
+        return [tensor for _, tensor in self._model_index.tensors(names)]
 
-    def _read(self, names: Iterable[str]) -> list[Tensor]:
-        return [self._inventory.slots[name].tensor for name in names]
+
+def sketch(tensors: Iterable[Tensor]) -> NDArray[np.float32]:
+    """Return the tensors' sketch. Stored runs depend on these numbers. No generator is used."""
+    sums, seen = np.zeros(_SKETCH_SIZE), 0
+    for number, block in enumerate(_blocks(tensors)):
+        start, count = number * _STRIDE % _BLOCK, len(block)
+        signed = (block.float() * _signs()[start : start + count]).numpy()
+        whole = count - count % _SKETCH_SIZE
+        with np.errstate(all="ignore"):
+            part = signed[:whole].reshape(-1, _SKETCH_SIZE).sum(0)
+            part[: count - whole] += signed[whole:]
+            sums += np.roll(part, seen)
+        seen += count
+    with np.errstate(all="ignore"):
+        return sums.astype(np.float32)
+
+
+def _norm(tensors: Iterable[Tensor]) -> float:
+    return math.hypot(*(float(block.float().norm()) for block in _blocks(tensors)))
+
+
+def distance(one: NDArray[np.float32], other: NDArray[np.float32]) -> float:
+    with np.errstate(all="ignore"):
+        return math.sqrt(np.square(one.astype(np.float64) - other).sum())
+
+
+def _blocks(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    for tensor in tensors:
+        dense = tensor.detach().cpu().to_dense()
+        real = torch.view_as_real(dense) if dense.is_complex() else dense
+        yield from real.reshape(-1).split(_BLOCK)
+
+
+@cache
+def _signs() -> Tensor:
+    noise = np.frombuffer(hashlib.shake_128(b"frostline").digest(2 * _BLOCK // 8), np.uint8)
+    return torch.from_numpy(np.unpackbits(noise).astype(np.float32) * 2 - 1)

@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, plain lines in a log."""
+"""Show progress on standard error, as a bar on a terminal or as plain lines in a log."""
 
 import sys
 import time
@@ -13,8 +13,9 @@ from rich.progress import BarColumn, Progress, TextColumn
 _SECONDS_BETWEEN_LINES = 10
 
 
-class Reporter:
-    def __init__(self, first_step: int, last_step: int | None, enabled: bool) -> None:
+class ProgressReporter:
+    def __init__(self, first_step: int, last_step: int | None, enabled: bool, unit: str) -> None:
+        self._unit = unit
         self._first, self._last, self._enabled = first_step, last_step, enabled
         self._recent: deque[tuple[float, int, float]] = deque(maxlen=20)
         self._printed_at = float("-inf")
@@ -43,13 +44,15 @@ class Reporter:
         self._flush()
 
     def update(self, step: int, loss: float, rate: float, images: int, seconds: float) -> None:
-        """Loss and speed are shown as means over the last few updates."""
+        """Show an update. Loss and speed are shown as means over the last few updates."""
         self._last = self._last and max(self._last, step)
         self._recent.append((loss, images, seconds))
         losses, count, spent = (sum(column) for column in zip(*self._recent, strict=True))
         spent, updates = max(spent, 1e-9), len(self._recent)
         text = f"{step}" if self._last is None else f"{step}/{self._last}"
-        text += f"  loss {losses / updates:.4g}  rate {rate:.3g}  {count / spent:.1f} images/s"
+        text += (
+            f"  loss {losses / updates:.4g}  rate {rate:.3g}  {count / spent:.1f} {self._unit}/s"
+        )
         if self._last is not None:
             text += f"  {timedelta(seconds=round((self._last - step) * spent / updates))} left"
         if self._bar:

@@ -1,4 +1,4 @@
-"""Take a run up again from its last whole checkpoint. Until all checks pass, it stays as it was."""
+"""Resume a run from its last whole checkpoint. Its folder stays as it was until all checks pass."""
 
 import os
 import re
@@ -9,117 +9,123 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from frostline.codecs.files import writing
+from frostline.codecs.text import decode_text
 from frostline.codecs.weight_folders import CHECKPOINTS, LEDGER
 from frostline.engine.checkpoint import Checkpoint
-from frostline.engine.engine import Engine
+from frostline.engine.managed import ManagedEngine
 from frostline.errors import FormatError, some, warn
-from frostline.proof.probe import departures
-from frostline.run.claim import is_scrap
-from frostline.run.folder import RunFolder, layers_of
-from frostline.run.history import FROZEN, METRICS, DamagedError, History, place_of
+from frostline.proof.probe import changed_outputs
+from frostline.run.checkpoints import CheckpointManager
+from frostline.run.folder import RunFolder, describe_modules
 from frostline.run.job import Job
-from frostline.run.shelf import Shelf
+from frostline.run.lock import is_leftover
+from frostline.run.saved_run import (
+    FROZEN,
+    METRICS,
+    DamagedError,
+    SavedRun,
+    is_pending,
+    pending_path,
+)
 
-_ANEW = "or start a new run, in another folder, from the weights of one of its checkpoints"
+_START_ANEW = "or start a new run, in another folder, from the weights of one of its checkpoints"
 
 
-def read_history(folder: Path) -> History | None:
-    """None if the folder has no run, or one that was cut short while it was being set up."""
+def read_saved_run(folder: Path) -> SavedRun | None:
+    """Return the history, or None if the folder has no run or one that stopped during set-up."""
     if not (folder / LEDGER).exists() and not (folder / CHECKPOINTS).exists():
         return None
     try:
-        return History.read(folder)
+        return SavedRun.read(folder)
     except DamagedError as damage:
         raise FormatError(
-            f"{folder}: cannot resume: {damage}. Put back a copy of that file, {_ANEW}."
+            f"{folder}: cannot resume: {damage}. Put back a copy of that file, {_START_ANEW}."
         ) from damage
 
 
 @dataclass(frozen=True)
-class Resumption:
-    """On rank 0."""
+class ResumePoint:
+    """Holds the checkpoint to resume from, and the later ones that are damaged. Rank 0 uses it."""
 
     folder: Path
-    history: History
-    shelf: Shelf
-    name: str
-    """Of the checkpoint."""
+    history: SavedRun
+    checkpoints: CheckpointManager
+    checkpoint: str
     rejected: list[str]
 
     @classmethod
-    def find(cls, folder: Path, engine: Engine, keep: int) -> "Resumption | None":
-        """None if the run never got as far as a checkpoint."""
-        history = read_history(folder)
-        shelf = Shelf(folder, keep, history.entries if history else ())
-        if history is None or not shelf.checkpoints:
+    def find(cls, folder: Path, engine: ManagedEngine, keep: int) -> "ResumePoint | None":
+        """Find the latest whole checkpoint, or return None if the run never saved one."""
+        history = read_saved_run(folder)
+        checkpoints = CheckpointManager(folder, keep, history.entries if history else ())
+        if history is None or not checkpoints.names:
             return None
         faults: dict[str, str] = {}
-        for name in reversed(shelf.checkpoints):
-            for part in (*shelf.files[name].get("needs", ()), name):
-                if not (fault := shelf.fault_in(part)):
+        for name in reversed(checkpoints.names):
+            for part in (*checkpoints.files[name].get("needs", ()), name):
+                if not (fault := checkpoints.check_file(part)):
                     continue
-                if part != name and shelf.mend(part, engine._inventory.stored()):
+                if part != name and checkpoints.repair(part, engine.model_index.stored()):
                     warn(f"{folder}: {fault}, and was written again from the model's own tensors.")
                 else:
                     faults[name] = fault
             if name not in faults:
                 for fault in dict.fromkeys(faults.values()):
                     warn(f"{folder}: {fault}, so the run goes back to {name}.")
-                return cls(folder, history, shelf, name, list(faults))
+                return cls(folder, history, checkpoints, name, list(faults))
         raise FormatError(
             f"{folder}: cannot resume: no checkpoint is whole: "
             f"{some(dict.fromkeys(faults.values()))}. Put back a copy, or start a new run in "
             "another folder."
         )
 
-    def require_same(self, job: Job, engine: Engine, saved: Checkpoint) -> None:
-        record, layers = self.history.record, layers_of(job.model)
+    def require_same_run(self, job: Job, engine: ManagedEngine, saved: Checkpoint) -> None:
+        record, layers = self.history.record, describe_modules(job.model)
         before = record.get("layers", layers)
         found = [
             f"layer {name} was {before.get(name, 'absent')} and is {layers.get(name, 'absent')}"
             for name in before | layers
             if before.get(name) != layers.get(name)
         ]
-        given = {"seed": engine._clock.seed, "phases": list(job.phases)}
+        given = {"seed": engine.clock.seed, "phases": list(job.phases)}
         found += [
             f"{key} was {record.get(key, value)} and is {value}"
             for key, value in given.items()
             if record.get(key, value) != value
         ]
-        if found := [*self._edits(job), *saved.changes(engine._planner), *found]:
+        if found := [*self._network_edits(job), *saved.changes(engine.planner), *found]:
             self._refuse(found)
-        saved.warn_of_other_answers(engine._planner)
+        saved.warn_of_other_answers(engine.planner)
         if saved.rules is None:
-            warn(f"{self.name} is in format 1, so only its optimizers and freezes can be compared.")
+            name = self.checkpoint
+            warn(f"{name} is in format 1, so only its optimizers and freezes can be compared.")
         ours, theirs = (s.get("weights_sha256") for s in (job.sources, record["sources"]))
         if ours and ours != theirs:
             warn(f"{job.sources['weights']} is not what the run started from, and is not used.")
 
-    def go_on(self, job: Job, engine: Engine, saved: Checkpoint, data: str) -> RunFolder:
-        """`data` marks the first batch, which is the probe of a job that has none."""
-        ledger, entry = engine._witness.ledger, self.shelf.files[self.name]
-        gone = self.shelf.files.keys() - self.shelf.checkpoints
-        broken = [n for n in gone if n.startswith(f"{FROZEN}/") and self.shelf.fault_in(n)]
-        removed = self.rejected + self._resting_on(broken) + broken
+    def resume(self, job: Job, engine: ManagedEngine, saved: Checkpoint, data: str) -> RunFolder:
+        """Restore the engine and reopen the folder. `data` is the fingerprint of the first batch,
+        which is the probe of a job that has none."""
+        ledger, files = engine.integrity.ledger, self.checkpoints.files
+        entry, names = files[self.checkpoint], self.checkpoints.names
+        broken = [n for n in files if n.startswith(f"{FROZEN}/") and self.checkpoints.check_file(n)]
+        dependent = [name for name in names if set(files[name].get("needs", ())) & set(broken)]
+        removed = self.rejected + dependent + broken
         ledger.entries.append(self.history.entries[-1])
         facts: dict[str, Any] = {"after": entry["link"], "removed": list(dict.fromkeys(removed))}
-        facts |= {"last_step": job.expected_step, "processes": engine._replicas.world}
-        engine._restore(saved, "resume", **facts)
-        moved = departures(entry.get("probe", {}), ledger.entries[-1].get("probe", {}))
+        facts |= {"last_step": job.expected_step, "processes": engine.communicator.world_size}
+        engine.restore(saved, "resume", **facts)
+        moved = changed_outputs(entry.get("probe", {}), ledger.entries[-1].get("probe", {}))
         if moved and (job.probe is not None or saved.run.get("data") == data):
             self._refuse([f"frozen module {name} computes something else" for name in moved])
-        self._tidy(saved, removed)
-        folder = RunFolder(self.folder, job, engine, self.shelf)
-        folder.enter(ledger.entries[-1])
-        ledger.listener = folder.enter
+        self._roll_back(saved, removed)
+        folder = RunFolder(self.folder, job, engine, self.checkpoints)
+        folder.add_entry(ledger.entries[-1])
+        ledger.listener = folder.add_entry
         return folder
 
-    def _resting_on(self, packs: list[str]) -> list[str]:
-        files = self.shelf.files
-        return [n for n in self.shelf.checkpoints if set(files[n].get("needs", ())) & set(packs)]
-
-    def _tidy(self, saved: Checkpoint, damaged: list[str]) -> None:
-        """Cut off what followed the checkpoint, but for whole lines of the ledger."""
+    def _roll_back(self, saved: Checkpoint, damaged: list[str]) -> None:
+        """Remove all that was written after the checkpoint, except whole lines of the ledger."""
         folder = self.folder
         with writing(folder):
             os.truncate(folder / LEDGER, self.history.length)
@@ -129,12 +135,12 @@ class Resumption:
             for name in damaged:
                 if (folder / name).is_file():
                     (folder / name).replace(folder / f"{name}.damaged")
-            for name, entry in self.shelf.files.items():
-                if (path := place_of(folder, name, entry)) != folder / name:
-                    path.replace(folder / name)
-            remove_scraps(folder, self.shelf)
+            for name, entry in self.checkpoints.files.items():
+                if is_pending(folder, name, entry):
+                    pending_path(folder / name).replace(folder / name)
+            remove_leftovers(folder, self.checkpoints)
 
-    def _edits(self, job: Job) -> Iterator[str]:
+    def _network_edits(self, job: Job) -> Iterator[str]:
         if not job.network or not (kept := self.folder / job.network[0]).is_file():
             return
         before, now = (_settings(text, job) for text in (kept.read_bytes(), job.network[1]))
@@ -149,23 +155,23 @@ class Resumption:
         raise FormatError(
             f"{self.folder}: cannot resume, because this is not the run that it holds: "
             f"{'; '.join(changes[:5])}{'; and more' * (len(changes) > 5)}. "
-            f"Undo the change, {_ANEW}."
+            f"Undo the change, {_START_ANEW}."
         )
 
 
-def remove_scraps(folder: Path, shelf: Shelf) -> None:
-    """Writes that were cut short, and files of ours that the ledger does not have."""
+def remove_leftovers(folder: Path, checkpoints: CheckpointManager) -> None:
+    """Delete the files of interrupted writes, and those of ours that the ledger does not have."""
     patterns = {"": "", CHECKPOINTS: r"step-\d{8,}\.safetensors", FROZEN: r"\w{16}\.safetensors"}
     for part, pattern in patterns.items():
         for path in (folder / part).iterdir() if (folder / part).is_dir() else ():
-            is_stray = re.fullmatch(pattern, path.name) and f"{part}/{path.name}" not in shelf.files
-            if is_stray or is_scrap(path):
+            is_recorded = f"{part}/{path.name}" in checkpoints.files
+            if (re.fullmatch(pattern, path.name) and not is_recorded) or is_leftover(path):
                 path.unlink()
 
 
 def _settings(text: bytes, job: Job) -> list[tuple[int, str]]:
-    """Numbered lines, without spaces, comments, or keys that may change."""
-    lines = text.replace(b"\0", b"").decode("ascii", "ignore").splitlines()
+    """Return a network's numbered lines, without spaces, comments, or keys that may change."""
+    lines = decode_text(text).split("\n")
     bare = ("".join(line.partition("#")[0].split()) for line in lines)
     return [
         (number, line)

@@ -1,76 +1,53 @@
-"""A few inputs with what the trained model makes of them, kept in the run's folder to be shown."""
+"""Store a few inputs with the trained model's predictions, for the run's report."""
 
 import base64
 import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from frostline.tasks.base import Label
+
 SAMPLES, FORMAT = "samples.json", 1
 MOST = 12
 _LONGEST_SIDE, _LONGEST_SIDE_WITH_BOXES, _LONGEST_TEXT = 192, 448, 400
-_MOST_GUESSES, _MOST_BOXES, _MOST_PIXELS_FOR_PNG = 3, 100, 64 * 64
-
-
-class Label(NamedTuple):
-    name: str
-    score: float | None = None
-    box: Sequence[float] | None = None
-    """Left, top, width and height, in the picture's pixels."""
+_MOST_BOXES, _MOST_PIXELS_FOR_PNG = 100, 64 * 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
     picture: NDArray[np.uint8] | None = None
-    """`[row, column, channel]`, grey or RGB, of any size."""
+    """An image is `[row, column, channel]`, grey or RGB, and of any size."""
     text: str | None = None
     truth: Sequence[Label] = ()
     predictions: Sequence[Label] = ()
-    """The likeliest first."""
+    """The likeliest prediction comes first."""
     source: str = ""
-    """Which sample this is, such as its file's name."""
+    """This says which sample it is, as its file's name does."""
 
 
 def spread(count: int, most: int = MOST) -> list[int]:
-    """Places all over a data set, since many are sorted by class."""
+    """Return positions from all over a data set, since many data sets are sorted by class."""
     shown = min(count, most)
     return [place * count // shown for place in range(shown)]
 
 
-def likeliest(probabilities: Tensor, names: Sequence[str] | None = None) -> list[Label]:
-    """From one sample's score for each class."""
-    scores, kinds = probabilities.flatten().topk(min(_MOST_GUESSES, probabilities.numel()))
-    return [
-        Label(name_of(k, names), s) for k, s in zip(kinds.tolist(), scores.tolist(), strict=True)
-    ]
-
-
-def as_probabilities(scores: Tensor) -> Tensor:
-    """One sample's scores, through a softmax unless they have been through one."""
-    scores = scores.float().flatten()
-    return scores if scores.min() >= 0 and abs(scores.sum() - 1) < 0.01 else scores.softmax(0)
-
-
 def as_picture(image: Tensor) -> NDArray[np.uint8]:
-    """`[channel, row, column]`, normalised in an unknown way, stretched from black to white."""
+    """Stretch a `[channel, row, column]` image, normalised in any way, from black to white."""
     image = image.detach().cpu().float().nan_to_num(0, 0, 0)
     low, high = image.aminmax()
     stretched = (image - low) / (high - low).clamp(min=1e-12)
     return (stretched * 255).round().byte().permute(1, 2, 0).numpy()
 
 
-def name_of(kind: int, names: Sequence[str] | None) -> str:
-    return names[kind] if names and 0 <= kind < len(names) else f"class {kind}"
-
-
 def encode(samples: Sequence[Sample], step: int) -> bytes:
-    """Pictures become small, and boxes shares of their picture's sides."""
+    """Return the content of the file. Images become small, and boxes shares of their sides."""
     stored = [_stored(sample) for sample in samples[:MOST]]
     return json.dumps({"format": FORMAT, "step": step, "samples": stored}).encode()
 

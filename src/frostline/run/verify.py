@@ -1,89 +1,165 @@
-"""Read a run's saved tensors again, and hold them against its plan and its ledger."""
+"""Read a run's saved tensors again, and check them against its plan and its ledger."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from frostline.codecs.tensor_files import read_model_tensors
-from frostline.codecs.weight_folders import LEDGER, RECORD
-from frostline.engine.engine import Engine
+from frostline.codecs.weight_folders import CHECKPOINTS, LEDGER, RECORD
+from frostline.engine.managed import ManagedEngine
 from frostline.errors import FormatError, some
 from frostline.plan.optimizers import SGD
 from frostline.plan.rows import look_up
 from frostline.plan.rules import Freeze, Optimize
 from frostline.proof import ledger
-from frostline.proof.digests import digest, file_digest
 from frostline.proof.ledger import Entry
-from frostline.proof.probe import departures
-from frostline.run.history import DamagedError, History, place_of
+from frostline.proof.probe import changed_outputs
+from frostline.run.lock import is_locked
+from frostline.run.saved_run import METRICS, DamagedError, SavedRun, is_pending, read_lines
+from frostline.tensors.digests import digest, file_digest
 
-Reopen = Callable[[Path, Path], tuple[nn.Module, Mapping[str, Tensor], Any]]
-"""From a network file and weights: the loaded model, the tensors in the file, and the probe."""
+Reopen = Callable[[Path, Path], tuple[nn.Module | None, Mapping[str, Tensor], Any]]
+"""Takes a network file and weights, and returns the model, the file's tensors and the probe."""
+State = Literal["finished", "interrupted", "running", "unfinished", "not begun"]
+
+_CAVEATS: dict[State, str] = {
+    "finished": "",
+    "interrupted": "the run was interrupted, and has not finished",
+    "running": "the run is still running, and has not finished",
+    "unfinished": "the run has not finished",
+    "not begun": "the run has not begun",
+}
 
 
 @dataclass
 class Verdict:
     breaches: list[str] = field(default_factory=list)
+    """Each of these names something that has changed while it was frozen."""
+    damage: list[str] = field(default_factory=list)
+    """Each of these is missing or altered, and so keeps the run from being checked."""
     finished: bool = False
+    state: State = "unfinished"
     first_step: int = 0
     last_step: int = 0
     frozen_throughout: int = 0
     frozen_for_a_time: int = 0
     moved: int = 0
-    """Tensors that differ between the start and the last record."""
+    """This many tensors differ between the start and the last record."""
     files: list[str] = field(default_factory=list)
     probe: str = "not recorded"
     phases: dict[str, int] = field(default_factory=dict)
     skipped: dict[str, int] = field(default_factory=dict)
-    """Counts of updates, by phase and by skipped branch."""
+    """This and `phases` count updates, by skipped branch and by phase."""
     resumed: int = 0
 
     @property
     def ok(self) -> bool:
-        return not self.breaches
+        return not self.breaches and not self.damage
+
+    @property
+    def caveat(self) -> str:
+        """Return why the verdict does not cover a whole run, or nothing if it does."""
+        return _CAVEATS[self.state]
 
 
 def verify(folder: Path, reopen: Reopen) -> Verdict:
+    """Check a run, which may be training, and replacing its files, all the while."""
     if not (folder / RECORD).is_file() and not (folder / LEDGER).is_file():
         raise FormatError(f"{folder}: holds no run. Give the folder that was passed as --out.")
-    verdict = Verdict()
+    verdict, is_running = Verdict(), is_locked(folder)
+    if not _has_trained(folder) and not (folder / LEDGER).exists():
+        return Verdict(state="not begun")
     try:
-        history = History.read(folder)
+        history = SavedRun.read(folder)
+        _check_ledger(history, verdict)
+        _check_files(folder, history, reopen, verdict)
     except DamagedError as damage:
-        verdict.breaches.append(str(damage))
-        return verdict
-    record, files, course = history.record, history.files(), history.entries
-    for course in ledger.courses(history.entries):
-        verdict.breaches += ledger.contradictions(course)
-        verdict.breaches += _departures_from_plan(record["plan"], course)
-    _summarise(course, verdict)
-    verdict.resumed = sum(entry["event"] == "resume" for entry in history.entries)
-    verdict.files = list(files)
-    for name, entry in files.items():
-        verdict.breaches += _check_file(folder, name, entry, record, reopen, verdict)
-    if record["final"] not in files and (folder / record["final"]).exists():
-        is_cut = history.length < (folder / LEDGER).stat().st_size
-        why = ": its last line cannot be read" if is_cut else ""
-        verdict.breaches.append(
-            f"{record['final']} is there, but the ledger has no record of it{why}"
-        )
+        verdict.damage.append(str(damage))
+    if is_running and not verdict.finished:
+        verdict.state = "running"
     verdict.breaches = list(dict.fromkeys(verdict.breaches))
+    verdict.damage = list(dict.fromkeys(verdict.damage))
     return verdict
 
 
+def _has_trained(folder: Path) -> bool:
+    """Return whether the folder has anything that a run writes after its ledger."""
+    results = ((folder / CHECKPOINTS).exists(), any(folder.glob("final.*")))
+    return any(results) or any(read_lines(folder / METRICS))
+
+
+def _check_ledger(history: SavedRun, verdict: Verdict) -> None:
+    attempts = list(ledger.attempts(history.entries))
+    for attempt in attempts:
+        verdict.breaches += ledger.contradictions(attempt)
+        verdict.damage += _departures_from_plan(history.record["plan"], attempt)
+    _summarise(attempts[-1], verdict)
+    verdict.resumed = sum(entry["event"] == "resume" for entry in history.entries)
+
+
+def _check_files(folder: Path, history: SavedRun, reopen: Reopen, verdict: Verdict) -> None:
+    record, files = history.record, history.files()
+    *_, attempt = ledger.attempts(history.entries)
+    if attempt[-1]["event"] != "breach" and (end := _last(attempt, "end")):
+        is_cut_short = end.get("interrupted", _looks_interrupted(folder, record, attempt, end))
+        verdict.state = "interrupted" if is_cut_short else "finished"
+    for name, entry in files.items():
+        if is_pending(folder, name, entry):
+            # A kill came between the entry and the renaming, so people would load an older file.
+            verdict.state = "unfinished"
+            older = [e for e in history.entries if name in e.get("files", ()) and e is not entry]
+            if not (folder / name).exists():
+                continue
+            entry = next((e for e in older if _is_as_recorded(folder, name, e)), entry)
+        found = _check_file(folder, name, entry, record, reopen)
+        if not found.ok and SavedRun.read(folder).files().get(name) != files[name]:
+            continue  # The run has moved on, and has removed or replaced the file.
+        if not found.ok:  # It may have just been renamed.
+            found = _check_file(folder, name, entry, record, reopen)
+        verdict.files.append(name)
+        verdict.breaches += found.breaches
+        verdict.damage += found.damage
+        verdict.probe = found.probe or verdict.probe
+    verdict.finished = verdict.state == "finished"
+    final = record["final"]
+    if final not in files and (folder / final).exists():
+        latest = SavedRun.read(folder)
+        if final not in latest.files():
+            is_cut = latest.length < (folder / LEDGER).stat().st_size
+            why = ": its last line cannot be read" if is_cut else ""
+            verdict.damage.append(f"{final} is there, but the ledger has no record of it{why}")
+
+
+def _last(entries: Sequence[Entry], event: str) -> Entry | None:
+    return next((entry for entry in reversed(entries) if entry["event"] == event), None)
+
+
+def _looks_interrupted(
+    folder: Path, record: dict[str, Any], attempt: Sequence[Entry], end: Entry
+) -> bool:
+    """Guess for an old ledger, which does not say. A run that stops early has just validated."""
+    planned = (_last(attempt, "resume") or record).get("last_step")
+    scored = {line["step"] for line in read_lines(folder / METRICS) if "scores" in line}
+    return planned is not None and end["step"] < planned and end["step"] not in scored
+
+
+def _is_as_recorded(folder: Path, name: str, entry: Entry) -> bool:
+    return file_digest(folder / name) == entry["files"][name]
+
+
 def _departures_from_plan(plan: Sequence[dict[str, Any]], entries: list[Entry]) -> Iterator[str]:
-    frozen: set[str] = set()
-    after_step = {}
+    frozen, by_hand, after_step = set[str](), set[str](), {}
     for entry in entries:
         frozen = (frozen | entry["frozen"].keys()) - entry["free"].keys()
-        after_step[entry["step"]] = frozen
+        by_hand.update(entry.get("unfrozen", ()))
+        after_step[entry["step"]] = frozen | by_hand
     for step, held in after_step.items():
         planned = next(stage["frozen"] for stage in reversed(plan) if stage["step"] <= step)
-        if loose := [name for name in planned if name not in held]:
-            yield f"the plan has {some(loose)} frozen at step {step}, but the ledger does not"
+        if missing := [name for name in planned if name not in held]:
+            yield f"the plan has {some(missing)} frozen at step {step}, but the ledger does not"
 
 
 def _summarise(entries: list[Entry], verdict: Verdict) -> None:
@@ -91,7 +167,6 @@ def _summarise(entries: list[Entry], verdict: Verdict) -> None:
     ever_free = {name for entry in entries for name in entry["free"]}
     start = entries[0]["frozen"] | entries[0]["free"]
     last = {n: d for entry in entries for n, d in (entry["frozen"] | entry["free"]).items()}
-    verdict.finished = any(entry["event"] == "end" for entry in entries)
     verdict.first_step, verdict.last_step = entries[0]["step"], entries[-1]["step"]
     verdict.frozen_throughout = len(ever_frozen - ever_free)
     verdict.frozen_for_a_time = len(ever_frozen & ever_free)
@@ -104,37 +179,39 @@ def _summarise(entries: list[Entry], verdict: Verdict) -> None:
 
 
 def _check_file(
-    folder: Path, name: str, entry: Entry, record: dict[str, Any], reopen: Reopen, verdict: Verdict
-) -> Iterator[str]:
-    path = place_of(folder, name, entry)
-    if not path.is_file():
-        yield f"{name} is missing"
-        return
-    if file_digest(path) != entry["files"][name]:
-        yield f"{name} is not the file that the run wrote"
-    if entry["event"] == "files":
-        return
+    folder: Path, name: str, entry: Entry, record: dict[str, Any], reopen: Reopen
+) -> Verdict:
+    """Check one file against its entry, and return the verdict on that file alone."""
+    found, path = Verdict(probe=""), folder / name
     model = probe = None
     try:
+        if not _is_as_recorded(folder, name, entry):
+            found.damage.append(f"{name} is not the file that the run wrote")
+        if entry["event"] == "files":
+            return found
         if entry["event"] == "end" and record["network"]:
             model, tensors, probe = reopen(folder / record["network"], path)
         else:
             tensors = read_model_tensors(path)
-    except FormatError as cause:
-        yield f"{name} cannot be read: {cause}"
-        return
-    for state in ("frozen", "free"):
+    except (FormatError, OSError) as cause:
+        found.damage.append(
+            f"{name} cannot be read: {cause}" if path.exists() else f"{name} is missing"
+        )
+        return found
+    for state, problems in (("frozen", found.breaches), ("free", found.damage)):
         for key, sha256 in entry[state].items():
             if (tensor := look_up(key, tensors)) is not None and digest(tensor) != sha256:
                 kind = "frozen tensor" if state == "frozen" else "tensor"
-                yield f"{name}: {kind} {key} differs from the ledger"
+                problems.append(f"{name}: {kind} {key} differs from the ledger")
     if model is not None and (recorded := entry.get("probe")):
         rules = Freeze(*(module.rstrip("'") for module in recorded)), Optimize("*", SGD())
-        again = Engine(model, rules, probe=probe, parallel=False)._witness.ledger.entries[0][
-            "probe"
-        ]
-        if moved := departures(recorded, again):
-            yield f"{name}: frozen module {some(moved)} answers the probe differently"
-        verdict.probe = "differs" if moved else "reproduced within rounding"
+        engine = ManagedEngine(model, rules, probe=probe, parallel=False)
+        again = engine.integrity.ledger.entries[0]["probe"]
+        if moved := changed_outputs(recorded, again):
+            found.breaches.append(
+                f"{name}: frozen module {some(moved)} answers the probe differently"
+            )
+        found.probe = "differs" if moved else "reproduced within rounding"
         if again == recorded:
-            verdict.probe = "reproduced bit for bit"
+            found.probe = "reproduced bit for bit"
+    return found

@@ -1,1 +1,1 @@
-"""Losses and metrics."""
+"""What models are trained to do: each task's loss, scores and predictions."""

@@ -1,4 +1,4 @@
-"""Measures between boxes `(x, y, w, h)`, given by centre and size. All of them broadcast."""
+"""Measure the overlap of boxes `(x, y, w, h)`, given by centre and size. All measures broadcast."""
 
 import math
 from functools import cached_property
@@ -10,7 +10,7 @@ MEASURES = ("iou", "giou", "diou", "ciou")
 
 
 def centred(sizes: Tensor) -> Tensor:
-    """Boxes of these sizes at the origin, for comparing shapes alone."""
+    """Return boxes of these sizes at the origin, for comparing shapes alone."""
     return torch.cat([torch.zeros_like(sizes), sizes], -1)
 
 
@@ -18,8 +18,8 @@ def _ratio(above: Tensor, below: Tensor) -> Tensor:
     return torch.where(below > 0, above / below, 0)
 
 
-class Pairs:
-    """Boxes `a` against boxes `b`."""
+class BoxPairs:
+    """Compares each box of `a` with the box of `b` that it broadcasts against."""
 
     def __init__(self, a: Tensor, b: Tensor) -> None:
         self.a, self.b = a, b
@@ -37,7 +37,7 @@ class Pairs:
 
     @cached_property
     def _hull(self) -> Tensor:
-        """The sides of the smallest box around both."""
+        """Return the sides of the smallest box around both."""
         return torch.maximum(self.a_high, self.b_high) - torch.minimum(self.a_low, self.b_low)
 
     @cached_property
@@ -45,8 +45,8 @@ class Pairs:
         return self.b[..., :2] - self.a[..., :2]
 
     @cached_property
-    def _turn(self) -> Tensor:
-        """The angle between the diagonals."""
+    def _angle(self) -> Tensor:
+        """Return the angle between the two boxes' diagonals."""
         return (self.b[..., 2] / self.b[..., 3]).atan() - (self.a[..., 2] / self.a[..., 3]).atan()
 
     @cached_property
@@ -62,14 +62,14 @@ class Pairs:
         distance = _ratio(self._offset.square().sum(-1), self._hull.square().sum(-1))
         if kind == "diou":
             return self.iou - distance**beta
-        aspect = 4 / math.pi**2 * self._turn**2
+        aspect = 4 / math.pi**2 * self._angle**2
         return self.iou - distance - aspect**2 / (1 - self.iou + aspect + 1e-6)
 
-    def ascent(self, kind: str) -> Tensor:
-        """Darknet's direction for moving `a` towards `b`, as [n, 4].
+    def darknet_delta(self, kind: str) -> Tensor:
+        """Return Darknet's direction for moving `a` towards `b`, as [n, 4].
 
-        It is not the gradient of any measure, so autograd must not replace it: the overlap is
-        not clamped at 0, and the size terms lack a factor of one half.
+        It is not the gradient of any measure, so autograd must not replace it: the overlap is not
+        clamped at 0, and the size terms lack a factor of one half.
         """
         sides = torch.stack([self._overlap(0), self._overlap(1)], -1)
         apart = (sides <= 0).any(-1, keepdim=True)
@@ -93,8 +93,8 @@ class Pairs:
             centre = centre - 2 * pull * (outside[1] - outside[0])
             size = torch.where(apart, 0, size) + pull * (outside[1] + outside[0])
         if kind == "ciou":
-            turn = self._turn[..., None]
-            aspect = 4 / math.pi**2 * turn**2
+            angle = self._angle[..., None]
+            aspect = 4 / math.pi**2 * angle**2
             share = aspect / (1 - inner / union + aspect + 1e-6)
-            size = size - share * 8 / math.pi**2 * turn * self.a[..., 2:].flip(-1) * sign.flatten()
+            size = size - share * 8 / math.pi**2 * angle * self.a[..., 2:].flip(-1) * sign.flatten()
         return torch.cat([centre, size], -1)

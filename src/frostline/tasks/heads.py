@@ -1,8 +1,8 @@
-"""What detection heads share.
+"""The base class and the helpers of Darknet's detection heads.
 
 Darknet defines deltas, not losses, and several are the gradient of nothing. So a head computes its
-delta (minus a gradient, summed over images) without autograd, and `loss` hands it back.
-Inside, predictions are laid out `[image, anchor, row, column, 5 + classes]`.
+delta (minus a gradient, summed over images) without autograd, and `loss` hands it back. Inside,
+predictions are laid out `[image, anchor, row, column, 5 + classes]`.
 """
 
 from abc import ABC, abstractmethod
@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from frostline.tasks.boxes import Pairs
+from frostline.tasks.boxes import BoxPairs
 
 _PAIRS_AT_ONCE = 2**18
 
@@ -23,21 +23,23 @@ class GivesDelta(Protocol[T]):
     def delta(self, raw: Tensor, truth: T, /) -> tuple[Tensor, Tensor]: ...
 
 
-class Truth(NamedTuple):
-    """What a training batch should give."""
+class DetectionTargets(NamedTuple):
+    """Holds the targets of a training batch."""
 
     labels: Tensor
-    """Rows of image, class, x, y, w, h. The order within an image matters."""
+    """Each row has image, class, x, y, w, h, and for a [contrastive] loss a number that views of
+    one object share. The order within an image matters."""
     size: tuple[int, int]
-    """The width and height of the network's input."""
+    """This is the width and height of the network's input."""
     seen: int
-    """Training images so far, this batch included."""
+    """This counts the training images so far, including this batch."""
 
 
 class Labels(NamedTuple):
     image: Tensor
-    kind: Tensor
+    class_id: Tensor
     box: Tensor
+    object_id: Tensor
 
     def cells(self, rows: int, columns: int) -> tuple[Tensor, Tensor]:
         row = (self.box[:, 1] * rows).long().clamp(0, rows - 1)
@@ -46,23 +48,25 @@ class Labels(NamedTuple):
 
 class Head(nn.Module, ABC):
     classes: int
+    fields = 5
+    """Beside the classes, a prediction has this many values."""
 
     @abstractmethod
-    def delta(self, raw: Tensor, truth: Truth) -> tuple[Tensor, Tensor]:
-        """The delta for this head's input, in its shape, and the cost that Darknet reports."""
+    def delta(self, raw: Tensor, truth: DetectionTargets) -> tuple[Tensor, Tensor]:
+        """Return the delta for the head's input, in its shape, and the cost that Darknet logs."""
 
     @abstractmethod
     def decode(self, raw: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        """Boxes `[image, n, 4]` and their scores `[image, n, class]`."""
+        """Return boxes `[image, n, 4]` and their scores `[image, n, class]`."""
 
     def _arranged(self, raw: Tensor) -> Tensor:
-        return raw.unflatten(1, (-1, 5 + self.classes)).permute(0, 1, 3, 4, 2)
+        return raw.unflatten(1, (-1, self.fields + self.classes)).permute(0, 1, 3, 4, 2)
 
     def _as_input(self, arranged: Tensor) -> Tensor:
         return arranged.permute(0, 1, 4, 2, 3).flatten(1, 2)
 
-    def _usable(self, truth: Truth, like: Tensor) -> Labels:
-        """Labels by image. An x of exactly 0 ends an image's list; an unknown class is skipped."""
+    def _valid_labels(self, truth: DetectionTargets, like: Tensor) -> Labels:
+        """Sort labels by image. An x of exactly 0 ends an image's list; unknown classes are cut."""
         rows = truth.labels.to(like)
         rows = rows[rows[:, 0].argsort(stable=True)]
         image = rows[:, 0].long()
@@ -70,11 +74,11 @@ class Head(nn.Module, ABC):
         ends = is_end.cumsum(0)
         ends_before_image = (ends - is_end)[torch.searchsorted(image, image)]
         rows = rows[(ends == ends_before_image) & (rows[:, 1] < self.classes)]
-        return Labels(rows[:, 0].long(), rows[:, 1].long(), rows[:, 2:])
+        return Labels(rows[:, 0].long(), rows[:, 1].long(), rows[:, 2:6], rows[:, 6:].flatten())
 
 
-def place(offsets: Tensor, sizes: Tensor) -> Tensor:
-    """Boxes, from centres that are given in cells from each cell's corner."""
+def place_boxes(offsets: Tensor, sizes: Tensor) -> Tensor:
+    """Return boxes from their sizes, and from centres given in cells from each cell's corner."""
     rows, columns = offsets.shape[2:4]
     x = (offsets[..., 0] + torch.arange(columns).to(offsets)) / columns
     y = (offsets[..., 1] + torch.arange(rows).to(offsets)[:, None]) / rows
@@ -82,7 +86,7 @@ def place(offsets: Tensor, sizes: Tensor) -> Tensor:
 
 
 def best_overlaps(boxes: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
-    """For each predicted box, its best IoU with a label of its image, and that label's row."""
+    """Return each predicted box's best IoU with a label of its image, and that label's row."""
     flat = boxes.flatten(1, 3)
     best = flat.new_zeros(flat.shape[:2])
     which = torch.zeros_like(best, dtype=torch.long)
@@ -96,26 +100,26 @@ def best_overlaps(boxes: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
         images_at_once = max(1, _PAIRS_AT_ONCE // (flat.shape[1] * padded.shape[1]))
         for first in range(0, len(flat), images_at_once):
             part = slice(first, first + images_at_once)
-            iou = Pairs(flat[part, None], padded[part, :, None]).iou
+            iou = BoxPairs(flat[part, None], padded[part, :, None]).iou
             best[part], index = iou.nan_to_num_(0).max(1)
             which[part] = index + starts[part, None]
     return best.view(boxes.shape[:4]), which.view(boxes.shape[:4])
 
 
-def turns(slots: Tensor) -> Iterator[Tensor]:
-    """Split positions into rounds that name no slot twice: first comers, then second, and so on.
+def write_rounds(refs: Tensor) -> Iterator[Tensor]:
+    """Split positions into rounds that name no slot twice: first occurrences, then second ones.
 
     Labels that land on one prediction act in order, so each round is one vectorised write.
     """
-    if len(slots):
-        ordered, order = slots.sort(stable=True)
-        rank = torch.arange(len(slots), device=slots.device) - torch.searchsorted(ordered, ordered)
-        for turn in range(int(rank.max()) + 1):
-            yield order[rank == turn]
+    if len(refs):
+        ordered, order = refs.sort(stable=True)
+        rank = torch.arange(len(refs), device=refs.device) - torch.searchsorted(ordered, ordered)
+        for repeat in range(int(rank.max()) + 1):
+            yield order[rank == repeat]
 
 
 def loss(heads: Sequence[GivesDelta[T]], raws: Sequence[Tensor], truth: T) -> Tensor:
-    """Has the value of Darknet's reported loss per image, and the gradient of its deltas."""
+    """Return a loss with the value that Darknet logs per image, and the gradient of its deltas."""
     total = raws[0].new_zeros(())
     for head, raw in zip(heads, raws, strict=True):
         with torch.no_grad():

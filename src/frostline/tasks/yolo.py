@@ -6,15 +6,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from frostline.tasks.boxes import Pairs, centred
-from frostline.tasks.heads import Head, Labels, Truth, best_overlaps, place, turns
+from frostline.tasks.boxes import BoxPairs, centred
+from frostline.tasks.heads import (
+    DetectionTargets,
+    Head,
+    Labels,
+    best_overlaps,
+    place_boxes,
+    write_rounds,
+)
 
-_CONFIDENT = 0.25  # A prediction is excused by `ignore_thresh` only if some class exceeds this.
+_CONFIDENT = 0.25  # `ignore_thresh` spares a prediction only if some class exceeds this.
 
 
 @dataclass(frozen=True, kw_only=True)
 class YoloSettings:
-    """Named as in the .cfg. Anchors are in pixels of the network's input."""
+    """Holds the keys of a [yolo] section. Anchors are in pixels of the network's input."""
 
     classes: int
     anchors: tuple[tuple[float, float], ...]
@@ -32,6 +39,9 @@ class YoloSettings:
     new_coords: bool
     objectness_smooth: bool
     label_smooth_eps: float
+    class_weights: tuple[float, ...] = ()
+    """These come from `counters_per_class`. `cls_normalizer` acts only together with them."""
+    cls_normalizer: float = 1
 
 
 class Yolo(Head):
@@ -40,7 +50,7 @@ class Yolo(Head):
         self.settings, self.classes = settings, settings.classes
 
     def forward(self, raw: Tensor) -> Tensor:
-        """The input's layout, with positions, objectness and classes activated."""
+        """Return the input in its own layout, with positions, objectness and classes activated."""
         return self._as_input(self._activated(raw))
 
     def decode(self, raw: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
@@ -48,27 +58,36 @@ class Yolo(Head):
         scores = out[..., 4:5] * out[..., 5:]
         return self._boxes(out, self._anchors(raw, size)).flatten(1, 3), scores.flatten(1, 3)
 
-    def delta(self, raw: Tensor, truth: Truth) -> tuple[Tensor, Tensor]:
-        s, labels, anchors = self.settings, self._usable(truth, raw), self._anchors(raw, truth.size)
+    def delta(self, raw: Tensor, truth: DetectionTargets) -> tuple[Tensor, Tensor]:
+        s, labels = self.settings, self._valid_labels(truth, raw)
+        anchors = self._anchors(raw, truth.size)
         out = self._activated(raw).contiguous()
         boxes = self._boxes(out, anchors)
-        best, which = best_overlaps(boxes, labels)
-        step = _Step(s, out, boxes, anchors[list(s.mask)], labels)
-        step.background(best.flatten())
-        if s.truth_thresh < 1:
-            (slots,) = (best.flatten() > max(s.truth_thresh, 0)).nonzero(as_tuple=True)
-            step.adopt(slots, which.flatten()[slots], best.flatten()[slots])
-        slots, rows = self._assign(labels, anchors, out.shape)
-        step.assign(slots, rows)
-        delta = step.finish()
+        deltas = Deltas(s, out, boxes, anchors[list(s.mask)], labels)
+        deltas.by_overlap(*best_overlaps(boxes, labels))
+        refs, rows = self._assign(labels, anchors, out.shape)
+        deltas.assign(refs, rows)
+        delta = deltas.finish()
         if s.iou_loss == "mse":
             cost = delta.square().sum()
         else:
-            pairs = Pairs(boxes.view(-1, 4)[slots], labels.box[rows])
+            pairs = BoxPairs(boxes.view(-1, 4)[refs], labels.box[rows])
             misses = 1 - pairs.measure("giou" if s.iou_loss == "giou" else "iou")
             cost = s.obj_normalizer * delta[:, 4:].square().sum()
-            cost += s.iou_normalizer * misses.sum() / max(1, len(slots))
+            cost += s.iou_normalizer * misses.sum() / max(1, len(refs))
         return self._as_input(delta.view(out.shape)) * s.delta_normalizer, cost
+
+    def best_predictions(
+        self, truth: DetectionTargets, shape: torch.Size
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the flat indices of the predictions whose anchor fits a label best, in order, each
+        with the class and the object of its last such label."""
+        labels = self._valid_labels(truth, truth.labels)
+        anchors = self._anchors(truth.labels, truth.size)
+        refs, rows = self._assign(labels, anchors, shape, only_best=True)
+        refs, places = refs.unique(return_inverse=True)
+        last = torch.zeros_like(refs).scatter_reduce(0, places, rows, "amax")
+        return refs, labels.class_id[last], labels.object_id[last]
 
     def _activated(self, raw: Tensor) -> Tensor:
         s, t = self.settings, self._arranged(raw)
@@ -77,19 +96,21 @@ class Yolo(Head):
         return torch.cat([offsets, t[..., 2:4], squashed[..., 4:]], -1)
 
     def _anchors(self, like: Tensor, size: tuple[int, int]) -> Tensor:
-        """All anchors, not only this head's, as fractions of the image."""
+        """Return all anchors, not only this head's, as fractions of the image."""
         return like.new_tensor(self.settings.anchors) / like.new_tensor(size)
 
     def _boxes(self, out: Tensor, anchors: Tensor) -> Tensor:
         growth = 4 * out[..., 2:4].square() if self.settings.new_coords else out[..., 2:4].exp()
-        return place(out[..., :2], growth * anchors[list(self.settings.mask), None, None])
+        return place_boxes(out[..., :2], growth * anchors[list(self.settings.mask), None, None])
 
-    def _assign(self, labels: Labels, anchors: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
-        """Flat indices of the predictions that take a label, and each one's label."""
+    def _assign(
+        self, labels: Labels, anchors: Tensor, shape: torch.Size, only_best: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Return the flat indices of the predictions that take a label, and each one's label."""
         s, (_, owned, rows, columns, _) = self.settings, shape
-        shapes = Pairs(centred(anchors), centred(labels.box[:, None, 2:]))
+        shapes = BoxPairs(centred(anchors), centred(labels.box[:, None, 2:]))
         takes = F.one_hot(shapes.iou.argmax(1), len(anchors)).bool()
-        if s.iou_thresh < 1:
+        if s.iou_thresh < 1 and not only_best:
             takes |= shapes.measure(s.iou_thresh_kind) > s.iou_thresh
         label, anchor = takes[:, list(s.mask)].nonzero(as_tuple=True)
         row, column = labels.cells(rows, columns)
@@ -97,8 +118,8 @@ class Yolo(Head):
         return (plane * rows + row[label]) * columns + column[label], label
 
 
-class _Step:
-    """The deltas of one batch as they are built up, with one row for each prediction."""
+class Deltas:
+    """Builds up the deltas of one batch, with one row for each prediction."""
 
     def __init__(
         self, settings: YoloSettings, out: Tensor, boxes: Tensor, anchors: Tensor, labels: Labels
@@ -107,29 +128,34 @@ class _Step:
         self._rows, self._columns = out.shape[2:4]
         self._out, self._boxes = out.flatten(0, 3), boxes.flatten(0, 3)
         self._delta = torch.zeros_like(self._out)
+        weights = settings.class_weights or (1,) * settings.classes
+        self._weights = out.new_tensor(weights)[labels.class_id]
+        """Each label has the weight of its class."""
 
-    def background(self, best: Tensor) -> None:
-        s, objectness = self._s, self._out[:, 4]
-        best = torch.where((self._out[:, 5:] > _CONFIDENT).any(1), best, 0)
-        excused = best - objectness if s.objectness_smooth else 0
-        error = torch.where(best > s.ignore_thresh, excused, -objectness)
-        self._delta[:, 4] = s.obj_normalizer * error
+    def by_overlap(self, best: Tensor, which: Tensor) -> None:
+        """Set what follows from each prediction's best overlap with a label, and from that label.
+        One that overlaps by more than `truth_thresh` takes the label."""
+        s, best, which = self._s, best.flatten(), which.flatten()
+        self._background(best, which)
+        if s.truth_thresh >= 1:
+            return
+        (refs,) = (best > max(s.truth_thresh, 0)).nonzero(as_tuple=True)
+        rows, target = which[refs], best[refs].square() if s.objectness_smooth else 1
+        self._delta[refs, 4] = s.obj_normalizer * (target - self._out[refs, 4])
+        self._delta[refs, :4] += self._box_deltas(refs, rows)
+        self._set_classes(refs, rows)
+        if s.objectness_smooth:
+            column = 5 + self._labels.class_id[rows]
+            self._delta[refs, column] = (target - self._out[refs, column]) * self._weights[rows]
 
-    def adopt(self, slots: Tensor, rows: Tensor, overlap: Tensor) -> None:
-        """Predictions that overlap a label by more than `truth_thresh` take it as theirs."""
-        target = overlap.square() if self._s.objectness_smooth else 1
-        self._delta[slots, 4] = self._s.obj_normalizer * (target - self._out[slots, 4])
-        self._move(slots, rows)
-        if self._s.objectness_smooth:
-            column = 5 + self._labels.kind[rows]
-            self._delta[slots, column] = target - self._out[slots, column]
-
-    def assign(self, slots: Tensor, rows: Tensor) -> None:
-        wanted = self._s.obj_normalizer * (1 - self._out[slots, 4])
-        if self._s.objectness_smooth:
-            wanted = torch.where(self._delta[slots, 4] == 0, wanted, self._delta[slots, 4])
-        self._delta[slots, 4] = wanted
-        self._move(slots, rows)
+    def assign(self, refs: Tensor, rows: Tensor) -> None:
+        """Give each prediction its label. Several labels on one prediction act in order."""
+        s, box_deltas = self._s, self._box_deltas(refs, rows)
+        wanted = s.obj_normalizer * (1 - self._out[refs, 4]) * self._weights[rows]
+        for group in write_rounds(refs):
+            self._set_objectness(refs[group], wanted[group])
+            self._delta[refs[group], :4] += box_deltas[group]
+            self._set_classes(refs[group], rows[group])
 
     def finish(self) -> Tensor:
         if self._s.iou_thresh < 1:
@@ -137,29 +163,55 @@ class _Step:
             self._delta[:, :4] /= torch.where(self._delta[:, 4] != 0, claims, 1)[:, None]
         return self._delta
 
-    def _move(self, slots: Tensor, rows: Tensor) -> None:
-        """Box steps add up. The first class step sets all classes; a later one, only its own."""
-        box_steps = self._box_steps(slots, self._labels.box[rows])
-        eps = self._s.label_smooth_eps
-        chosen = F.one_hot(self._labels.kind[rows], self._s.classes).bool()
-        errors = chosen * (1 - eps) + eps / 2 - self._out[slots, 5:]
-        for turn in turns(slots):
-            so_far = self._delta[slots[turn]]
-            so_far[:, :4] += box_steps[turn]
-            untouched = (so_far[:, 5:][chosen[turn]] == 0)[:, None]
-            so_far[:, 5:] = torch.where(untouched | chosen[turn], errors[turn], so_far[:, 5:])
-            self._delta[slots[turn]] = so_far
+    def _background(self, best: Tensor, which: Tensor) -> None:
+        s, objectness, best = self._s, self._out[:, 4], self._confident(best)
+        ignored = best - objectness if s.objectness_smooth else 0
+        error = torch.where(best > s.ignore_thresh, ignored, -objectness)
+        self._delta[:, 4] = s.obj_normalizer * error
 
-    def _box_steps(self, slots: Tensor, wanted: Tensor) -> Tensor:
-        s, out = self._s, self._out[slots, :4]
+    def _confident(self, best: Tensor) -> Tensor:
+        return torch.where((self._out[:, 5:] > _CONFIDENT).any(1), best, 0)
+
+    def _set_objectness(self, refs: Tensor, wanted: Tensor) -> None:
+        if self._s.objectness_smooth:
+            wanted = torch.where(self._delta[refs, 4] == 0, wanted, self._delta[refs, 4])
+        self._delta[refs, 4] = wanted
+
+    def _set_classes(self, refs: Tensor, rows: Tensor) -> None:
+        """A prediction's first label sets all classes, and a later one only its own."""
+        s, so_far = self._s, self._delta[refs, 5:]
+        chosen = F.one_hot(self._labels.class_id[rows], s.classes).bool()
+        errors = chosen * (1 - s.label_smooth_eps) + s.label_smooth_eps / 2 - self._out[refs, 5:]
+        untouched = self._is_untouched(so_far, chosen)
+        if s.class_weights:
+            errors[chosen] *= self._weights[rows] * torch.where(untouched, s.cls_normalizer, 1)
+        errors = errors.to(so_far.dtype)
+        self._delta[refs, 5:] = torch.where(untouched[:, None] | chosen, errors, so_far)
+
+    def _is_untouched(self, class_deltas: Tensor, chosen: Tensor) -> Tensor:
+        return class_deltas[chosen] == 0
+
+    def _box_deltas(self, refs: Tensor, rows: Tensor) -> Tensor:
+        s, out, wanted = self._s, self._out[refs, :4], self._labels.box[rows]
+        weights = self._weights[rows, None]
         if s.iou_loss == "mse":
-            cell = torch.stack([slots % self._columns, slots // self._columns % self._rows], 1)
-            anchor = self._anchors[slots // (self._rows * self._columns) % len(self._anchors)]
-            growth = wanted[:, 2:] / anchor
-            offsets = wanted[:, :2] * out.new_tensor([self._columns, self._rows]) - cell
-            target = torch.cat([offsets, (growth / 4).sqrt() if s.new_coords else growth.log()], 1)
-            return s.iou_normalizer * (2 - wanted[:, 2:3] * wanted[:, 3:4]) * (target - out)
-        steps = Pairs(self._boxes[slots], wanted).ascent(s.iou_loss)
+            error = self._targets(refs, wanted) - out
+            return s.iou_normalizer * (2 - wanted[:, 2:3] * wanted[:, 3:4]) * error * weights
+        deltas = self._towards(refs, wanted)
         if not s.new_coords:
-            steps[:, 2:] *= out[:, 2:].exp()
-        return (steps * s.iou_normalizer).nan_to_num(0, 0, 0).clamp(-s.max_delta, s.max_delta)
+            deltas[:, 2:] *= out[:, 2:].exp()
+        return self._limited(deltas * s.iou_normalizer * weights)
+
+    def _targets(self, refs: Tensor, wanted: Tensor) -> Tensor:
+        """Return the outputs with which these predictions would give the wanted boxes."""
+        cell = torch.stack([refs % self._columns, refs // self._columns % self._rows], 1)
+        anchor = self._anchors[refs // (self._rows * self._columns) % len(self._anchors)]
+        growth = wanted[:, 2:] / anchor
+        offsets = wanted[:, :2] * wanted.new_tensor([self._columns, self._rows]) - cell
+        return torch.cat([offsets, (growth / 4).sqrt() if self._s.new_coords else growth.log()], 1)
+
+    def _towards(self, refs: Tensor, wanted: Tensor) -> Tensor:
+        return BoxPairs(self._boxes[refs], wanted).darknet_delta(self._s.iou_loss)
+
+    def _limited(self, deltas: Tensor) -> Tensor:
+        return deltas.nan_to_num(0, 0, 0).clamp(-self._s.max_delta, self._s.max_delta)

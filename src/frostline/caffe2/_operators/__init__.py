@@ -1,17 +1,14 @@
-"""The supported operators. Importing a module of them puts them in the registry."""
+"""The supported operators. Importing this package puts all of them in `registry.OPERATORS`."""
 
-from frostline.caffe2._operators import arithmetic, fills, layers, losses, readers, stateful
-from frostline.caffe2._operators.registry import OPERATORS, Kernel, kernel_for, unsupported
+from frostline.caffe2._operators import (
+    arithmetic,
+    fills,
+    layers,
+    logs,
+    losses,
+    readers,
+    saving,
+    stateful,
+)
 
-__all__ = [
-    "OPERATORS",
-    "Kernel",
-    "arithmetic",
-    "fills",
-    "kernel_for",
-    "layers",
-    "losses",
-    "readers",
-    "stateful",
-    "unsupported",
-]
+__all__ = ["arithmetic", "fills", "layers", "logs", "losses", "readers", "saving", "stateful"]

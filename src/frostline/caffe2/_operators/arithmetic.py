@@ -1,6 +1,7 @@
 """Element-wise operators, sums, casts and changes of shape."""
 
 from functools import partial, reduce
+from operator import methodcaller
 
 import torch
 from torch import Tensor
@@ -17,8 +18,8 @@ _BINARY: dict[str, Function] = {
 }
 
 
-def dtype_in(args: Arguments, name: str) -> torch.dtype:
-    """The type that an argument names, by its number or as a string."""
+def dtype_argument(args: Arguments, name: str) -> torch.dtype:
+    """Return the dtype that an argument names, by its number or as a string."""
     code = args.op.args.get(name)
     if isinstance(code, bytes):
         code = DataType.__members__.get(args.text(name).upper())
@@ -27,20 +28,20 @@ def dtype_in(args: Arguments, name: str) -> torch.dtype:
     return getattr(torch, STORAGE[code][1])
 
 
-@operator(*_BINARY, least=2, most=2)
+@operator(*_BINARY, inputs=(2, 2))
 def _binary(args: Arguments) -> Function:
-    axis = args.whole("axis", -1) if args.flag("broadcast") else -1
+    axis = args.integer("axis", -1) if args.flag("broadcast") else -1
     return partial(_aligned, _BINARY[args.op.type], axis)
 
 
 def _aligned(function: Function, axis: int, first: Tensor, second: Tensor) -> Tensor:
-    """The axes of `second` face those of `first` from `axis` on, or by default its last ones."""
+    """Broadcast `second` against the axes of `first` from `axis` on, or else its last axes."""
     if axis >= 0:
         second = second.reshape(*second.shape, *[1] * (first.ndim - axis - second.ndim))
     return function(first, second)
 
 
-@operator("WeightedSum", least=2, most=MANY)
+@operator("WeightedSum", inputs=(2, MANY))
 def _weighted_sum(args: Arguments) -> Function:
     if len(args.op.inputs) % 2:
         args.refuse("give its inputs in pairs of a tensor and its weight.")
@@ -61,26 +62,24 @@ def _add_weighted(*pairs: Tensor) -> Tensor:
 
 @operator("Scale")
 def _scale(args: Arguments) -> Function:
-    return partial(torch.mul, other=args.real("scale", 1.0))
+    return partial(torch.mul, other=args.number("scale", 1.0))
 
 
 @operator("Pow")
 def _pow(args: Arguments) -> Function:
-    return partial(torch.pow, exponent=args.real("exponent"))
+    return partial(torch.pow, exponent=args.number("exponent"))
 
 
 @operator("Clip")
 def _clip(args: Arguments) -> Function:
-    return partial(torch.clamp, min=args.real("min", -torch.inf), max=args.real("max", torch.inf))
+    return partial(
+        torch.clamp, min=args.number("min", -torch.inf), max=args.number("max", torch.inf)
+    )
 
 
 @operator("Cast")
 def _cast(args: Arguments) -> Function:
-    return partial(_converted, dtype_in(args, "to"))
-
-
-def _converted(dtype: torch.dtype, x: Tensor) -> Tensor:
-    return x.to(dtype)
+    return methodcaller("to", dtype_argument(args, "to"))
 
 
 @operator("SumElements", "SumSqrElements")
@@ -96,12 +95,12 @@ def _of_squares(total: Function, x: Tensor) -> Tensor:
 @operator("Reshape", outputs=2)
 def _reshape(args: Arguments) -> Kernel:
     return Kernel(
-        (partial(_reshaped, args.wholes("shape")),), {1: lambda y, x: torch.tensor(x.shape)}
+        (partial(_reshaped, args.integers("shape")),), {1: lambda y, x: torch.tensor(x.shape)}
     )
 
 
 def _reshaped(shape: list[int], x: Tensor) -> Tensor:
-    """A side of 0 stays as it is."""
+    """Reshape `x`. A size of 0 keeps that axis as it is."""
     return x.reshape([side or x.shape[axis] for axis, side in enumerate(shape)])
 
 
@@ -114,15 +113,15 @@ def _dot_product(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _replica_rows(joined: Tensor, *batches: Tensor) -> Tensor:
-    """The rows that came from the last of these batches."""
+    """Return the rows of `joined` that came from the last of these batches."""
     return joined.narrow(0, sum(map(len, batches[:-1])), len(batches[-1]))
 
 
-simple("ReplicaRows", _replica_rows, least=2, most=MANY, through=1)
-simple("Max", _largest, most=MANY)
-simple("DotProduct", _dot_product, least=2, most=2)
-simple("StopGradient", torch.detach, through=0)
-simple("Sign", torch.sign, through=0)
+simple("ReplicaRows", _replica_rows, inputs=(2, MANY), grad_inputs=1)
+simple("Max", _largest, inputs=(1, MANY))
+simple("DotProduct", _dot_product, inputs=(2, 2))
+simple("StopGradient", torch.detach, grad_inputs=0)
+simple("Sign", torch.sign, grad_inputs=0)
 simple("Abs", torch.abs)
 simple("Negative", torch.neg)
 simple("Sqr", torch.square)
@@ -131,7 +130,7 @@ simple("Exp", torch.exp)
 simple("Log", torch.log)
 simple("Copy", torch.clone)
 simple("FlattenToVec", torch.flatten)
-simple("FloatToHalf", partial(_converted, torch.float16))
-simple("HalfToFloat", partial(_converted, torch.float32))
+simple("FloatToHalf", methodcaller("to", torch.float16))
+simple("HalfToFloat", methodcaller("to", torch.float32))
 simple("NHWC2NCHW", partial(torch.movedim, source=-1, destination=1))
 simple("NCHW2NHWC", partial(torch.movedim, source=1, destination=-1))

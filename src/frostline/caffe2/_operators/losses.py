@@ -10,10 +10,12 @@ from frostline.caffe2._operators.layers import softmax
 from frostline.caffe2._operators.registry import Function, Kernel, operator, simple
 
 
-@operator("SoftmaxWithLoss", least=2, most=3, outputs=2, through=1, source=1, labelled=True)
+@operator(
+    "SoftmaxWithLoss", inputs=(2, 3), outputs=2, grad_inputs=1, grad_output=1, has_labels=True
+)
 def _softmax_with_loss(args: Arguments) -> Kernel:
-    axis = args.whole("axis", 1)
-    loss = partial(_cross_entropy, axis, args.real("scale", 1.0), args.flag("label_prob"))
+    axis = args.integer("axis", 1)
+    loss = partial(_cross_entropy, axis, args.number("scale", 1.0), args.flag("label_prob"))
     return Kernel((partial(_probabilities, axis), loss))
 
 
@@ -38,12 +40,12 @@ def _at_labels(scores: Tensor, label: Tensor) -> Tensor:
     return scores.gather(1, label.reshape(-1, 1).long())[:, 0]
 
 
-@operator("Accuracy", least=2, most=2, through=0, labelled=True)
+@operator("Accuracy", inputs=(2, 2), grad_inputs=0, has_labels=True)
 def _accuracy(args: Arguments) -> Function:
-    return partial(_share_in_top, args.whole("top_k", 1, least=1))
+    return partial(_top_k_accuracy, args.integer("top_k", 1, least=1))
 
 
-def _share_in_top(k: int, scores: Tensor, label: Tensor) -> Tensor:
+def _top_k_accuracy(k: int, scores: Tensor, label: Tensor) -> Tensor:
     own = _at_labels(scores, label)[:, None]
     lower = torch.arange(scores.shape[1], device=scores.device) < label.reshape(-1, 1)
     ahead = (scores > own) | ((scores == own) & lower)
@@ -58,6 +60,6 @@ def _half_squared_distance(first: Tensor, second: Tensor) -> Tensor:
     return (first - second.reshape(first.shape)).square().reshape(len(first), -1).sum(1) / 2
 
 
-simple("LabelCrossEntropy", _label_cross_entropy, least=2, most=2, through=1, labelled=True)
-simple("SquaredL2Distance", _half_squared_distance, least=2, most=2)
+simple("LabelCrossEntropy", _label_cross_entropy, inputs=(2, 2), grad_inputs=1, has_labels=True)
+simple("SquaredL2Distance", _half_squared_distance, inputs=(2, 2))
 simple("AveragedLoss", torch.mean)

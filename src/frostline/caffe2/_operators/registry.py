@@ -1,4 +1,4 @@
-"""What an operator is: its arity, where gradients pass, and how its arguments become functions."""
+"""The table of operators: their inputs, their gradients, and how arguments become functions."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,15 +15,17 @@ MANY = 2**31
 
 @dataclass(frozen=True)
 class Kernel:
-    """An operator with its arguments read."""
+    """The functions that compute an operator's outputs, once its arguments have been read."""
 
     results: tuple[Function, ...] = ()
-    """For each of the first outputs, a function of the inputs that leaves them as they are."""
-    notes: Mapping[int, Function] = field(default_factory=dict)
-    """For bookkeeping outputs by position, functions of the first result and the inputs. They are
+    """Each gives one of the first outputs from the inputs, and never writes to those."""
+    auxiliary: Mapping[int, Function] = field(default_factory=dict)
+    """These give bookkeeping outputs, by position, from the first result and the inputs. They are
     called only if the blob is read."""
-    effect: Function | None = None
-    """In place of `results`, for what cannot be a node of a graph: gives all outputs at once."""
+    side_effect: Function | None = None
+    """An operator that cannot be a graph's node has this, which gives all outputs, instead."""
+    action: Function | None = None
+    """This writes or reads files. It takes the blob store and the inputs, and returns nothing."""
 
 
 Builder = Callable[[Arguments], Kernel | Function]
@@ -31,27 +33,27 @@ B = TypeVar("B", bound=Builder)
 
 
 @dataclass(frozen=True)
-class Operator:
+class OperatorSchema:
     build: Builder
-    least: int = 1
-    most: int = 1
-    """Counts of inputs."""
+    inputs: tuple[int, int] = (1, 1)
+    """These are the least and the most inputs that it takes."""
     outputs: int = 1
-    """How many get a generated name if none are given."""
-    through: int = MANY
-    """How many of the first inputs get a gradient."""
-    source: int = 0
-    """The output that the gradient comes from."""
-    labelled: bool = False
-    """Whether the second input holds class numbers."""
+    """So many outputs get a generated name if none are given."""
+    grad_inputs: int = MANY
+    """So many of the first inputs get a gradient."""
+    grad_output: int = 0
+    """The gradient comes from the output at this position."""
+    has_labels: bool = False
+    """If this is set, the second input holds class numbers."""
+    needs_output: bool = True
 
 
-OPERATORS: dict[str, Operator] = {}
+OPERATORS: dict[str, OperatorSchema] = {}
 
 
 def operator(*names: str, **traits: Any) -> Callable[[B], B]:
     def register(build: B) -> B:
-        OPERATORS.update(dict.fromkeys(names, Operator(build, **traits)))
+        OPERATORS.update(dict.fromkeys(names, OperatorSchema(build, **traits)))
         return build
 
     return register
@@ -59,7 +61,7 @@ def operator(*names: str, **traits: Any) -> Callable[[B], B]:
 
 def simple(name: str, function: Function, **traits: Any) -> None:
     """Register an operator that has no arguments."""
-    OPERATORS[name] = Operator(lambda args: function, **traits)
+    OPERATORS[name] = OperatorSchema(lambda args: function, **traits)
 
 
 def unsupported(name: str) -> str:
@@ -73,12 +75,16 @@ def kernel_for(op: Op) -> Kernel:
     if op.type not in OPERATORS:
         raise NetError(unsupported(op.type))
     known, args = OPERATORS[op.type], Arguments(op)
-    if not known.least <= len(op.inputs) <= known.most or not op.outputs:
-        most = "" if known.most == MANY else f" and at most {known.most}"
-        args.refuse(f"give it at least {known.least}{most} inputs, and an output.")
+    least, most = known.inputs
+    if not least <= len(op.inputs) <= most or (known.needs_output and not op.outputs):
+        at_most = "" if most == MANY else f" and at most {most}"
+        output = ", and an output" if known.needs_output else ""
+        args.refuse(f"give it at least {least}{at_most} inputs{output}.")
     built = known.build(args)
     kernel = built if isinstance(built, Kernel) else Kernel((built,))
-    limit = max(len(kernel.results), *(index + 1 for index in kernel.notes), known.outputs)
-    if not kernel.effect and not len(kernel.results) <= len(op.outputs) <= limit:
-        args.refuse(f"give it from {len(kernel.results)} to {limit} outputs.")
+    limit = max(len(kernel.results), *(index + 1 for index in kernel.auxiliary), known.outputs)
+    takes_any = kernel.side_effect or op.type == "Load"
+    if not takes_any and not len(kernel.results) <= len(op.outputs) <= limit:
+        wanted = f"from {len(kernel.results)} to {limit} outputs" if limit else "[] as its outputs"
+        args.refuse(f"give it {wanted}.")
     return kernel

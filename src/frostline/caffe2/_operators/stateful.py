@@ -1,4 +1,4 @@
-"""Counters, rates, and the update that scripts write out by hand."""
+"""Counters, learning rates, and the momentum update that scripts write out by hand."""
 
 import torch
 from torch import Tensor
@@ -8,20 +8,23 @@ from frostline.caffe2._operators.registry import Function, Kernel, operator
 from frostline.caffe2._policies import policy
 
 
-@operator("CreateMutex", least=0, most=0, through=0)
+class Mutex:
+    """A placeholder. Operators run one at a time, so the blob only has to exist."""
+
+
+@operator("CreateMutex", inputs=(0, 0), grad_inputs=0)
 def _mutex(args: Arguments) -> Kernel:
-    """Operators run one at a time, so the blob only has to exist."""
-    return Kernel(effect=lambda: [object()])
+    return Kernel(side_effect=lambda: [Mutex()])
 
 
-@operator("Iter", "AtomicIter", most=2, through=0)
+@operator("Iter", "AtomicIter", inputs=(1, 2), grad_inputs=0)
 def _count(args: Arguments) -> Kernel:
-    return Kernel(effect=lambda *inputs: [inputs[-1] + 1])
+    return Kernel(side_effect=lambda *inputs: [inputs[-1] + 1])
 
 
-@operator("LearningRate", through=0)
+@operator("LearningRate", grad_inputs=0)
 def _learning_rate(args: Arguments) -> Function:
-    base, multiplier = args.real("base_lr"), policy(args)
+    base, multiplier = args.number("base_lr"), policy(args)
 
     def rate(iteration: Tensor) -> Tensor:
         value = base * multiplier(int(iteration))
@@ -30,9 +33,9 @@ def _learning_rate(args: Arguments) -> Function:
     return rate
 
 
-@operator("MomentumSGDUpdate", least=4, most=4, outputs=3, through=0)
+@operator("MomentumSGDUpdate", inputs=(4, 4), outputs=3, grad_inputs=0)
 def _momentum_update(args: Arguments) -> Kernel:
-    momentum, nesterov = args.real("momentum", 0.0), args.flag("nesterov")
+    momentum, nesterov = args.number("momentum", 0.0), args.flag("nesterov")
 
     def update(gradient: Tensor, velocity: Tensor, rate: Tensor, value: Tensor) -> list[Tensor]:
         push = rate.reshape(()) * gradient
@@ -40,4 +43,4 @@ def _momentum_update(args: Arguments) -> Kernel:
         step = momentum * velocity + push if nesterov else velocity
         return [step, velocity, value - step]
 
-    return Kernel(effect=update)
+    return Kernel(side_effect=update)

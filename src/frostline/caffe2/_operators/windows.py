@@ -1,4 +1,4 @@
-"""Convolution and pooling: the geometry that they share, and their functions."""
+"""Convolution and pooling, and the window geometry that they share."""
 
 import math
 from dataclasses import dataclass
@@ -14,26 +14,26 @@ from frostline.fast.trainable import conv2d
 
 Pair = tuple[int, int]
 Margins = tuple[int, int, int, int]
-"""Left, right, top, bottom."""
+"""Margins are in the order of `F.pad`: left, right, top, bottom."""
 _VALID, _SAME, _CAFFE = 1, 2, 3
 
 
 @dataclass(frozen=True)
-class Window:
+class WindowGeometry:
     kernel: Pair
     stride: Pair
     dilation: Pair
     pads: tuple[int, ...]
-    """Top, left, bottom, right."""
+    """These are in Caffe2's order: top, left, bottom, right."""
     legacy: int
     channels_last: bool
 
     @classmethod
-    def of(cls, args: Arguments, whole_image: bool = False) -> "Window":
+    def of(cls, args: Arguments, whole_image: bool = False) -> "WindowGeometry":
         kernel = (1, 1) if whole_image else _sides(args, "kernel", "hw", None, least=1)
         stride, dilation = (_sides(args, name, "hw", 1, least=1) for name in ("stride", "dilation"))
         pairs = [(sides[0], sides[1]) for sides in (kernel, stride, dilation)]
-        pads, legacy = _sides(args, "pad", "tlbr", 0, least=0), args.whole("legacy_pad", 0)
+        pads, legacy = _sides(args, "pad", "tlbr", 0, least=0), args.integer("legacy_pad", 0)
         return cls(pairs[0], pairs[1], pairs[2], pads, legacy, args.channels_last())
 
     def margins(self, image: Tensor) -> Margins:
@@ -41,10 +41,10 @@ class Window:
             raise ValueError(f"it needs images with 4 axes, not {image.ndim}")
         return (*self._margin(1, image.shape[3]), *self._margin(0, image.shape[2]))
 
-    def enter(self, x: Tensor) -> Tensor:
+    def to_channels_first(self, x: Tensor) -> Tensor:
         return x.movedim(-1, 1) if self.channels_last else x
 
-    def leave(self, x: Tensor) -> Tensor:
+    def to_own_order(self, x: Tensor) -> Tensor:
         return x.movedim(1, -1) if self.channels_last else x
 
     def _margin(self, axis: int, size: int) -> Pair:
@@ -64,62 +64,62 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Convolution:
-    window: Window
+class ConvFunction:
+    window: WindowGeometry
     groups: int
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         window = self.window
-        x, weight = window.enter(x), window.enter(weight)
+        x, weight = window.to_channels_first(x), window.to_channels_first(weight)
         if tuple(weight.shape[2:]) != window.kernel:
             raise ValueError(f"weights {list(weight.shape)} do not fit the kernel {window.kernel}")
         left, right, top, bottom = margins = window.margins(x)
         if (left, top) != (right, bottom):
             x, left, top = F.pad(x, margins), 0, 0
         y = conv2d(x, weight, bias, window.stride, (top, left), window.dilation, self.groups)
-        return window.leave(y)
+        return window.to_own_order(y)
 
 
 @dataclass(frozen=True)
-class Pooling:
-    """Padding never wins a maximum, and is not counted in an average."""
+class PoolFunction:
+    """Computes pooling. Padding never wins a maximum, and is not counted in an average."""
 
-    window: Window
+    window: WindowGeometry
     average: bool
     whole_image: bool
 
     def __call__(self, x: Tensor) -> Tensor:
         window = self.window
-        x = window.enter(x)
+        x = window.to_channels_first(x)
         kernel, stride, margins = window.kernel, window.stride, window.margins(x)
         if self.whole_image:
             kernel, margins = (x.shape[2], x.shape[3]), (0, 0, 0, 0)
         if self.average:
-            return window.leave(_average(x, kernel, stride, margins))
+            return window.to_own_order(_average(x, kernel, stride, margins))
         maximum: Any = _TiedMaximum.apply if x.requires_grad and x.is_cpu else _maximum
-        return window.leave(maximum(x, kernel, stride, margins))
+        return window.to_own_order(maximum(x, kernel, stride, margins))
 
 
-def _suits_torch(kernel: Pair, margins: Margins) -> bool:
+def _torch_can_pad(kernel: Pair, margins: Margins) -> bool:
     left, right, top, bottom = margins
     return (left, top) == (right, bottom) and 2 * top <= kernel[0] and 2 * left <= kernel[1]
 
 
 def _average(x: Tensor, kernel: Pair, stride: Pair, margins: Margins) -> Tensor:
-    if _suits_torch(kernel, margins):
+    if _torch_can_pad(kernel, margins):
         return F.avg_pool2d(x, kernel, stride, (margins[2], margins[0]), count_include_pad=False)
     counted = F.avg_pool2d(F.pad(x.new_ones(1, *x.shape[2:]), margins), kernel, stride)
     return F.avg_pool2d(F.pad(x, margins), kernel, stride) / counted
 
 
 def _maximum(x: Tensor, kernel: Pair, stride: Pair, margins: Margins) -> Tensor:
-    if _suits_torch(kernel, margins):
+    if _torch_can_pad(kernel, margins):
         return F.max_pool2d(x, kernel, stride, (margins[2], margins[0]))
     return F.max_pool2d(F.pad(x, margins, value=-math.inf), kernel, stride)
 
 
 class _TiedMaximum(torch.autograd.Function):
-    """On a CPU, Caffe2 gives a window's whole gradient to each of its equal maxima."""
+    """Max pooling that gives each equal maximum the whole gradient, as Caffe2 does on a CPU."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, kernel: Pair, stride: Pair, margins: Margins) -> Tensor:
@@ -143,12 +143,12 @@ class _TiedMaximum(torch.autograd.Function):
 def _sides(
     args: Arguments, name: str, sides: str, default: int | None, least: int
 ) -> tuple[int, ...]:
-    """From `pad`, or the list `pads`, or `pad_t` and its fellows."""
+    """Read a value for each side: from `pad`, the list `pads`, or `pad_t`, `pad_l` and so on."""
     if name not in args and f"{name}s" in args:
-        values = args.wholes(f"{name}s")
+        values = args.integers(f"{name}s")
         if len(values) != len(sides) or min(values) < least:
             args.refuse(f"{name}s is {values}. Give {len(sides)} ints of at least {least}.")
         return tuple(values)
     if name not in args and any(f"{name}_{side}" in args for side in sides):
-        return tuple(args.whole(f"{name}_{side}", default, least) for side in sides)
-    return (args.whole(name, default, least),) * len(sides)
+        return tuple(args.integer(f"{name}_{side}", default, least) for side in sides)
+    return (args.integer(name, default, least),) * len(sides)

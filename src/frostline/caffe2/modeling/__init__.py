@@ -1,1 +1,1 @@
-"""How parameters are described and initialised."""
+"""Describe and initialise parameters."""

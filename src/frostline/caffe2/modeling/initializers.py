@@ -1,4 +1,4 @@
-"""How a parameter gets its first value."""
+"""Initializers, which give a parameter its first value."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from frostline.caffe2.modeling.parameter_info import ParameterInfo
 
 
 class Initializer:
-    """Fills it by the named operator, with these arguments."""
+    """Fills a parameter by the named operator, such as `XavierFill`, with these arguments."""
 
     def __init__(self, operator_name: str | None = None, **kwargs: Any) -> None:
         self.operator_name, self.operator_kwargs = operator_name, kwargs
@@ -22,7 +22,7 @@ class Initializer:
 
 
 class ExternalInitializer(Initializer):
-    """Leaves it to another net, or to `FeedBlob`."""
+    """Leaves a parameter to be filled by another net, or by `FeedBlob`."""
 
     def create_param(self, param_name: str, init_net: Net, shape: Sequence[int]) -> ParameterInfo:
         return ParameterInfo(None, ScopedBlobReference(param_name, init_net), shape)

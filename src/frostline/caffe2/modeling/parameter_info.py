@@ -1,4 +1,4 @@
-"""What a model knows about each of its parameters."""
+"""The record that a model keeps of each of its parameters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,9 +20,9 @@ class ParameterInfo:
     shape: Sequence[int] | None = None
     grad: Any = None
     blob_copy: dict[int, BlobReference] | None = None
-    """Copies in other types, by `core.DataType`."""
+    """Holds the parameter's copies in other dtypes, by `core.DataType`."""
     optimizer: Any = None
-    """The one that a `UseOptimizer` context gave it."""
+    """This is the optimizer that a `UseOptimizer` block gave the parameter, if any."""
     tags: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:

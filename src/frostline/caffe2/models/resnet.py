@@ -16,7 +16,7 @@ class _Layers:
     no_bias: bool
 
     def normalised(self, x: str, names: tuple[str, str], *sizes: int, **geometry: int) -> str:
-        """A convolution and its batch norm. `sizes` are the channels in and out, and the kernel."""
+        """Add a convolution and its batch norm. `sizes` are channels in and out, and the kernel."""
         fill: Any = ("MSRAFill", {})
         x = brew.conv(
             self.model, x, names[0], *sizes, weight_init=fill, no_bias=self.no_bias, **geometry
@@ -54,7 +54,8 @@ def create_resnet50(
     conv1_stride: int = 2,
     final_avg_kernel: int = 7,
 ) -> Any:
-    """Gives the logits with `no_loss`; else `(softmax, loss)` with a `label`; else the softmax."""
+    """Add ResNet-50. Return the logits if `no_loss`, `(softmax, loss)` if there is a `label`, and
+    otherwise the softmax."""
     layers, stem = _Layers(model, is_test, bool(no_bias)), ("conv1", "conv1_spatbn_relu")
     sizes = num_input_channels, 64, conv1_kernel
     x = layers.relu(layers.normalised(data, stem, *sizes, stride=conv1_stride, pad=3))

@@ -1,1 +1,1 @@
-"""Nets as files."""
+"""Export nets to files."""

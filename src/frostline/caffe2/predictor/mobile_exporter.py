@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from frostline.caffe2._graph import results_of
-from frostline.caffe2._net import as_net
-from frostline.caffe2._ops import Op, external_inputs, recorded
+from frostline.caffe2._net import recording_of
+from frostline.caffe2._ops import Op, external_inputs, to_arguments
+from frostline.caffe2._recording import results_of
 from frostline.caffe2.proto import caffe2_pb2
 
 _FILLS = {
@@ -19,19 +19,19 @@ _FILLS = {
 
 
 def Export(workspace: Any, net: Any, params: Iterable[str]) -> tuple[Any, Any]:
-    """`(init_net, predict_net)` for the forward pass. For the statistics of batch norms to be
-    among `params`, give `model.GetAllParams()`."""
-    net, names = as_net(net), [str(param) for param in params]
-    ops = net._forward()
+    """Return `(init_net, predict_net)` for the forward pass. Give `model.GetAllParams()` as
+    `params`, so that the statistics of batch norms are included."""
+    net, names = recording_of(net), [str(param) for param in params]
+    ops = net.forward_ops()
     inputs = [blob for blob in external_inputs(ops) if blob not in names]
     values = {name: workspace.FetchBlob(name) for name in names}
     values |= {name: np.zeros((1, 1), np.float32) for name in inputs}
     fills = [op.proto() for name, value in values.items() for op in _filling(name, value)]
     predict_net = caffe2_pb2.NetDef(
-        name=net.Name(),
+        name=net.name,
         op=[op.proto() for op in ops],
         external_input=[*inputs, *names],
-        external_output=net._outputs or results_of(ops),
+        external_output=net.outputs or results_of(ops),
     )
     return caffe2_pb2.NetDef(op=fills), predict_net
 
@@ -39,6 +39,6 @@ def Export(workspace: Any, net: Any, params: Iterable[str]) -> tuple[Any, Any]:
 def _filling(name: str, value: NDArray[Any]) -> list[Op]:
     kind = _FILLS.get(value.dtype.name, "GivenTensorFill")
     numbers = value if value.dtype.name in _FILLS else value.astype(np.float32)
-    args = recorded(kind, {"shape": np.array(value.shape, np.int64), "values": numbers.ravel()})
+    args = to_arguments(kind, {"shape": np.array(value.shape, np.int64), "values": numbers.ravel()})
     fill = Op(kind, (), (name,), args)
     return [fill, Op("FloatToHalf", (name,), (name,))] if value.dtype == np.float16 else [fill]

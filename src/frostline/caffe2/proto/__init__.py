@@ -1,1 +1,1 @@
-"""Stands in for `caffe2.proto`."""
+"""A replacement for `caffe2.proto`."""

@@ -1,4 +1,4 @@
-"""What an audit found: each finding with its cause and its remedy."""
+"""Describe what an audit found: each finding with its cause and its remedy."""
 
 import textwrap
 from collections.abc import Iterable
@@ -63,12 +63,12 @@ CAUSES = {
 
 @dataclass(frozen=True)
 class Finding:
+    """Describes one problem. `name` is a key of the `state_dict` or a module's name, `cause` is a
+    key of `CAUSES`, and `detail` says why it looked frozen and whatever else is known."""
+
     name: str
-    """A key of the `state_dict`, or the name of a module."""
     cause: str
-    """One of `CAUSES`."""
     detail: str
-    """Why it looked frozen, and whatever else is known."""
 
     @property
     def remedy(self) -> str:
@@ -80,10 +80,10 @@ class Finding:
 
 @dataclass(repr=False)
 class Findings:
-    """Complete once the block has ended."""
+    """Holds the result of an audit. It is complete once the block has ended."""
 
     leaks: dict[str, Finding] = field(default_factory=dict)
-    """By `state_dict` key, the tensors that looked frozen and changed."""
+    """The tensors that looked frozen and changed, by `state_dict` key."""
     warnings: list[Finding] = field(default_factory=list)
     frozen: list[str] = field(default_factory=list)
     """The keys of all that looked frozen at some time."""

@@ -6,7 +6,7 @@ fused path of `TransformerEncoderLayer`, which changes the last bits of its outp
 
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,16 +16,21 @@ from torch.nn.modules import module as modules
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from frostline.nn.autograd_state import is_recomputing
+from frostline._torch_compat import (
+    compiled_original,
+    disable_torch_function,
+    inside_function_transform,
+    is_jit_tracing,
+    is_recomputing,
+)
 from frostline.proof.audit.auditor import Auditor
 
 _HARMLESS = re.compile(r"Using `torch.compile\(module\)` when there are global hooks")
 
 
-class Hooks:
-    def __init__(self, auditor: Auditor, on_first_pass: Callable[[], None]) -> None:
+class GlobalHooks:
+    def __init__(self, auditor: Auditor) -> None:
         self._auditor = auditor
-        self._on_first_pass: Callable[[], None] | None = on_first_pass
         self._outermost: nn.Module | None = None
 
     @contextmanager
@@ -39,13 +44,13 @@ class Hooks:
             yield
 
     def _name(self, module: nn.Module) -> str | None:
-        """None for a module that is not ours to watch. A pass begins only inside
+        """Return the module's name, or None if it is not ours to watch. A pass begins only inside
         DistributedDataParallel, once that has given all ranks the same buffers."""
-        names = self._auditor.members.names
+        names = self._auditor.model.names
         if isinstance(module, nn.parallel.DistributedDataParallel):
             return None
-        if id(module) not in names and "_orig_mod" in module._modules:
-            return names.get(id(module._modules["_orig_mod"]))
+        if id(module) not in names and (original := compiled_original(module)) is not None:
+            return names.get(id(original))
         return names.get(id(module))
 
     def _enter(self, module: nn.Module, args: Any) -> None:
@@ -55,17 +60,15 @@ class Hooks:
             return
         if self._outermost is None:
             self._outermost = module
-            with torch._C.DisableTorchFunction():
-                if self._on_first_pass:
-                    self._on_first_pass()
-                    self._on_first_pass = None
+            with disable_torch_function():
                 self._auditor.before_pass(name)
         self._auditor.running(name, module)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if torch.compiler.is_compiling():
             return
-        if "_orig_mod" in module._modules:  # Compiled code does not tell which modules it ran.
+        # Compiled code does not tell which modules it ran.
+        if compiled_original(module) is not None:
             for inner in module.modules():
                 if (name := self._name(inner)) is not None:
                     self._auditor.running(name, inner)
@@ -75,31 +78,30 @@ class Hooks:
     def _step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             return None
-        self._outermost = None  # In case a KeyboardInterrupt left it set.
+        self._outermost = None  # A KeyboardInterrupt may have left it set.
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             self._auditor.before_update(optimizer)
             return None
 
-        def then_look(*args: Any, **kwargs: Any) -> Any:
-            """The gradients that the step will use exist only now."""
+        def closure_and_audit(*args: Any, **kwargs: Any) -> Any:
+            """Run the closure first, since it computes the gradients that the step will use."""
             loss = closure(*args, **kwargs)
             self._auditor.before_update(optimizer)
             return loss
 
         if "closure" in kwargs:
-            return args, kwargs | {"closure": then_look}
-        return (args[0], then_look, *args[2:]), kwargs
+            return args, kwargs | {"closure": closure_and_audit}
+        return (args[0], closure_and_audit, *args[2:]), kwargs
 
 
 def _is_no_real_pass() -> bool:
-    transformed = torch._C._are_functorch_transforms_active()
-    return is_recomputing() or transformed or torch._C._get_tracing_state() is not None
+    return is_recomputing() or inside_function_transform() or is_jit_tracing()
 
 
 @contextmanager
 def _ignoring(message: re.Pattern[str]) -> Iterator[None]:
-    """Unlike `catch_warnings`, this keeps the filters that the block itself adds."""
+    """Ignore a warning. Unlike `catch_warnings`, this keeps the filters that the block adds."""
     entry = "ignore", message, UserWarning, None, 0
     filters: Any = warnings.filters
     filters.insert(0, entry)

@@ -1,25 +1,19 @@
-"""The stored tensors of a model that may change in any way. Of their values, only checksums are
-kept."""
+"""Watch the stored tensors of a model that may change in any way. Only checksums are kept."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from frostline.codecs.tensor_bytes import checksum
-from frostline.plan.inventory import address, extent, join, lineage, parent_of, trace_of
+from frostline._torch_compat import entry_of, non_persistent_buffers, own_buffers, own_parameters
+from frostline.plan.model_index import enclosing, join, parent_of
+from frostline.tensors.changes import ChangeTracker
+from frostline.tensors.raw_bytes import checksum
+from frostline.tensors.storage import address, extent, version_key
 
 _SMALL = 2**16
-
-
-def fingerprint(tensor: Tensor) -> str:
-    """Of a sharded tensor, it covers this rank's part."""
-    tensor = getattr(tensor, "_local_tensor", tensor)
-    return checksum(tensor.int_repr() if tensor.is_quantized else tensor)
 
 
 def overlap(one: Tensor, other: Tensor) -> bool:
@@ -30,8 +24,8 @@ def overlap(one: Tensor, other: Tensor) -> bool:
 
 
 @dataclass(eq=False)
-class Watched:
-    """One key of the `state_dict`."""
+class WatchedTensor:
+    """Follows one key of the `state_dict`. Of a sharded tensor it covers this rank's part."""
 
     name: str
     module: nn.Module
@@ -39,93 +33,96 @@ class Watched:
     is_parameter: bool
     tensor: Tensor
     frozen: str | None = None
-    """Why it is plainly frozen, if it was at the last look."""
+    """Why it was plainly frozen when it was last inspected, if it was."""
     was_frozen: bool = False
-    _seen: tuple[torch.dtype, str] | None = None
-    _trace: object = None
+
+    def __post_init__(self) -> None:
+        self._version = ChangeTracker[str](version_key)
+        self._content = ChangeTracker[str](lambda tensor: (tensor.dtype, checksum(tensor)))
 
     def current(self) -> Tensor:
-        """The tensor in its place now, unless that is only lent, as by `functional_call`."""
-        table: Any = self.module._parameters if self.is_parameter else self.module._buffers
-        found = table[self.attribute] if self.attribute in table else None  # noqa: SIM401 (TorchScript)
+        """Return the tensor that is in its place, unless that is lent, as by `functional_call`."""
+        table = own_parameters(self.module) if self.is_parameter else own_buffers(self.module)
+        found = entry_of(table, self.attribute)
         if isinstance(found, nn.Parameter if self.is_parameter else Tensor) and _has_values(found):
             self.tensor = found
         return self.tensor
 
     @property
-    def is_noted(self) -> bool:
-        return self._seen is not None
+    def is_recorded(self) -> bool:
+        return self.name in self._content
 
-    def note(self) -> None:
-        tensor = self.current()
-        self._seen, self._trace = (tensor.dtype, fingerprint(tensor)), trace_of(tensor)
+    def record(self) -> None:
+        for tracker in (self._content, self._version):
+            tracker.record([(self.name, self.current())])
 
     def is_written(self) -> bool:
-        """Whether PyTorch has tracked a write since the last note."""
-        return trace_of(self.current()) != self._trace
+        """Return whether PyTorch has tracked a write since the last record."""
+        return bool(self._version.changed([(self.name, self.current())]))
 
     def moved(self, thorough: bool = True) -> bool:
-        """Since the last note, which this replaces. Writes through `.data` and by batch norm's
-        kernels leave no trace, so only a thorough look finds those, but for small buffers."""
+        """Return whether it has changed since the last record, and record it again. PyTorch does
+        not track writes through `.data` or by batch norm's kernels, so these are found only in
+        small buffers or by a `thorough` check."""
         is_small = not self.is_parameter and self.tensor.numel() <= _SMALL
         if not (thorough or is_small or self.is_written()):
             return False
-        before = self._seen
-        self.note()
-        if before is None or before == self._seen:
+        before = self._content.signatures.get(self.name)
+        self.record()
+        if before is None or before == self._content.signatures[self.name]:
             return False
         dtype, now = before[0], self.tensor.dtype
         if dtype == now:
             return True
         # A cast is no leak. After one that loses nothing, the old values can still be compared.
-        return now.itemsize > dtype.itemsize and fingerprint(self.tensor.to(dtype)) != before[1]
+        return now.itemsize > dtype.itemsize and checksum(self.tensor.to(dtype)) != before[1]
 
 
-class Members:
-    """A model's modules and tensors, which may be added or replaced while it is watched."""
+class WatchedModel:
+    """Follows a model's modules and tensors, which may be added or replaced while it is watched."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._outline: list[tuple[str, int]] | None = None
-        self.tensors: dict[str, Watched] = {}
+        self._signature: list[tuple[str, int]] | None = None
+        self.tensors: dict[str, WatchedTensor] = {}
         self.follow()
 
-    def follow(self) -> list[Watched]:
-        """Catch up with the model. Returns the tensors that have left it."""
+    def follow(self) -> list[WatchedTensor]:
+        """Catch up with the model, and return the tensors that have left it."""
         modules = dict(self._model.named_modules(remove_duplicate=False))
         places = list(_places(modules))
-        outline = [(name, id(module)) for name, module, *_ in (*modules.items(), *places)]
-        if outline == self._outline:
+        signature = [(name, id(module)) for name, module, *_ in (*modules.items(), *places)]
+        if signature == self._signature:
             return []
-        self._outline, self.modules, before = outline, modules, self.tensors
+        self._signature, self.modules, before = signature, modules, self.tensors
         self.names = {id(module): name for name, module in reversed(modules.items())}
         self.tensors = {}
         for place in places:
             name, module = place[:2]
             stays = name in before and before[name].module is module
-            self.tensors[name] = before.pop(name) if stays else Watched(*place)
+            self.tensors[name] = before.pop(name) if stays else WatchedTensor(*place)
         self.parameters = [w for w in self.tensors.values() if w.is_parameter]
         self.buffers = [w for w in self.tensors.values() if not w.is_parameter]
-        self._inside: dict[str, list[Watched]] = defaultdict(list)
+        self._inside: dict[str, list[WatchedTensor]] = defaultdict(list)
         for watched in (*self.parameters, *self.buffers):
-            for outer in (*lineage(parent_of(watched.name)), ""):
+            for outer in enclosing([parent_of(watched.name)]):
                 self._inside[outer].append(watched)
-        self._deciders: dict[str, list[Watched]] = {}
+        self._frozen_with: dict[str, list[WatchedTensor]] = {}
         return list(before.values())
 
-    def inside(self, module: str) -> list[Watched]:
-        """Parameters first."""
+    def inside(self, module: str) -> list[WatchedTensor]:
+        """Return the tensors in a module and its submodules, parameters first."""
         return self._inside[module]
 
-    def deciders(self, module: str) -> list[Watched]:
-        """The parameters that a module is frozen with: all those in it, or if it has none, all in
-        the nearest module around it that has some."""
-        if module not in self._deciders:
+    def frozen_with(self, module: str) -> list[WatchedTensor]:
+        """Return the parameters that a module is frozen with: all those in it or, if it has none,
+        all in the nearest module around it that has some."""
+        if module not in self._frozen_with:
             found = [watched for watched in self._inside[module] if watched.is_parameter]
-            self._deciders[module] = (
-                self.deciders(parent_of(module)) if module and not found else found
-            )
-        return self._deciders[module]
+            if module and not found:
+                found = self.frozen_with(parent_of(module))
+            self._frozen_with[module] = found
+        return self._frozen_with[module]
 
 
 def _has_values(tensor: Tensor) -> bool:
@@ -134,8 +131,8 @@ def _has_values(tensor: Tensor) -> bool:
 
 def _places(modules: dict[str, nn.Module]) -> Iterator[tuple[str, nn.Module, str, bool, Tensor]]:
     for name, module in modules.items():
-        for is_parameter, table in ((True, module._parameters), (False, module._buffers)):
+        for is_parameter, table in ((True, own_parameters(module)), (False, own_buffers(module))):
             for key, tensor in table.items():
-                is_stored = key not in module._non_persistent_buffers_set
+                is_stored = key not in non_persistent_buffers(module)
                 if is_stored and tensor is not None and _has_values(tensor):
                     yield join(name, key), module, key, is_parameter, tensor

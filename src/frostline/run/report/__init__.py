@@ -1,1 +1,1 @@
-"""One HTML page about a run, made from its folder alone."""
+"""Make one HTML page about a run, from its folder alone."""

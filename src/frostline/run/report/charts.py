@@ -1,4 +1,4 @@
-"""Curves as inline SVG. No name from a user's file reaches matplotlib: the page has the words."""
+"""Draw curves as inline SVG. No name from a user's file reaches matplotlib, only the page."""
 
 import io
 import re
@@ -14,10 +14,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from frostline.run.report.account import Account
+from frostline.run.report.run_data import RunData
 
 _COLOURS = "#c2410c", "#0f766e", "#7e22ce", "#a16207", "#be185d", "#4d7c0f", "#475569"
-_ICE = "#2b7bba"
+_BLUE = "#2b7bba"
 _MOST_POINTS, _MOST_MARKERS, _MOST_SCORES = 240, 30, 6
 _RANGE_FOR_LOG = 12
 _STYLE = {
@@ -45,15 +45,14 @@ class Chart:
     title: str
     note: str
     svg: Markup
-    legend: list[tuple[str, str]]
-    """Names and their colours."""
+    legend: list[tuple[str, str]]  # Each is a name and its colour.
 
 
-def charts(run: Account) -> list[Chart]:
-    return [_chart(run, number, *parts) for number, parts in enumerate(_subjects(run))]
+def charts(run: RunData) -> list[Chart]:
+    return [_chart(run, number, *parts) for number, parts in enumerate(_series(run))]
 
 
-def _subjects(run: Account) -> Iterator[tuple[str, str, dict[str, Series]]]:
+def _series(run: RunData) -> Iterator[tuple[str, str, dict[str, Series]]]:
     def by_phase(key: str) -> dict[str, Series]:
         found: dict[str, dict[int, float]] = {}
         for line in run.updates:
@@ -71,16 +70,16 @@ def _subjects(run: Account) -> Iterator[tuple[str, str, dict[str, Series]]]:
         yield "DropBlock", "the highest share that a layer is set to drop", shares
 
 
-def _chart(run: Account, number: int, title: str, note: str, lines: dict[str, Series]) -> Chart:
+def _chart(run: RunData, number: int, title: str, note: str, lines: dict[str, Series]) -> Chart:
     colours = list(islice(cycle(_COLOURS), len(lines)))
     style: Any = ["default", _STYLE | {"svg.hashsalt": str(number)}]
     with matplotlib.style.context(style):
         figure = Figure(figsize=(4.6, 2.3))
         axes = figure.add_axes((0.125, 0.11, 0.83, 0.8))
         drawn = [_draw(axes, *pair) for pair in zip(lines.values(), colours, strict=True)]
-        if _scale(axes, np.concatenate(drawn), run.extent):
+        if _scale(axes, np.concatenate(drawn), run.step_range):
             note += ", log scale"
-        _mark_turns(axes, run)
+        _mark_plan_changes(axes, run)
         text = io.StringIO()
         figure.savefig(text, format="svg", transparent=True)
     legend = [pair for pair in zip(lines, colours, strict=True) if pair[0]]
@@ -88,7 +87,7 @@ def _chart(run: Account, number: int, title: str, note: str, lines: dict[str, Se
 
 
 def _draw(axes: Axes, series: Series, colour: str) -> Any:
-    """Returns the values that it shows."""
+    """Draw one curve, and return the values that it shows."""
     points = np.array(sorted(series.items()), float)
     steps, values = points[np.abs(points[:, 1]) < 1e100].T
     if len(steps) <= _MOST_POINTS:
@@ -104,9 +103,9 @@ def _draw(axes: Axes, series: Series, colour: str) -> Any:
     return np.concatenate([low, high])
 
 
-def _scale(axes: Axes, values: Any, extent: Sequence[int]) -> bool:
-    """Returns whether the values are on a log scale."""
-    axes.set_xlim(extent[0], max(extent[1], extent[0] + 1))
+def _scale(axes: Axes, values: Any, step_range: Sequence[int]) -> bool:
+    """Set the axes' limits and ticks, and return whether the values are on a log scale."""
+    axes.set_xlim(step_range[0], max(step_range[1], step_range[0] + 1))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:,.0f}"))
     is_log = len(values) and values.min() > 0 and values.max() > _RANGE_FOR_LOG * np.median(values)
@@ -124,18 +123,20 @@ def _scale(axes: Axes, values: Any, extent: Sequence[int]) -> bool:
     return bool(is_log)
 
 
-def _mark_turns(axes: Axes, run: Account) -> None:
+def _mark_plan_changes(axes: Axes, run: RunData) -> None:
     place = axes.get_xaxis_transform()
-    axes.vlines([turn.step for turn in run.turns], 0, 1, _ICE, "dashed", lw=1, transform=place)
-    free_from, width = -np.inf, (run.extent[1] - run.extent[0]) / 8
-    for turn in run.turns:
-        if turn.step >= free_from:
-            word, free_from = "thaw" if turn.thawed else "freeze", turn.step + width
-            axes.text(turn.step, 1.03, word, color=_ICE, ha="center", transform=place)
+    axes.vlines(
+        [change.step for change in run.plan_changes], 0, 1, _BLUE, "dashed", lw=1, transform=place
+    )
+    free_from, width = -np.inf, (run.step_range[1] - run.step_range[0]) / 8
+    for change in run.plan_changes:
+        if change.step >= free_from:
+            word, free_from = "thaw" if change.thawed else "freeze", change.step + width
+            axes.text(change.step, 1.03, word, color=_BLUE, ha="center", transform=place)
 
 
 def _inline(document: str) -> Markup:
-    """Without what a page has no use for, or must not have twice."""
+    """Return the SVG without what a page has no use for, or must not have twice."""
     box = re.findall(r'viewBox="[^"]*"', document)[0]
     body = document[document.index("</defs>") + len("</defs>") :]
     body = re.sub(r'<g id="[^"]*"', "<g", re.sub(r"\s+", " ", body))

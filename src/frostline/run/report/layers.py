@@ -1,4 +1,4 @@
-"""The network: its layers, and which of them the ledger has as frozen."""
+"""List the network's layers for the report, and say which of them the ledger has as frozen."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from itertools import groupby
 
 from frostline.errors import some
 from frostline.run.movement import layer_of
-from frostline.run.report.account import Account
+from frostline.run.report.run_data import RunData
 
 STATES = {
     "frozen": "frozen throughout",
@@ -23,65 +23,66 @@ ROOT = "(model)"
 
 
 @dataclass
-class Layer:
+class LayerInfo:
     name: str
     kind: str = ""
     parameters: int | None = None
     reads: Sequence[str] = ()
     tensors: list[str] = field(default_factory=list)
-    """By their names in the ledger."""
     state: str = "empty"
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """Neighbours in one state, with the layers without tensors that follow them."""
+class LayerGroup:
+    """Holds neighbouring layers in one state, with the layers without tensors that follow them."""
 
     state: str
-    layers: list[Layer]
+    layers: list[LayerInfo]
 
     @property
     def name(self) -> str:
-        return span_of(self.layers)
+        return range_name(self.layers)
 
     @property
     def parameters(self) -> int:
         return sum(layer.parameters or 0 for layer in self.layers)
 
 
-def span_of(layers: Sequence[Layer]) -> str:
+def range_name(layers: Sequence[LayerInfo]) -> str:
     first, last = (layers[end].name or ROOT for end in (0, -1))
     return first if len(layers) == 1 else f"{first} … {last}"
 
 
-def holding(layers: Sequence[Layer], tensors: set[str]) -> str:
-    """The layers that have any of these, with neighbours as a range."""
+def names_with(layers: Sequence[LayerInfo], tensors: set[str]) -> str:
+    """Name the layers that have any of these tensors, with neighbours as a range."""
     runs = groupby((x for x in layers if x.tensors), lambda x: not tensors.isdisjoint(x.tensors))
-    return some(span_of(list(run)) for holds, run in runs if holds)
+    return some(range_name(list(run)) for holds, run in runs if holds)
 
 
-def layers_of(run: Account, breaches: Sequence[str]) -> list[Layer]:
-    """A run without a diary has those that the ledger names."""
-    opening = run.diary[0] if run.diary else {}
+def read_layers(run: RunData, breaches: Sequence[str]) -> list[LayerInfo]:
+    """Return the layers and their states. A run without statistics has those in its ledger."""
+    header = run.stats[0] if run.stats else {}
     found = {
-        str(x["name"]): Layer(str(x["name"]), x["kind"], int(x["parameters"]), x.get("reads", ()))
-        for x in opening.get("layers", ())
+        str(x["name"]): LayerInfo(
+            str(x["name"]), x["kind"], int(x["parameters"]), x.get("reads", ())
+        )
+        for x in header.get("layers", ())
     }
-    frozen, free = ({n: 0 for entry in run.course for n in entry[k]} for k in ("frozen", "free"))
-    tensors, in_graph = defaultdict(list), opening.get("graph", bool(run.record.get("network")))
+    frozen, free = ({n: 0 for entry in run.entries for n in entry[k]} for k in ("frozen", "free"))
+    tensors, in_graph = defaultdict(list), header.get("graph", bool(run.record.get("network")))
     for key in frozen | free:
-        whole = key.rpartition("[")[0]  # Of frozen rows.
+        whole = key.rpartition("[")[0]  # Frozen rows have their tensor's name before the [.
         tensors[layer_of(whole if whole in free else key, in_graph)].append(key)
     if not found:
         kinds = run.record.get("layers", {})
         place = {name: number for number, name in enumerate(kinds)}
         order = sorted(tensors, key=lambda name: (place.get(name, -1), _padded(name)))
-        found = {name: Layer(name, kinds.get(name, "").partition("(")[0]) for name in order}
-    accused = f" {' '.join(breaches)} ".replace(", ", " ")
+        found = {name: LayerInfo(name, kinds.get(name, "").partition("(")[0]) for name in order}
+    breach_text = f" {' '.join(breaches)} ".replace(", ", " ")
     for name, layer in found.items():
         layer.tensors = keys = tensors[name]
         always = [key in frozen and key not in free for key in keys]
-        if any(f" {key} " in accused for key in keys if key in frozen):
+        if any(f" {key} " in breach_text for key in keys if key in frozen):
             layer.state = "breach"
         elif any(key in frozen and key in free for key in keys):
             layer.state = "sometimes"
@@ -90,15 +91,15 @@ def layers_of(run: Account, breaches: Sequence[str]) -> list[Layer]:
     return list(found.values())
 
 
-def stretches(layers: Sequence[Layer]) -> list[Stretch]:
+def groups(layers: Sequence[LayerInfo]) -> list[LayerGroup]:
     state, states = next((x.state for x in layers if x.tensors), "empty"), {}
     for layer in layers:
         states[layer.name] = state = layer.state if layer.tensors else state
-    return [Stretch(s, list(run)) for s, run in groupby(layers, lambda x: states[x.name])]
+    return [LayerGroup(s, list(run)) for s, run in groupby(layers, lambda x: states[x.name])]
 
 
-def heights(layers: Sequence[Layer]) -> list[int]:
-    """In percent, by the square root of the count of parameters."""
+def heights(layers: Sequence[LayerInfo]) -> list[int]:
+    """Return each bar's height in percent, by the square root of its count of parameters."""
     most = max((layer.parameters or 0 for layer in layers), default=0) or 1
     return [
         100 if x.parameters is None else round(8 + 92 * math.sqrt(x.parameters / most))
@@ -106,8 +107,8 @@ def heights(layers: Sequence[Layer]) -> list[int]:
     ]
 
 
-def arcs(layers: Sequence[Layer]) -> Iterator[str]:
-    """SVG paths for the edges that pass over layers. A layer is 2 wide, and the picture 10 high."""
+def arcs(layers: Sequence[LayerInfo]) -> Iterator[str]:
+    """Yield SVG paths for edges that skip layers. A layer is 2 wide, and the picture 10 high."""
     place = {layer.name: 2 * number + 1 for number, layer in enumerate(layers)}
     for layer in layers:
         for start in (place[source] for source in layer.reads if source in place):
@@ -117,5 +118,5 @@ def arcs(layers: Sequence[Layer]) -> Iterator[str]:
 
 
 def _padded(name: str) -> str:
-    """So that 9 comes before 10."""
+    """Pad the numbers in a name, so that 9 sorts before 10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(9), name)

@@ -1,0 +1,1 @@
+"""Read labelled samples from folders, lists, databases, tables and PyTorch data sets."""

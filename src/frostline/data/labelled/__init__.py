@@ -1,1 +1,0 @@
-"""Labelled samples for any model: where they come from, and how they become its input."""

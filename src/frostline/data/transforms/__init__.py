@@ -1,0 +1,1 @@
+"""Preprocess and augment images. An augmentation is called as `transform(sample, rng)`."""

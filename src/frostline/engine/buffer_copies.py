@@ -1,0 +1,54 @@
+"""Copy the buffers that an update may change, into the memory that the last update used."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from frostline._torch_compat import foreach_copy, is_transformed
+from frostline.engine.watch import TensorWatch
+from frostline.engine.write_guard import Snapshot
+from frostline.plan.model_index import ModelIndex
+from frostline.plan.planner import Plan
+
+
+class BufferCopies:
+    """Takes snapshots of the buffers that are not frozen. Each `take` overwrites the last one's."""
+
+    def __init__(self, model_index: ModelIndex) -> None:
+        self._refs = model_index.refs
+        self._plan: Plan | None = None
+
+    def take(self, plan: Plan) -> tuple[dict[str, Snapshot], TensorWatch]:
+        """Return the snapshots, and a watch on their buffers."""
+        # A copy that is made in one of these modes cannot be written outside it, or the reverse.
+        is_reusable = not (torch.is_inference_mode_enabled() or is_transformed())
+        if plan is self._plan and is_reusable and self._is_in_place():
+            self._copy_again()
+        else:
+            self._copy_anew(plan)
+            self._plan = plan if is_reusable else None
+        return dict(self._snapshots), self._watch
+
+    def _is_in_place(self) -> bool:
+        self._watch.record()
+        return not self._watch.moves
+
+    def _copy_again(self) -> None:
+        if self._snapshots:
+            foreach_copy(self._copies, self._sources)
+        for module, attributes in self._attributes.items():
+            attributes.clear()
+            attributes.update(vars(module))
+
+    def _copy_anew(self, plan: Plan) -> None:
+        refs = {n: r for n, r in self._refs.items() if not (r.is_parameter or n in plan.frozen)}
+        self._watch = TensorWatch(refs)
+        self._snapshots: dict[str, Snapshot] = {}
+        self._attributes: dict[nn.Module, dict[str, Any]] = {}
+        for name, ref in refs.items():
+            snapshot = Snapshot.of(ref)
+            shared = self._attributes.setdefault(ref.module, snapshot.attributes)
+            self._snapshots[name] = snapshot._replace(attributes=shared)
+        self._sources = [snapshot.memory for snapshot in self._snapshots.values()]
+        self._copies = [copy for snapshot in self._snapshots.values() for copy in snapshot.values]

@@ -1,0 +1,1 @@
+"""Share the training of one model among several processes."""

@@ -1,0 +1,196 @@
+"""Make one update: the forward passes, the backward passes and the optimizers' step."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from frostline.engine.buffer_copies import BufferCopies
+from frostline.engine.distributed.communicator import Message, raised_on_all_ranks
+from frostline.engine.distributed.strategy import Strategy
+from frostline.engine.executor import Executor, Inputs, Select
+from frostline.engine.integrity import IntegrityChecker
+from frostline.engine.update import PendingUpdate
+from frostline.errors import TrainingError, some, warn
+from frostline.nn.clock import Clock
+from frostline.optim.copies import widened
+from frostline.optim.spikes import Spike, SpikeGuard
+from frostline.optim.updater import Updater
+
+
+class StepResult(NamedTuple):
+    """Describes one attempt at an update. `rate` is its highest learning rate, `skipped` has the
+    branches that all ranks skipped, and `notes` has each rank's notes."""
+
+    was_made: bool
+    rate: float
+    skipped: list[str]
+    notes: list[Any]
+    spike: Spike | None
+
+
+@dataclass
+class Stepper:
+    """Holds the pending update, and keeps the executor on the plan for this step and phase."""
+
+    strategy: Strategy
+    clock: Clock
+    executor: Executor
+    updater: Updater
+    integrity: IntegrityChecker
+    phase: str | None = None
+    is_closed: bool = False
+
+    def __post_init__(self) -> None:
+        self.planner = self.executor.planner
+        self._copies = BufferCopies(self.planner.model_index)
+        self.begin_update()
+
+    def begin_update(self) -> None:
+        self.update = PendingUpdate(self.planner.model_index, self.executor.plan, self._copies)
+
+    def follow_model(self) -> None:
+        """Take up what the user has done to the model since the engine last ran."""
+        if self.is_closed:
+            raise TrainingError("This Engine is closed. Make a new one.")
+        self.planner.model_index.require_unchanged()
+        executor, steps = self.executor, self.clock.steps
+        flags = executor.modes.changed_flags()
+        with executor.following_flags(flags, steps) if flags else nullcontext():
+            executor.modes.enforce()
+            self.integrity.follow(steps)
+            if flags:
+                self.follow_plan(sure=False)
+
+    def follow_plan(self, sure: bool) -> None:
+        """Change to the plan for this step and phase. Unless the step is `sure` to come, a `when`
+        that has no answer for it keeps its last."""
+        planner, step = self.planner, self.clock.steps
+        plan = planner.decide(step, self.phase, sure=sure)
+        if plan is not self.executor.plan:
+            with self.update.changing_to(plan):
+                steady, is_scheduled = planner.certain(step), step in planner.edges
+                self.integrity.change(plan, steady, step, is_scheduled, planner.unfrozen)
+
+    def catch_up(self) -> None:
+        """Follow the model and the plan. Call this before `forward` and before `step`."""
+        self.follow_model()
+        self.follow_plan(sure=True)
+
+    def forward(self, inputs: Inputs, select: Select | None) -> Any:
+        executor, plan, update = self.executor, self.executor.plan, self.update
+        executor.warn_of_side_effects()
+        if is_training := executor.model_index.model.training:
+            update.keep_buffers(plan)
+        is_watched = is_training and not executor.is_compiled
+        try:
+            with update.reached.watching(plan) if is_watched else nullcontext():
+                output = executor.forward(inputs, select)
+        finally:
+            if is_training:
+                update.accept_writes()
+            self.integrity.end_pass(self.clock.steps)
+        update.note_output(output)
+        return output
+
+    def backward(self, loss: Tensor, weight: float, last: bool) -> None:
+        update, steps = self.update, self.clock.steps
+        # That all the branches which train were dropped is chance, and no mistake.
+        by_chance = self.clock.state.dropped_a_branch and not update.outputs_train
+        if not loss.requires_grad and not by_chance:
+            raise TrainingError(
+                f"At step {steps} there is nothing to train: the loss depends only on what "
+                "is frozen, or was computed under torch.no_grad() or in a reentrant checkpoint "
+                "whose inputs are frozen. See engine.explain()."
+            )
+        if not self.executor.model_index.model.training:
+            warn("backward() was called in evaluation mode. Call engine.train() after evaluating.")
+        self.follow_model()
+        plan, behind = self.executor.plan, update.history.behind(loss)
+        trained = update.before_backward(behind, plan)
+        try:
+            if loss.requires_grad:
+                factor = weight * self.updater.scale.value
+                scaled = loss if factor == 1 else widened(loss) * factor
+                with self.strategy.during_backward(loss, steps, last):
+                    self.executor.backward(scaled, behind[0] if len(behind) == 1 else plan)
+        finally:
+            self.integrity.end_pass(steps)
+        update.after_backward(trained, behind, plan, float(weight))
+        self.clock.state.end_batch()
+
+    def step(
+        self, notes: Any, samples: str | None, guard: SpikeGuard | None, veto: str | None
+    ) -> StepResult:
+        """Try to make the pending update.
+
+        `notes` is plain data for the other ranks. A run says which `samples` the gradients came
+        from: it skips an update that has none, and one that is not finite is an error unless a
+        `guard` takes it. With a `veto`, which says why, all ranks skip the update.
+        """
+        update, plan, steps = self.update, self.executor.plan, self.clock.steps
+        self.integrity.check_if_due(steps)
+        ours: Message = {"weight": update.weight, "skipped": self.clock.state.skipped}
+        ours |= {"notes": notes} | ({"veto": veto} if veto else {})
+        messages = self.strategy.reduce(update, steps, ours, self.follow_model)
+        all_notes = [message["notes"] for message in messages]
+        veto = next((message["veto"] for message in messages if "veto" in message), None)
+        if veto or (samples is not None and not update.weight):
+            self.abandon()
+            self.strategy.end_step()
+            return StepResult(False, 0.0, [], all_notes, Spike(veto, "skipped") if veto else None)
+        if not update.weight:
+            remedy = "Call engine.backward(loss) first, in place of loss.backward()."
+            raise raised_on_all_ranks(TrainingError(f"step() has no gradients to use. {remedy}"))
+        update.warn_of_lost_gradients(plan, self.planner.frozen_by_flag)
+        update.fill_in(self.planner.unreached, plan)
+        assignments = update.assignments(plan)
+        rate = self.updater.highest_rate(steps, assignments)
+        first, *others = (message["skipped"] for message in messages if message["weight"])
+        skipped = [name for name in first if all(name in theirs for theirs in others)]
+        rows, clips = update.frozen_rows(plan), update.clips(plan)
+        if samples is not None and not (guard and guard.has_history):
+            self._require_finite(self.updater.non_finite(assignments, clips), samples)
+        bound = partial(guard.bound, phase=plan.phase) if guard else None
+        was_made, spike = self.updater.step(steps, update.weight, assignments, rows, clips, bound)
+        if was_made:
+            self.updater.thaws.note(plan.lasting)
+            update.commit()
+            self.strategy.sync_buffers(messages, steps)
+            self.executor.forget(assignments)
+            self.integrity.count_update(update.phases, skipped)
+            self.begin_update()
+            self.clock.step()
+            self.follow_plan(sure=False)
+        else:
+            self.abandon()
+            if spike is None:
+                self.updater.scale.back_off(steps)
+        self.strategy.end_step()
+        if was_made:
+            self.executor.unused.count(plan, update.expected, assignments, bool(skipped))
+        return StepResult(was_made, rate, skipped, all_notes, spike)
+
+    def abandon(self) -> None:
+        """Undo all since the last update: gradients, and statistics that moved."""
+        self.update.undo()
+        self.updater.forget_gradients()
+        self.begin_update()
+        self.clock.state.set_steps(self.clock.steps)
+
+    def close(self) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            self.executor.release()
+
+    def _require_finite(self, non_finite: list[str], samples: str) -> None:
+        if non_finite:
+            self.abandon()
+            text = (
+                f"In update {self.clock.steps + 1} the gradient of {some(non_finite)} is not "
+                "finite, though the loss is. That update was not made. Look for a root or "
+                f"logarithm of 0, or at the data: {samples}."
+            )
+            raise raised_on_all_ranks(TrainingError(text))

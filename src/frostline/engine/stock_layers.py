@@ -1,0 +1,69 @@
+"""Recognise a forward pass that is known to write to nothing that is frozen.
+
+Such a pass need not be intercepted, which costs as much for each call as a small layer does.
+"""
+
+from collections.abc import Container, Sequence
+from itertools import repeat
+from operator import attrgetter, contains, getitem
+from typing import Any
+
+from torch import Tensor, nn
+
+from frostline._torch_compat import CALL_ATTRIBUTE, has_global_hooks, hook_tables
+from frostline.engine.write_guard import WriteGuard
+from frostline.plan.model_index import ModelIndex
+from frostline.tensors.storage import is_ordinary
+
+# These write only to their input and to a norm's statistics.
+_KINDS = frozenset(
+    (
+        *(nn.Sequential, nn.Identity, nn.Flatten, nn.Linear, nn.Dropout),
+        *(nn.BatchNorm1d, nn.LayerNorm, nn.RMSNorm, nn.Softmax, nn.LogSoftmax),
+        *(nn.Conv2d, nn.BatchNorm2d, nn.GroupNorm, nn.Dropout2d),
+        *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d),
+        *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh),
+    )
+)
+_OVERRIDES = ("forward", CALL_ATTRIBUTE)
+_forward_of = attrgetter("forward")
+
+
+class StockLayers:
+    """Tells whether a pass runs nothing but PyTorch's own code for simple layers."""
+
+    def __init__(self, model_index: ModelIndex) -> None:
+        self._refs, self._modules = model_index.refs, list(model_index.modules.values())
+        self._kinds = list(map(type, self._modules))
+        self._distinct = list(_KINDS.intersection(self._kinds))
+        self._code = list(map(_forward_of, self._distinct))
+        self._are_stock = _KINDS.issuperset(self._kinds) and all(map(_is_pytorchs, self._code))
+        self._guard: WriteGuard | None = None
+
+    def follow(self, guard: WriteGuard, frozen: Container[str]) -> None:
+        """Take note of what is frozen now."""
+        is_plain = self._are_stock and all(is_ordinary(ref.tensor) for ref in self._refs.values())
+        self._guard = guard if is_plain else None
+        free = [ref for name, ref in self._refs.items() if not (ref.is_parameter or name in frozen)]
+        self._tables, self._keys = [ref.table for ref in free], [ref.attribute for ref in free]
+
+    def need_no_watching(self, inputs: Sequence[Any]) -> bool:
+        """Return whether a pass on these inputs can write to nothing that is frozen. A frozen norm
+        that may run in training mode has suspects, and so does not count."""
+        guard, modules = self._guard, self._modules
+        if guard is None or guard.suspects or has_global_hooks():
+            return False
+        attributes = list(map(vars, modules))
+        writable: list[Any] = [*inputs, *map(getitem, self._tables, self._keys)]
+        return (
+            set(map(type, writable)) == {Tensor}
+            and not guard.holds_any(writable)
+            and not any(map(any, map(hook_tables, modules)))
+            and not any(any(map(contains, attributes, repeat(name))) for name in _OVERRIDES)
+            and list(map(type, modules)) == self._kinds
+            and list(map(_forward_of, self._distinct)) == self._code
+        )
+
+
+def _is_pytorchs(code: object) -> bool:
+    return getattr(code, "__globals__", {}).get("__name__", "").startswith("torch.nn.")

@@ -1,0 +1,1 @@
+"""The feature cache stores the outputs of the frozen part, so each sample is computed once."""

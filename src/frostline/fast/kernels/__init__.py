@@ -1,0 +1,1 @@
+"""Kernels that are faster or more accurate than PyTorch's own for some shapes."""

@@ -1,0 +1,108 @@
+"""Linear layers through oneDNN, with frozen weights packed once in the form that its kernel reads.
+
+PyTorch's own linear layer calls MKL, which packs the weights again in every call, and which
+reaches about half of oneDNN's speed on processors that are not Intel's.
+"""
+
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from frostline._torch_compat import is_legacy_batched, linear_pointwise, reorder_linear_weight
+
+_USUAL_ROWS = 256
+
+
+class PackedLinear:
+    """Holds frozen layers that share an input as one layer. Each form is packed on first use."""
+
+    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> None:
+        self.sources, self._biases = weights, biases
+        self.nbytes = 0
+
+    @cached_property
+    def forward(self) -> Tensor:
+        return self._packed(self.weight())
+
+    @cached_property
+    def backward(self) -> Tensor:
+        return self._packed(self.weight().t())
+
+    @cached_property
+    def bias(self) -> Tensor | None:
+        if all(bias is None for bias in self._biases):
+            return None
+        pairs = zip(self.sources, self._biases, strict=True)
+        return torch.cat([w.new_zeros(len(w)) if b is None else b.detach() for w, b in pairs])
+
+    def weight(self) -> Tensor:
+        return (torch.cat(list(self.sources)) if self.sources[1:] else self.sources[0]).detach()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.requires_grad and torch.is_grad_enabled():
+            return _FrozenLinear.apply(x, self)
+        return _product(x, self.forward, self.bias)
+
+    def _packed(self, weight: Tensor) -> Tensor:
+        self.nbytes += weight.nbytes
+        return reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
+
+
+@cache
+def unpacked_pays() -> bool:
+    """Return whether oneDNN beats PyTorch's product also on weights that are not packed."""
+    name = torch.cpu.get_capabilities().get("cpu_name", "")
+    return torch.backends.mkl.is_available() and "AMD" in name
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: PackedLinear) -> Tensor:
+        # The layer may have thawed and changed by the time of the backward pass.
+        ctx.layer, ctx.transposed = layer, layer.backward
+        return _product(x, layer.forward, layer.bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        if _is_differentiated_again(grad):
+            return grad @ ctx.layer.weight(), None
+        return _product(grad, ctx.transposed, None), None
+
+
+class UnpackedLinear(torch.autograd.Function):
+    """Computes `F.linear` and its three gradients, on the weights as they are."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        wants_x, wants_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if wants_weight else None, weight if wants_x else None)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        multiply = torch.nn.functional.linear if _is_differentiated_again(grad) else _product
+        rows = grad.reshape(-1, grad.shape[-1])
+        return (
+            None if weight is None else multiply(grad, weight.t(), None),
+            None if x is None else _weight_gradient(multiply, rows, x.reshape(len(rows), -1)),
+            rows.sum(0) if ctx.needs_input_grad[2] else None,
+        )
+
+
+def _weight_gradient(multiply: Any, grad: Tensor, x: Tensor) -> Tensor:
+    """The kernel copies its first factor to transpose it, so a very wide one goes second."""
+    if grad.shape[1] > 8 * x.shape[1]:
+        return multiply(x.t(), grad.t(), None).t()
+    return multiply(grad.t(), x.t(), None)
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _is_differentiated_again(grad: Tensor) -> bool:
+    return torch.is_grad_enabled() or is_legacy_batched(grad) or type(grad) is not Tensor

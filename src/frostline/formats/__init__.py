@@ -1,1 +1,0 @@
-"""What other frameworks' files mean, as a Graph and a run."""

@@ -1,0 +1,124 @@
+"""Seed, save and restore the global random generators of Python, NumPy and PyTorch."""
+
+import base64
+import hashlib
+import pickle
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Generators = dict[str, Any]
+"""Holds generator states as plain data, under `python`, `numpy` and PyTorch's device names."""
+
+
+def derived(*key: object) -> int:
+    """Return a seed that depends on every part of the key."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest())
+
+
+def seed_all(seed: int, devices: Iterable[torch.device] = ()) -> None:
+    """Seed Python's, NumPy's and PyTorch's generators, and those of the CUDA `devices`."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    for device in _cuda(devices):
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int, devices: Iterable[torch.device] = ()) -> Iterator[None]:
+    cuda, before = _cuda(devices), _get_states()
+    try:
+        with torch.random.fork_rng(devices=cuda):
+            seed_all(seed, cuda)
+            yield
+    finally:
+        _set_states(before)
+
+
+class Stream:
+    """A private state of the CPU's generators. Each `drawing` goes on where the last stopped."""
+
+    def __init__(self, seed: int) -> None:
+        with seeded(seed):
+            self._states = _get_states()
+
+    @contextmanager
+    def drawing(self) -> Iterator[None]:
+        outer = _get_states()
+        _set_states(self._states)
+        try:
+            yield
+        finally:
+            self._states = _get_states()
+            _set_states(outer)
+
+
+@contextmanager
+def preserved_rng() -> Iterator[None]:
+    """Raise if the block draws random numbers, which a trace would fix at their first values."""
+    with seeded(0):
+        before = _states_as_bytes()
+        yield
+        if _states_as_bytes() != before:
+            raise RuntimeError("its path may depend on the random numbers that it draws")
+
+
+def capture(devices: Iterable[torch.device]) -> Generators:
+    (version, words, gauss), (kind, keys, *rest), cpu = _get_states()
+    return {
+        "python": [version, _words_as_text(words), gauss],
+        "numpy": [kind, _words_as_text(keys), *rest],
+        "cpu": as_text(cpu),
+    } | {str(device): as_text(torch.cuda.get_rng_state(device)) for device in _cuda(devices)}
+
+
+def restore(saved: Mapping[str, Any], devices: Iterable[torch.device]) -> None:
+    if "python" in saved:
+        (version, words, gauss), (kind, keys, at, has, spare) = saved["python"], saved["numpy"]
+        random.setstate((version, tuple(_words_from_text(words).tolist()), gauss))
+        np.random.set_state((kind, _words_from_text(keys), at, has, spare))
+    torch.set_rng_state(as_tensor(saved["cpu"]))
+    for device in _cuda(devices):
+        if str(device) in saved:
+            torch.cuda.set_rng_state(as_tensor(saved[str(device)]), device)
+
+
+def as_text(state: Tensor) -> str:
+    return base64.b64encode(state.numpy().tobytes()).decode()
+
+
+def as_tensor(text: str) -> Tensor:
+    return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8)
+
+
+def _words_as_text(words: Any) -> str:
+    return base64.b64encode(np.array(words, dtype="<u4").tobytes()).decode()
+
+
+def _words_from_text(text: str) -> np.ndarray[Any, Any]:
+    return np.frombuffer(base64.b64decode(text), dtype="<u4")
+
+
+def _cuda(devices: Iterable[torch.device]) -> list[torch.device]:
+    return list({torch.empty(0, device=d).device for d in set(devices) if d.type == "cuda"})
+
+
+def _get_states() -> tuple[Any, Any, Tensor]:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def _set_states(states: tuple[Any, Any, Tensor]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+
+
+def _states_as_bytes() -> bytes:
+    python, numpy, cpu = _get_states()
+    return pickle.dumps((python, numpy, cpu.numpy()))

@@ -1,0 +1,64 @@
+"""Parse selectors written as text, such as `~(layer4 | fc) & role(weight)` or `upto(layer3)`."""
+
+import re
+
+from frostline.errors import PlanError
+from frostline.plan.selectors import Selector, role, select, upto
+
+_TOKEN = re.compile(r"""(?:role|upto|select)\(|[|&~()]|"[^"]*"|'[^']*'|[^|&~()]+""")
+_FUNCTIONS = {"role(": role, "upto(": upto, "select(": select}
+_MOST_TOKENS = 500
+
+
+def parse(text: str) -> Selector:
+    """Return the selector. Operators bind as in Python; a name needs quotes only if it has one."""
+    found = (
+        _TOKEN.findall(part) for part in re.split(r"\s+(?=(?:role|upto|select)\(|[\"'])", text)
+    )
+    tokens = [token.strip() for part in found for token in part if token.strip()][::-1]
+
+    def syntax_error() -> PlanError:
+        return PlanError(
+            f'"{text[:200]}" is not a selector. Write names or globs, role(bias) or upto(name), '
+            "joined by | and &, with ~ for all else."
+        )
+
+    def accept(token: str) -> bool:
+        return bool(tokens and tokens[-1] == token and tokens.pop())
+
+    def name() -> str:
+        if not tokens or tokens[-1] in (*"|&~()", *_FUNCTIONS):
+            raise syntax_error()
+        return tokens.pop().strip("\"'")
+
+    def operand() -> Selector:
+        if accept("~"):
+            return ~operand()
+        if accept("("):
+            inner = union()
+        elif tokens and tokens[-1] in _FUNCTIONS:
+            inner = _FUNCTIONS[tokens.pop()](name())
+        else:
+            return select(name())
+        if not accept(")"):
+            raise syntax_error()
+        return inner
+
+    def intersection() -> Selector:
+        chosen = operand()
+        while accept("&"):
+            chosen &= operand()
+        return chosen
+
+    def union() -> Selector:
+        chosen = intersection()
+        while accept("|"):
+            chosen |= intersection()
+        return chosen
+
+    if len(tokens) > _MOST_TOKENS:
+        raise syntax_error()
+    chosen = union()
+    if tokens:
+        raise syntax_error()
+    return chosen

@@ -1,0 +1,219 @@
+"""Make the `Job` that trains a recipe."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+from torch import nn
+
+from frostline.codecs.error_list import ErrorList
+from frostline.codecs.tensor_files import write_state
+from frostline.data.datasets.indexed import Numbers
+from frostline.data.loader import Loader
+from frostline.data.pipeline import Batch
+from frostline.engine.managed import ManagedEngine
+from frostline.plan.model_index import ModelIndex
+from frostline.plan.planner import Planner
+from frostline.plan.rules import Freeze, Rule
+from frostline.plan.update_rules import Autocast
+from frostline.recipes.datasets import Splits, open_splits, with_reading
+from frostline.recipes.defaults import with_defaults
+from frostline.recipes.lengths import RunLength
+from frostline.recipes.model import PreparedModel, prepare, trace_calls
+from frostline.recipes.networks import own_job, self_trained
+from frostline.recipes.preprocessing import augmentation
+from frostline.recipes.recipe import Override, Recipe
+from frostline.recipes.resolved import as_text, resolve
+from frostline.recipes.rules import RuleReader
+from frostline.recipes.summary import understood
+from frostline.recipes.tasks import loss_table, score_names, with_loss
+from frostline.run.batches import IndexedBatches
+from frostline.run.config import TrainConfig
+from frostline.run.evaluation import report_samples, selection, validate
+from frostline.run.job import Job
+from frostline.run.samples import Sample, spread
+from frostline.sources.registry import RUN_RECIPE
+from frostline.tasks.base import Task
+
+_INTERVALS = ("validate_every", "checkpoint_every")
+_MOST_VALIDATIONS, _CHECKPOINT_EVERY = 10, 500
+
+
+def job(recipe: Recipe, config: TrainConfig, kept: Sequence[str] = ()) -> Job:
+    """The recipe has taken in the configuration's flags, apart from `steps`. `kept` has the classes
+    of the run that is resumed."""
+    prepared = None
+    if source := self_trained(recipe):
+        recipe = recipe.changed(*recipe.pending)
+        made, length = own_job(recipe, source, config)
+        made = replace(made, best=recipe.train.best)
+    else:
+        splits = open_splits(recipe, kept)
+        recipe = with_reading(recipe, splits)
+        prepared = prepare(recipe, splits.classes, splits.train)
+        recipe = recipe.changed(Override("data.fingerprint", splits.fingerprint, "the data"))
+        recipe, chosen = with_defaults(recipe, prepared, len(splits.train))
+        length = run_length(recipe, len(splits.train))
+        # This finds mistakes in the rules before the wait for the data.
+        rules_for(recipe, length, prepared.model.module, prepared.model.rules)
+        made = _task_job(recipe, prepared, splits, length, config.workers)
+        lines, facts = understood(recipe, prepared, splits)
+        made = replace(made, notes=[*lines, _describe(recipe, prepared), *chosen], facts=facts)
+    train = recipe["train"]
+    every: dict[str, Any] = {key: length.updates(train, key) for key in _INTERVALS if key in train}
+    for key in (key for key, updates in every.items() if not updates):
+        raise train.error(key, f'{key} must be above 0. For once at the end, write "100%".')
+    made = replace(
+        made,
+        rules=rules_for(recipe, length, made.model, made.rules),
+        phases=_phase_cycle(recipe),
+        last_step=min(length.total, config.steps or length.total),
+        patience=recipe.train.patience,
+        files={**made.files, RUN_RECIPE: as_text(resolve(recipe, prepared))},
+        sources={**made.sources, "recipe": recipe.document.name},
+        **every,
+    )
+    for key in ("best", "patience", "validate_every"):
+        if key in train and made.validate is None:
+            raise train.error(key, f"{key} needs a validation set. Give one, or remove this.")
+    if made.patience and not made.validate_every:
+        raise train.error("patience", "patience counts validations. Add validate_every.")
+    return made
+
+
+def run_length(recipe: Recipe, samples: int) -> RunLength:
+    epoch = -(-samples // (recipe.train.batch * recipe.train.accumulate))
+    return RunLength(recipe.train.steps or epoch * (recipe.train.epochs or 1), epoch)
+
+
+def rules_for(
+    recipe: Recipe, length: RunLength, model: nn.Module, first: Sequence[Rule] = ()
+) -> list[Rule]:
+    """Return the `first` rules and the recipe's, checked against the model and each other."""
+    top, model_index, precision = recipe.document.top, ModelIndex(model), recipe.train.precision
+    rules = [*first, *RuleReader(length, model_index.name_index).rules(top)]
+    rules += [Autocast(precision)] if precision != "float32" else []
+    with top.blaming():
+        planner = Planner(model_index, rules, 0)
+        for step in planner.turning_points(0):
+            frozen = planner.certain(step).frozen
+            if step < length.total and frozen.keys() >= model_index.parameters.keys():
+                reasons = (repr(rule) for rule in rules if isinstance(rule, Freeze))
+                raise top.error(
+                    None,
+                    f"no parameter is left to train in update {step + 1}, because of "
+                    f"{', '.join(reasons) or 'having none'}. Freeze less.",
+                )
+    return rules
+
+
+def scoring_task(recipe: Recipe, prepared: PreparedModel, loader: Loader) -> tuple[Task, list[str]]:
+    """Return the task with the loss that validation reports, and the names of its scores."""
+    table, example = loss_table(recipe), loader.example()
+    task = with_loss(prepared.task, table, prepared.loss_name)
+    with table.running("loss", "computing the loss"):
+        outputs, _ = trace_calls(prepared.model.module, example.inputs)
+    return task, score_names(recipe, task, outputs, example.targets)
+
+
+def _task_job(
+    recipe: Recipe, prepared: PreparedModel, splits: Splits, length: RunLength, workers: int
+) -> Job:
+    keys, module, errors = recipe.train, prepared.model.module, ErrorList()
+    train = Loader(
+        splits.train, prepared.collator, augmentation(recipe, prepared.collator), keys.seed
+    )
+    valid = Loader(splits.valid, prepared.collator) if splits.valid else None
+    for loader in filter(None, (train, valid)):
+        loader.check(errors)
+    errors.require_none()
+    for_training = partial(
+        with_loss, prepared.task, usual=prepared.loss_name, smoothing=keys.label_smoothing
+    )
+    losses = {
+        phase.get("name", str): for_training(phase if "loss" in phase else recipe["train"]).loss
+        for phase in recipe.document.top.tables("phase")
+    }
+    task, scores = scoring_task(recipe, prepared, valid or train)
+    if keys.best and keys.best.lstrip("+-") not in scores:
+        raise recipe["train"].error("best", f"best should be one of {', '.join(scores)}.")
+    best = keys.best or next(iter(scores), "")
+    sign = {"min": "-", "max": "+"}.get({"loss": "min", **task.metrics}.get(best, ""))
+    assert length.epoch
+    epochs = 1 if keys.patience else -(-length.total // (length.epoch * _MOST_VALIDATIONS))
+    return Job(
+        model=module,
+        rules=prepared.model.rules,
+        batches=_batches(recipe, train, length.epoch, workers),
+        loss=losses or for_training(loss_table(recipe)).loss,
+        final_name="final.safetensors",
+        write_final=lambda path, _: write_state(path, module.state_dict()),
+        select=selection(task),
+        probe=prepared.example,
+        planned_step=length.total,
+        validate=partial(validate, task, valid.batches(keys.batch)) if valid else None,
+        validate_every=epochs * length.epoch if valid else None,
+        best=sign + best if sign else keys.best,
+        checkpoint_every=_CHECKPOINT_EVERY,
+        samples=partial(_samples, task, valid or train),
+        sources={"model": recipe.model.source or "[layers]", "data": splits.train.source},
+    )
+
+
+def _batches(recipe: Recipe, loader: Loader, epoch_length: int, workers: int) -> IndexedBatches:
+    """Each epoch has an order of its own. Every update has the same number of samples, so an
+    epoch's last update is filled from its first."""
+    keys, views, count = recipe.train, recipe.augment.views, len(loader.dataset)
+    samples = keys.batch * keys.accumulate
+
+    @lru_cache(maxsize=2)
+    def order(epoch: int) -> Numbers:
+        shuffled = np.random.default_rng([keys.seed, epoch]).permutation(count)
+        return np.resize(shuffled, epoch_length * samples)
+
+    def make(step: int, places: range) -> Batch:
+        epoch, within = divmod(step, epoch_length)
+        positions = order(epoch)[within * samples :][places.start : places.stop].tolist()
+        return loader.batch(positions, epoch % views if views else epoch)
+
+    return IndexedBatches(
+        with_replacement=False,
+        make=make,
+        samples=samples,
+        batch=keys.batch,
+        workers=workers if loader.allows_threads else 0,
+        distinct=count if loader.is_fixed() else count * views if views else None,
+    )
+
+
+def _samples(task: Task, loader: Loader, engine: ManagedEngine) -> list[Sample]:
+    dataset, positions = loader.dataset, spread(len(loader.dataset))
+    batch, keys = loader.batch(positions), dataset.keys[positions].tolist()
+    shown = {n: (dataset.read(key)[0], Path(dataset.name(key)).name) for n, key in enumerate(keys)}
+    return report_samples(task, batch, shown, engine)
+
+
+def _phase_cycle(recipe: Recipe) -> list[str]:
+    return [
+        phase.get("name", str)
+        for phase in recipe.document.top.tables("phase")
+        for _ in range(phase.get("updates", Annotated[int, Field(ge=1, le=100_000)], 1))
+    ]
+
+
+def _describe(recipe: Recipe, prepared: PreparedModel) -> str:
+    model, images, tokens = prepared.model, prepared.collator.images, prepared.collator.tokens
+    count = sum(parameter.numel() for parameter in model.module.parameters())
+    text = f"Model: {count:,} {'pretrained ' if model.is_pretrained else ''}parameters"
+    text += (
+        f", with its head at {', '.join(model.head)}" if model.head and model.is_pretrained else ""
+    )
+    text += f", for {tokens} tokens" if tokens else ""
+    text += f", for pictures of {images.size[1]} x {images.size[0]}" if images else ""
+    if model.is_pretrained is None and "pretrained" not in recipe["model"]:
+        return f"{text}. It counts as untrained; if it is not, set model.pretrained=true."
+    return f"{text}."

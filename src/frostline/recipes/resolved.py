@@ -1,0 +1,99 @@
+"""Write out the recipe that a run keeps, with every override and choice in it. It can then train
+again, and its weights can be used without the data."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from frostline.errors import FormatError
+from frostline.recipes.document import Document
+from frostline.recipes.model import PreparedModel
+from frostline.recipes.networks import source_of
+from frostline.recipes.recipe import FORMAT, Recipe
+from frostline.recipes.sections import SECTIONS
+from frostline.sources.registry import RUN_RECIPE
+from frostline.sources.user_code import REFERENCE, relocated
+
+_ALWAYS = ("batch", "accumulate", "seed", "loss", "precision")
+_DECISIVE = {"train": ("batch", "accumulate", "task", "loss", "label_smoothing")}
+_MAY_MOVE = ("train", "valid", "inputs", "target", "split_column")
+"""These only say where the samples are, and the fingerprint says whether they are the same."""
+
+
+def resolve(recipe: Recipe, prepared: PreparedModel | None) -> dict[str, Any]:
+    """`prepared` is None for a network that trains by its own file."""
+    folder = recipe.document.folder
+    found: dict[str, Any] = {"format": FORMAT, "root": str(folder.resolve())}
+    found |= {name: {} for name in SECTIONS}
+    found |= copy.deepcopy(dict(recipe.document.top.without("format", "root").values))
+    if source := source_of(recipe):
+        found["model"]["source"] = source.relocated(str)
+    for name, key in (("model", "weights"), ("data", "train"), ("data", "valid")):
+        if REFERENCE.fullmatch(text := found[name].get(key, "")):
+            found[name][key] = relocated(text, folder, str)
+        elif text:
+            found[name][key] = str(recipe[name].path(key).resolve())
+    keys = [key for key in _ALWAYS if key != "loss" or not recipe.train.task]
+    found["train"] |= {key: getattr(recipe.train, key) for key in (keys if prepared else ["seed"])}
+    if prepared:
+        collator, classes, data = prepared.collator, prepared.task.classes, found["data"]
+        if data.get("split_column") == "":  # Beside a fingerprint, that is the default.
+            del data["split_column"]
+        data |= {"seed": recipe.data.seed, "fingerprint": recipe.data.fingerprint}
+        data |= collator.images.as_keys() if collator.images else {}
+        if collator.tokens:
+            data["tokens"] = collator.tokens
+            data["padding"] = "longest" if collator.pads_to_longest else "fixed"
+        data |= {"classes": list(classes)} if classes else {}
+    return {name: value for name, value in found.items() if value != {}}
+
+
+def as_text(resolved: dict[str, Any]) -> bytes:
+    return tomlkit.dumps(resolved).encode(errors="replace")
+
+
+def kept_padding(folder: Path) -> str | None:
+    """Return how the run in this folder pads its texts. One that does not say has one length."""
+    if not (folder / RUN_RECIPE).is_file():
+        return None
+    data = Document.read(folder / RUN_RECIPE).top.table("data")
+    return data.get("padding", str, "fixed") if "tokens" in data else None
+
+
+def kept_split_column(folder: Path) -> str | None:
+    """Return the column that split the table of the run in this folder, or "" if none did."""
+    if not (folder / RUN_RECIPE).is_file():
+        return None
+    return Document.read(folder / RUN_RECIPE).top.table("data").get("split_column", str, "")
+
+
+def kept_classes(folder: Path) -> list[str]:
+    """Return the classes of the run in this folder, which decide how its data is read again."""
+    if not (folder / RUN_RECIPE).is_file():
+        return []
+    return list(Document.read(folder / RUN_RECIPE).top.table("data").get("classes", tuple, ()))
+
+
+def require_same(folder: Path, resolved: bytes) -> None:
+    """Refuse to resume after a change that the model's layers and the rules do not show."""
+    if not (folder / RUN_RECIPE).is_file():
+        return
+    before, now = Document.read(folder / RUN_RECIPE).data, tomlkit.loads(resolved.decode()).unwrap()
+    if padding := kept_padding(folder):
+        before["data"]["padding"] = padding
+    changes = [
+        "the data has other samples"
+        if key == "fingerprint"
+        else f"{name}.{key} was {old.get(key, 'absent')} and is {new.get(key, 'absent')}"
+        for name in ("data", "augment", "train")
+        for old, new in [(before.get(name, {}), now.get(name, {}))]
+        for key in _DECISIVE.get(name, old | new)
+        if key not in _MAY_MOVE and old.get(key) != new.get(key)
+    ]
+    if changes:
+        raise FormatError(
+            f"{folder}: cannot resume, because this is not the run that it holds: "
+            f"{'; '.join(change[:200] for change in changes)}. Undo the change, or start a new run."
+        )

@@ -1,0 +1,148 @@
+"""Run a job from start to end: set it up or resume it, train, and finish."""
+
+import time
+from contextlib import ExitStack, closing
+from typing import Any
+
+from frostline.data.pipeline import Batch
+from frostline.engine.checkpoint import Checkpoint
+from frostline.engine.distributed.communicator import Communicator
+from frostline.engine.managed import ManagedEngine
+from frostline.errors import warn
+from frostline.plan.rng import derived, seeded
+from frostline.run.auto_cache import AutoCache
+from frostline.run.checkpoints import CheckpointManager
+from frostline.run.folder import RunFolder
+from frostline.run.iterable_batches import batch_fingerprint
+from frostline.run.job import Job, Result, RunOptions
+from frostline.run.lock import lock_folder
+from frostline.run.loop import Loop
+from frostline.run.own_loss import small_probe
+from frostline.run.progress import ProgressReporter
+from frostline.run.resuming import ResumePoint, remove_leftovers
+from frostline.run.signals import catch_stop_signals, exception_for
+from frostline.run.stats import Stopwatch
+from frostline.run.tensorboard import TensorBoardWriter, require_tensorboard
+
+
+def run(job: Job, options: RunOptions) -> Result:
+    """Run the job on every rank. Ctrl-C and SIGTERM finish the update, save, and then raise."""
+    if options.tensorboard:
+        require_tensorboard()
+    watch, communicator, out = Stopwatch(), Communicator.join(), options.out
+    seed = options.seed if communicator.is_main else derived(options.seed, communicator.rank)
+    with communicator.sharing_errors(), seeded(seed, [options.device]), ExitStack() as stack:
+        first = job.batches.first()
+        run_info = _agree_on_data(communicator, batch_fingerprint(first), first.size)
+        engine = ManagedEngine(
+            job.model,
+            job.rules,
+            seed=options.seed,
+            fast=options.fast,
+            cache=None if options.if_it_pays else options.cache,
+            compile=options.compile,
+            device=options.device,
+            probe=_probe(job, first),
+            steps=job.first_step,
+        )
+        auto_cache = None
+        if options.cache and options.if_it_pays and options.fast:
+            auto_cache = AutoCache(job, engine, options.cache, first)
+        unit = "texts" if "input_ids" in first.inputs.kwargs else "images"
+        del first
+        stack.enter_context(closing(engine))
+        engine.integrity.allows_rewrites = False
+        if out is not None and communicator.is_main:
+            stack.enter_context(lock_folder(out, options.resume))
+        folder, saved = _open_folder(job, options, engine, run_info["data"])
+        if folder and options.tensorboard:
+            folder.tensorboard = stack.enter_context(closing(TensorBoardWriter(folder.path)))
+        shows_progress = options.progress and communicator.is_main
+        reporter = ProgressReporter(engine.steps, job.expected_step, shows_progress, unit)
+        if options.resume:
+            _announce_resume(reporter, saved, run_info)
+        if options.cache and not options.if_it_pays:
+            lossy = ", in half precision (lossy)" if options.cache.half else ""
+            reporter.note(f"Cache on: in {options.cache.place}{lossy}.")
+        loop = Loop(job, options, engine, folder, reporter, run_info, auto_cache, watch)
+        with catch_stop_signals() as request:
+            with reporter:
+                stop = loop.train(saved, request)
+            loop.finish(is_interrupted=bool(stop) and not loop.is_at_end)
+            if features := engine.executor.features:
+                reporter.note(features.summary())
+            communicator.exchange("finishing")
+        if stop:
+            raise exception_for(stop, engine.steps)
+        loop.validate()
+        loop.save_samples()
+        engine.check()
+        loop.record_time("checkpoints")
+        best = communicator.run_on_main("finishing", lambda: folder and folder.checkpoints.best)
+    return Result(
+        steps=engine.steps,
+        loss=loop.loss,
+        scores=loop.scores,
+        frozen=engine.integrity.count,
+        seconds=time.perf_counter() - watch.started,
+        final=out and out / job.final_name,
+        best=out / best[0] if out and best else None,
+        stopped_early=loop.early_stopping.should_stop and engine.steps != job.expected_step,
+        spikes=loop.spikes,
+    )
+
+
+def _probe(job: Job, first: Batch) -> Any:
+    if job.probe is not None:
+        return job.probe
+    return small_probe(first.inputs, job.model) if job.loss is None else first.inputs
+
+
+def _agree_on_data(communicator: Communicator, fingerprint: str, size: int) -> dict[str, Any]:
+    messages = communicator.exchange("starting a run", data=fingerprint, batch=size)
+    if any(message["data"] != messages[0]["data"] for message in messages):
+        warn(
+            "The ranks' data start with different batches. Each rank takes only its share of what "
+            "it is given, so give all of the data, in one order, to every rank."
+        )
+    return messages[0] | {"processes": communicator.world_size}
+
+
+def _open_folder(
+    job: Job, options: RunOptions, engine: ManagedEngine, fingerprint: str
+) -> tuple[RunFolder | None, Checkpoint | None]:
+    """Start or resume the folder on rank 0. The other ranks need no shared disk to resume."""
+    if (out := options.out) is None:
+        return None, None
+    is_main, saved = engine.communicator.is_main, None
+    found = ResumePoint.find(out, engine, options.keep) if options.resume and is_main else None
+    if found:
+        saved = Checkpoint.read(out / found.checkpoint)
+        found.require_same_run(job, engine, saved)
+        engine.saver.require_fit(saved, out / found.checkpoint)
+    if saved := engine.saver.share(saved):
+        if found:
+            return found.resume(job, engine, saved, fingerprint), saved
+        engine.restore(saved, "resume")
+    elif is_main:
+        folder = RunFolder(out, job, engine, CheckpointManager(out, options.keep))
+        remove_leftovers(out, folder.checkpoints)
+        folder.begin()
+        return folder, None
+    return None, saved
+
+
+def _announce_resume(
+    reporter: ProgressReporter, saved: Checkpoint | None, run_info: dict[str, Any]
+) -> None:
+    if saved is None:
+        reporter.note("There is no checkpoint to resume from, so the run starts at its beginning.")
+        return
+    before, now = saved.run.get("processes", 1), run_info["processes"]
+    change = "" if before == now else f", with {now} processes in place of {before}"
+    reporter.note(f"Resuming after update {saved.steps}{change}.")
+    if saved.run.get("data", run_info["data"]) != run_info["data"]:
+        warn(
+            "The data, or how it is batched or augmented, is not what this run started with, so "
+            "the run will differ from one that never stopped."
+        )

@@ -1,0 +1,1 @@
+"""The kinds of model that frostline opens, each behind the `ModelSource` interface."""

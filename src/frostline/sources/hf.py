@@ -1,0 +1,148 @@
+"""`hf:NAME`: a model of transformers with its processor or tokenizer, and a new head."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from frostline.data.transforms.images import ImagePreprocessor
+from frostline.errors import FormatError, extra, nearest, some
+from frostline.sources import padding
+from frostline.sources.base import Model, ModelSource, linear_layers, reset_head
+from frostline.sources.image_processors import read_processor, write_processor
+from frostline.sources.positions import PositionInterpolation
+
+
+class TransformersSource(ModelSource):
+    """NAME is on the hub, or a folder. It becomes an image classifier if its architecture has
+    one, and else a text classifier."""
+
+    def load(
+        self, labels: Sequence[str] | None, pretrained: bool, arguments: Mapping[str, Any]
+    ) -> Model:
+        name = self.relocated(str).removeprefix("hf:")
+        hf = extra("transformers", "transformers", f"hf:{name}")
+        with _quiet(hf):
+            config = _config(hf, name, arguments)
+            takes_images = type(config) in hf.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+            before = [config.id2label[number] for number in sorted(config.id2label)]
+            if labels:
+                config.id2label = dict(enumerate(labels))
+                config.label2id = {label: number for number, label in enumerate(labels)}
+            auto, tokenizer = hf.AutoModelForImageClassification, None
+            if not takes_images:
+                auto = hf.AutoModelForSequenceClassification
+                tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+                padding.choose_pad_token(tokenizer, config)
+            module, new = (
+                _pretrained(auto, name, config) if pretrained else (auto.from_config(config), [])
+            )
+            ignores_padding = bool(tokenizer) and padding.hide_padding(tokenizer, module.float())
+        layers = linear_layers(module)
+        last = [n for n, layer in layers.items() if layer.out_features == config.num_labels][-1:]
+        if labels and not set(last) & set(new):
+            reset_head(module, last, labels, before)
+        positions = PositionInterpolation(module)
+        return Model(
+            module=module.float(),
+            read_images=partial(_read_images, hf, name) if takes_images else None,
+            resize=positions.enable,
+            tokenizer=tokenizer,
+            vocabulary=None if takes_images else padding.vocabulary_size(config),
+            most_tokens=None if takes_images else _most_tokens(module),
+            ignores_padding=ignores_padding,
+            head=list(dict.fromkeys([*new, *last])),
+            is_pretrained=pretrained,
+            save=partial(_save, hf, positions, tokenizer),
+            set_loss=partial(_set_problem_type, module.config),
+        )
+
+    def relocated(self, move: Callable[[Path], str]) -> str:
+        for start in (self.folder, Path()):
+            if os.path.isdir(folder := start / self.name.removeprefix("hf:")):  # noqa: PTH112
+                return f"hf:{move(folder.resolve())}"
+        return self.name
+
+
+def _config(hf: Any, name: str, arguments: Mapping[str, Any]) -> Any:
+    config = hf.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    for key, value in arguments.items():
+        if not hasattr(config, key):
+            raise FormatError(f"its config has no {key}. Nearest: {nearest(key, vars(config))}.")
+        setattr(config, key, value)
+    kinds = hf.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, hf.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    if not any(type(config) in kind for kind in kinds):
+        raise FormatError(
+            f"{name} is a {config.model_type} model, which classifies neither images nor "
+            "texts. Build it in a function, and give package.module:function."
+        )
+    return config
+
+
+def _pretrained(auto: Any, name: str, config: Any) -> tuple[Any, list[str]]:
+    """Return the model, and those of its modules that the file had nothing for."""
+    module, found = auto.from_pretrained(
+        name, config=config, ignore_mismatched_sizes=True, output_loading_info=True
+    )
+    unfit = sorted(key if isinstance(key, str) else key[0] for key in found["mismatched_keys"])
+    if lost := [key for key in unfit if key.startswith(f"{module.base_model_prefix}.")]:
+        raise FormatError(
+            f"with these arguments, the pretrained {some(lost)} would no longer fit. Remove them, "
+            "or set pretrained = false. For pictures of another size, set data.size."
+        )
+    new = {*found["missing_keys"], *unfit}
+    owners = (key.rpartition(".")[0] or key for key, _ in module.named_parameters() if key in new)
+    return module, list(dict.fromkeys(owners))
+
+
+def _read_images(hf: Any, name: str, given: Mapping[str, Any]) -> ImagePreprocessor | None:
+    with _quiet(hf):
+        return read_processor(name, given)
+
+
+def _most_tokens(module: Any) -> int | None:
+    """Models such as RoBERTa count their positions from after the pad token's."""
+    count = getattr(module.config.get_text_config(), "max_position_embeddings", None)
+    tables = (m for name, m in module.named_modules() if name.endswith("position_embeddings"))
+    skipped = getattr(next(tables, None), "padding_idx", None)
+    return count - (0 if skipped is None else skipped + 1) if count and count > 0 else None
+
+
+def _set_problem_type(config: Any, loss: str) -> None:
+    """Pipelines choose by this between a sigmoid, a softmax and neither."""
+    if "binary" in loss or "bce" in loss:
+        config.problem_type = "multi_label_classification"
+    else:
+        config.problem_type = "regression" if loss in ("mse", "l1") else None
+
+
+def _save(
+    hf: Any,
+    positions: PositionInterpolation,
+    tokenizer: Any,
+    folder: Path,
+    images: ImagePreprocessor | None,
+) -> None:
+    with _quiet(hf):
+        positions.for_export(images.channels if images else 0).save_pretrained(folder)
+        if tokenizer:
+            tokenizer.save_pretrained(folder)
+        if images:
+            write_processor(folder, images)
+
+
+@contextmanager
+def _quiet(hf: Any) -> Iterator[None]:
+    """Silence transformers, which would warn at length of the head that is replaced on purpose."""
+    logging = hf.utils.logging
+    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if has_bars:
+            logging.enable_progress_bar()
