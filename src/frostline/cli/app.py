@@ -21,6 +21,7 @@ from frostline.cli.options import (
     SpikeGuard,
     Start,
     TargetColumn,
+    TaskOption,
     Trained,
     Valid,
     Weights,
@@ -74,6 +75,7 @@ def init(
     ],
     data: Data = None,
     valid: Valid = None,
+    task: TaskOption = None,
     inputs: InputColumns = None,
     target: TargetColumn = None,
     weights: Start = None,
@@ -89,6 +91,7 @@ def init(
         net=model,
         data=data,
         valid=valid,
+        task=task,
         inputs=inputs or (),
         target=target,
         weights=weights,
@@ -103,6 +106,7 @@ def train(
     net: Net,
     data: Data = None,
     valid: Valid = None,
+    task: TaskOption = None,
     inputs: InputColumns = None,
     target: TargetColumn = None,
     weights: Start = None,
@@ -168,6 +172,7 @@ def train(
         net=net,
         data=data,
         valid=valid,
+        task=task,
         inputs=inputs or (),
         target=target,
         weights=weights,
@@ -226,6 +231,9 @@ def predict(
     tokens: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Cut texts to this many tokens.")
     ] = None,
+    new_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Generate at most this many tokens.")
+    ] = None,
     weights: Weights = None,
     names: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Class names, one a line.")
@@ -246,7 +254,9 @@ def predict(
     from frostline.data.requests import Request
 
     columns = Columns(inputs or ())
-    request = Request(paths=paths or (), typed=texts or (), columns=columns, tokens=tokens)
+    request = Request(
+        paths=paths or (), typed=texts or (), columns=columns, tokens=tokens, new_tokens=new_tokens
+    )
     predict(
         net, request, weights, names=names, thresh=thresh, save=save, device=device, fast=fast
     ).show(as_json)
@@ -257,6 +267,7 @@ def explain(
     net: Net,
     data: Data = None,
     valid: Valid = None,
+    task: TaskOption = None,
     inputs: InputColumns = None,
     target: TargetColumn = None,
     freeze: FreezeOption = None,
@@ -271,6 +282,7 @@ def explain(
         net=net,
         data=data,
         valid=valid,
+        task=task,
         inputs=inputs or (),
         target=target,
         freeze=selectors(freeze),
@@ -284,6 +296,7 @@ def check(
     net: Net,
     data: Data = None,
     valid: Valid = None,
+    task: TaskOption = None,
     inputs: InputColumns = None,
     target: TargetColumn = None,
     weights: Annotated[Path | None, typer.Option(metavar="FILE", help="Check these too.")] = None,
@@ -299,6 +312,7 @@ def check(
             net=net,
             data=data,
             valid=valid,
+            task=task,
             inputs=inputs or (),
             target=target,
             weights=weights,
@@ -312,7 +326,7 @@ def diff(
     a: Annotated[
         Path,
         typer.Argument(
-            metavar="A", help="A file of weights, a checkpoint, a folder of shards, or a run."
+            metavar="A", help="Weights, a checkpoint, an adapter, a run, hf:NAME or timm:NAME."
         ),
     ],
     b: Annotated[Path, typer.Argument(metavar="B", help="The same, later.")],
@@ -332,11 +346,18 @@ def diff(
 
 
 @app.command()
-def verify(folder: Run, as_json: Json = False) -> None:
+def verify(
+    folder: Run,
+    base: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Also compare with hf:NAME, timm:NAME or a file."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
     """Check a run against its plan and ledger; exit 1 on a breach."""
     from frostline.cli.verify import verify
 
-    verify(folder).show(as_json)
+    verify(folder, base).show(as_json)
 
 
 @app.command()
@@ -363,11 +384,12 @@ def export(
         Path | None, typer.Option(metavar="FILE", help="Its ending chooses the format.")
     ] = None,
     kind: Annotated[
-        str | None, typer.Option("--format", metavar="KIND", help="onnx, safetensors or native.")
+        str | None,
+        typer.Option("--format", metavar="KIND", help="onnx, safetensors, native or adapter."),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a trained network as ONNX, as safetensors, or in its own format."""
+    """Write a trained network as ONNX, as safetensors, in its own format, or as an adapter."""
     from frostline.cli.export import export
 
     export(net, weights, out, kind).show(as_json)

@@ -28,7 +28,12 @@ InputColumns = Annotated[
     typer.Option(metavar="COLUMN", help="A table's input. Repeat it, or use a comma, for a pair."),
 ]
 TargetColumn = Annotated[
-    str | None, typer.Option(metavar="COLUMN", help="A table's column of classes or numbers.")
+    str | None,
+    typer.Option(metavar="COLUMN", help="A table's column of labels, numbers or answers."),
+]
+TaskOption = Annotated[
+    str | None,
+    typer.Option("--task", metavar="TASK", help="classify, multilabel, regress, tag or generate."),
 ]
 Trained = Annotated[Path, typer.Argument(metavar="NET", help="A run's folder, or as for train.")]
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]

@@ -12,7 +12,7 @@ from frostline.sources.loading import reopen
 _MOST_PROBLEMS_SHOWN = 30
 
 
-def verify(folder: Path) -> Output:
+def verify(folder: Path, base: str | None = None) -> Output:
     v = verification.verify(folder, reopen)
     if problems := v.breaches + v.damage:
         title = f"BREACH in {folder}:" if v.breaches else f"DAMAGED: {folder} cannot be verified:"

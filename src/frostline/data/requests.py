@@ -54,9 +54,11 @@ class Request:
     typed: Sequence[str] = ()
     columns: Columns = Columns()  # noqa: RUF009 - It cannot be changed.
     tokens: int | None = None
+    new_tokens: int | None = None
 
     def images(self) -> list[Item]:
-        for flag, value in (("--text", self.typed), ("--tokens", self.tokens)):
+        flags = {"--text": self.typed, "--tokens": self.tokens, "--new-tokens": self.new_tokens}
+        for flag, value in flags.items():
             if value:
                 raise FormatError(f"{flag} is for texts, but this model takes pictures. Omit it.")
         return self._items(self._images)

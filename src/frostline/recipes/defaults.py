@@ -7,6 +7,7 @@ Batch norm keeps its statistics: a switch to those of the batch would undo what 
 
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from frostline._torch_compat import BatchNormBase
@@ -23,7 +24,7 @@ most of it."""
 
 
 def with_defaults(
-    recipe: Recipe, prepared: PreparedModel, samples: int
+    recipe: Recipe, prepared: PreparedModel, samples: int, resumed: Path | None = None
 ) -> tuple[Recipe, list[str]]:
     """Return the recipe with the choices written in, and lines that tell the user of them."""
     choices = list(_choices(recipe, prepared, samples))

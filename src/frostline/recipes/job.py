@@ -56,7 +56,8 @@ def job(recipe: Recipe, config: TrainConfig, kept: Sequence[str] = ()) -> Job:
         recipe = with_reading(recipe, splits)
         prepared = prepare(recipe, splits.classes, splits.train)
         recipe = recipe.changed(Override("data.fingerprint", splits.fingerprint, "the data"))
-        recipe, chosen = with_defaults(recipe, prepared, len(splits.train))
+        resumed = None if config.first_step is None else config.out
+        recipe, chosen = with_defaults(recipe, prepared, len(splits.train), resumed)
         length = run_length(recipe, len(splits.train))
         # This finds mistakes in the rules before the wait for the data.
         rules_for(recipe, length, prepared.model.module, prepared.model.rules)

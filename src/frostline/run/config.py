@@ -17,6 +17,7 @@ class TrainConfig:
     net: Path
     data: Path | None = None
     valid: Path | None = None
+    task: str | None = None
     inputs: Sequence[str] = ()
     target: str | None = None
     weights: Path | None = None
@@ -49,7 +50,7 @@ class TrainConfig:
     @property
     def needs_recipe(self) -> bool:
         """Whether a flag was given that a network file cannot take by itself."""
-        return bool(self.settings or self.inputs or self.target)
+        return bool(self.settings or self.task or self.inputs or self.target)
 
     def run_options(self) -> RunOptions:
         is_automatic = self.cache in (None, "auto")

@@ -29,6 +29,8 @@ Annotation = tuple[Sequence[Label], Sequence[Label]]
 """A sample's true labels, and the predictions for it with the likeliest first."""
 Summary = tuple[str, dict[str, Any]]
 """A result as text for people, and as data for `--json`."""
+Head = Literal["sample", "token", "language"]
+"""A head gives scores for a whole sample, for each of its tokens, or for the next token."""
 
 
 class Task(ABC):
@@ -43,6 +45,8 @@ class Task(ABC):
     """This says which way each score is better, where its name does not."""
     needs_classes: bool | None = None
     """Data with classes is required if this is true, and refused if it is false."""
+    head: Head = "sample"
+    """A source with several kinds of head gives the model this one."""
     outputs_are_probabilities = False
     """The model's source sets this, if the model ends with a softmax."""
     reads_only_logits = False

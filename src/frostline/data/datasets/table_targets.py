@@ -57,7 +57,7 @@ class TargetColumn:
             self._refuse(
                 formatted[0],
                 "a number with a unit or separators. Write plain numbers, or, if these are "
-                "classes, add --set train.task=classify",
+                "classes, add --task classify",
             )
         if self._column in self._table.class_names or not (is_numeric or is_mostly_numeric):
             return "classes"
@@ -72,7 +72,7 @@ class TargetColumn:
         raise FormatError(
             f'{self._table.source}: "{self._column}" has {len(numbers):,} different numbers, such '
             f"as {', '.join(self._spellings[:3])}, which could be classes or values to estimate. "
-            "Choose with --set train.task=classify or --set train.task=regress."
+            "Choose with --task classify or --task regress."
         )
 
     def numbers(self) -> NDArray[np.float32]:
