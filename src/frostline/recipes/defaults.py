@@ -13,10 +13,12 @@ from typing import Any
 from frostline._torch_compat import BatchNormBase
 from frostline.plan.model_index import lineage
 from frostline.plan.rules import Freeze
+from frostline.recipes.kept_plan import CHOSEN, kept_plan, replayed
 from frostline.recipes.model import PreparedModel, trace_calls
 from frostline.recipes.recipe import Override, Recipe
+from frostline.sources.registry import RUN_RECIPE
+from frostline.tasks.classification import ClassificationTask
 
-CHOSEN = "the chosen plan"
 _PLANS = ("freeze", "thaw_top_down", "freeze_bottom_up", "only_norms", "only_biases", "phase")
 _LARGEST_STAGE, _THAWED = 0.4, 0.27
 """These are shares of the model's tensors. By values, a convolutional net's last stage would be
@@ -27,11 +29,43 @@ def with_defaults(
     recipe: Recipe, prepared: PreparedModel, samples: int, resumed: Path | None = None
 ) -> tuple[Recipe, list[str]]:
     """Return the recipe with the choices written in, and lines that tell the user of them."""
+    kept = kept_plan(resumed, prepared.model.module) if resumed else {}
+    if "optimize" in kept or (kept and _has_optimizer(recipe)):
+        return _with_kept(recipe, prepared, kept)
     choices = list(_choices(recipe, prepared, samples))
     changes = [Override(key, value, CHOSEN) for made, _ in choices for key, value in made.items()]
     words = [f"  {text}" for _, text in choices if text]
     words += [f"  then changed by {change.origin}" for change in recipe.pending if words]
     return recipe.changed(*changes, *recipe.pending), ["Chosen for this run:"] * bool(words) + words
+
+
+def _with_kept(
+    recipe: Recipe, prepared: PreparedModel, kept: dict[str, Any]
+) -> tuple[Recipe, list[str]]:
+    """Take from the run whatever the recipe leaves open, so that its own keys are compared."""
+    top, train = recipe.document.top, recipe["train"]
+    given = {*top.values, *(f"train.{key}" for key in train.values)}
+    given |= {"train.epochs"} if "steps" in train else set()
+    given |= set() if _may_smooth(recipe, prepared) else {"train.label_smoothing"}
+    if _has_optimizer(recipe):
+        given |= kept.keys() - {"train.batch", "train.epochs"}
+    taken = {key: value for key, value in kept.items() if key not in given}
+    changes = [Override(key, value, CHOSEN) for key, value in taken.items()]
+    changes += [replayed(change, taken) for change in recipe.pending]
+    words = f"Kept as the run's {RUN_RECIPE} has them: {', '.join(taken)}."
+    return recipe.changed(*changes), [words] * bool(taken)
+
+
+def _has_optimizer(recipe: Recipe) -> bool:
+    top = recipe.document.top
+    return "optimize" in top or any("optimize" in phase for phase in top.tables("phase"))
+
+
+def _may_smooth(recipe: Recipe, prepared: PreparedModel) -> bool:
+    """Return whether the task is `classify`, with cross-entropy as its only loss."""
+    tables = recipe["train"], *recipe.document.top.tables("phase")
+    losses = {table.values.get("loss", "cross_entropy") for table in tables}
+    return type(prepared.task) is ClassificationTask and losses == {"cross_entropy"}
 
 
 def _choices(recipe: Recipe, prepared: PreparedModel, samples: int) -> Iterator[tuple[Any, str]]:
@@ -42,7 +76,7 @@ def _choices(recipe: Recipe, prepared: PreparedModel, samples: int) -> Iterator[
         least, updates = (6 if samples < 20_000 else 4, 200) if model.is_pretrained else (10, 600)
         epochs = max(least, min(updates // 10, 2 * round(updates * batch / samples / 2)))
         yield {"train.epochs": epochs}, f"{epochs} epochs, in batches of {batch}"
-    if "optimize" in top or any("optimize" in phase for phase in top.tables("phase")):
+    if _has_optimizer(recipe):
         return
     has_plan = any(kind in top for kind in _PLANS)
     has_plan |= any(isinstance(rule, Freeze) for rule in model.rules)
