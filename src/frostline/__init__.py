@@ -1,8 +1,8 @@
 """Train neural networks with exact control over what changes.
 
-The names in `__all__` are the public surface; apart from `schedules`, `caffe2`,
-`integrations.lightning` and `integrations.transformers`, submodules are private. They are imported
-on first use, so that `frostline --help` does not wait for PyTorch.
+The names in `__all__` are the public surface; apart from `schedules`, `caffe2` and the modules
+`lightning`, `mlflow`, `transformers` and `wandb` of `integrations`, submodules are private. They
+are imported on first use, so that `frostline --help` does not wait for PyTorch.
 """
 
 from importlib import import_module
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from frostline.plan.update_rules import EMA, Autocast, Clip, LossScale, Multiply, OnThaw
     from frostline.proof.audit.contexts import assert_frozen, audit
     from frostline.run.fit import fit
+    from frostline.run.observers import Observer
     from frostline.sources.base import ModelSource
     from frostline.sources.loading import load
     from frostline.tasks.base import Task
@@ -69,6 +70,7 @@ __all__ = [
     "LossScale",
     "ModelSource",
     "Multiply",
+    "Observer",
     "OnThaw",
     "Optimize",
     "Phase",
@@ -127,6 +129,7 @@ _HOMES = {
     "plan.update_rules": ("EMA", "Autocast", "Clip", "LossScale", "Multiply", "OnThaw"),
     "proof.audit.contexts": ("assert_frozen", "audit"),
     "run.fit": ("fit",),
+    "run.observers": ("Observer",),
     "sources.base": ("ModelSource",),
     "tasks.base": ("Task",),
 }

@@ -21,6 +21,7 @@ from frostline.run.batch_weights import ItemCounter, user_batch_weight
 from frostline.run.iterable_batches import batches_from
 from frostline.run.job import BatchWeight, Job, Loss, Result, RunOptions, Validate
 from frostline.run.lock import require_usable
+from frostline.run.observers import Observer
 from frostline.run.own_loss import OwnLossValidation
 from frostline.run.preview import PredictionPreview
 from frostline.run.runner import run
@@ -53,6 +54,7 @@ def fit(
     progress: bool = True,
     tensorboard: bool = False,
     spike_guard: bool = True,
+    observers: Sequence[Observer] = (),
 ) -> Result:
     """Train `model` by `rules`, for `steps` updates or `epochs` passes, whichever ends first.
 
@@ -71,6 +73,7 @@ def fit(
     `resume` goes on from the last checkpoint. `cache` is as for `Engine`; by default it is in
     memory, if that pays. `device` is CUDA when there is one. `tensorboard` also writes the
     metrics as events, in `out`. `spike_guard=False` lets every finite update through.
+    `observers` are told of the run's start, updates, validations and end, and only read.
 
     Under `torchrun`, give every rank all of the data. Each takes `accumulate` batches an update.
     """
@@ -98,6 +101,11 @@ def fit(
     if batch_weight is not None and not callable(batch_weight):
         raise PlanError(
             f"fit: batch_weight must be a function of (outputs, targets), got {batch_weight!r}."
+        )
+    if not isinstance(observers, Sequence) or not all(isinstance(o, Observer) for o in observers):
+        raise PlanError(
+            "fit: observers must be a list of instances of fl.Observer, as in "
+            f"observers=[MLflowObserver()]; got {observers!r}."
         )
     weigh = None if batch_weight is None else user_batch_weight(batch_weight)
     validate = _validation(validate, loss is None, weigh)
@@ -147,6 +155,7 @@ def fit(
         compile=compile,
         tensorboard=tensorboard,
         spike_guard=spike_guard,
+        observers=observers,
     )
     return run(job, options)
 

@@ -16,12 +16,12 @@ from frostline.codecs.tensor_files import write_safetensors
 from frostline.codecs.weight_folders import LEDGER, RECORD
 from frostline.engine.managed import ManagedEngine
 from frostline.plan.descriptions import describe_rule
+from frostline.plan.planner import Planner
 from frostline.proof.ledger import Entry, Event
 from frostline.run.best_score import Score
 from frostline.run.checkpoints import CheckpointManager, checkpoint_name
 from frostline.run.job import Job
 from frostline.run.saved_run import AVERAGE, FORMAT, METRICS, pending_path
-from frostline.run.tensorboard import TensorBoardWriter
 from frostline.tensors.digests import file_digest
 
 
@@ -34,6 +34,36 @@ def describe_modules(model: nn.Module) -> dict[str, str]:
     }
 
 
+def describe_plan(planner: Planner, first_step: int) -> dict[str, Any]:
+    """Return the part of a run's record that follows from the model and the rules."""
+    index = planner.model_index
+    stored = index.stored()
+    return {
+        "layers": describe_modules(index.model),
+        "shapes": {name: list(tensor.shape) for name, tensor in index.parameters.items()},
+        "plan": [
+            {"step": step, "frozen": [n for n in plan.frozen | plan.packed if n in stored]}
+            for step in planner.turning_points(first_step)
+            for plan in [planner.certain(step)]
+        ],
+    }
+
+
+def describe_settings(job: Job, engine: ManagedEngine) -> dict[str, Any]:
+    """Return the part of a run's record that observers are told too."""
+    return {
+        "frostline": __version__,
+        "torch": str(torch.__version__),
+        "seed": engine.clock.seed,
+        "first_step": job.first_step,
+        "last_step": job.expected_step,
+        "processes": engine.communicator.world_size,
+        "sources": dict(job.sources),
+        "rules": [repr(rule) for rule in engine.planner.rules],
+        "phases": list(job.phases),
+    }
+
+
 class RunFolder:
     """Writes the files of a run. Only rank 0 has one."""
 
@@ -42,7 +72,6 @@ class RunFolder:
     ) -> None:
         self.path, self._job, self._engine, self.checkpoints = path, job, engine, checkpoints
         self._ledger = engine.integrity.ledger
-        self.tensorboard: TensorBoardWriter | None = None
 
     def begin(self) -> None:
         files = {RECORD: json.dumps(self._record(), indent=1).encode(), METRICS: b""}
@@ -62,8 +91,6 @@ class RunFolder:
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         self.append(METRICS, as_line(metrics), sync=False)
-        if self.tensorboard:
-            self.tensorboard.log(metrics)
 
     def save_checkpoint(self, **run_state: Any) -> None:
         if checkpoint_name(self._engine.steps) not in self.checkpoints.files:
@@ -98,27 +125,13 @@ class RunFolder:
             pending.replace(self.path / name)
 
     def _record(self) -> dict[str, Any]:
-        job, planner = self._job, self._engine.planner
-        stored = planner.model_index.stored()
+        job = self._job
         return {
             "format": FORMAT,
-            "frostline": __version__,
-            "torch": torch.__version__,
-            "seed": self._engine.clock.seed,
-            "first_step": job.first_step,
-            "last_step": job.expected_step,
-            "processes": self._engine.communicator.world_size,
-            "sources": dict(job.sources),
+            **describe_settings(job, self._engine),
             "network": job.network and job.network[0],
             "final": job.final_name,
-            "rules": [repr(rule) for rule in planner.rules],
-            "phases": list(job.phases),
-            "layers": describe_modules(job.model),
-            "plan": [
-                {"step": step, "frozen": [n for n in plan.frozen | plan.packed if n in stored]}
-                for step in planner.turning_points(job.first_step)
-                for plan in [planner.certain(step)]
-            ],
+            **describe_plan(self._engine.planner, job.first_step),
         }
 
     def write(self, name: str, content: bytes) -> None:
@@ -126,13 +139,17 @@ class RunFolder:
             partial.write_bytes(content)
 
     def append(self, name: str, content: bytes, sync: bool) -> int:
-        """Append to a file, and return its new length."""
-        with writing(self.path / name), (self.path / name).open("ab") as file:
-            file.write(content)
-            file.flush()
-            if sync:
-                os.fsync(file.fileno())
-            return file.tell()
+        return append_to(self.path / name, content, sync)
+
+
+def append_to(path: Path, content: bytes, sync: bool) -> int:
+    """Append to a file, and return its new length."""
+    with writing(path), path.open("ab") as file:
+        file.write(content)
+        file.flush()
+        if sync:
+            os.fsync(file.fileno())
+        return file.tell()
 
 
 def as_line(value: Mapping[str, Any]) -> bytes:

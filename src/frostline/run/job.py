@@ -14,6 +14,7 @@ from frostline.engine.managed import ManagedEngine
 from frostline.fast.cache.settings import Cache
 from frostline.plan.rules import Rule
 from frostline.run.batches import BatchSource
+from frostline.run.observers import Observer
 from frostline.run.samples import Sample
 
 Loss = Callable[[Any, Any], Tensor]
@@ -102,6 +103,7 @@ class RunOptions:
     """If so, the metrics also go to event files in the run's folder."""
     spike_guard: bool = True
     """If so, wild updates are scaled down or skipped, and a run that diverges is stopped."""
+    observers: Sequence[Observer] = ()
 
 
 @dataclass(frozen=True)

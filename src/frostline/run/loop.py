@@ -24,6 +24,7 @@ from frostline.run.best_score import EarlyStopping, ScoreSelector
 from frostline.run.divergence import DivergenceCheck
 from frostline.run.folder import RunFolder
 from frostline.run.job import Job, RunOptions
+from frostline.run.observers import Observers
 from frostline.run.progress import ProgressReporter
 from frostline.run.signals import StopRequest
 from frostline.run.stats import RunStats, Stopwatch
@@ -42,11 +43,12 @@ class Loop:
         run_info: Mapping[str, Any],
         auto_cache: AutoCache | None,
         watch: Stopwatch,
+        observers: Observers,
     ) -> None:
         """`run_info` goes into each checkpoint. Its `batch` is the size of the first batch."""
         self._job, self._engine, self._device = job, engine, options.device
         self._folder, self._reporter, self._run_info = folder, reporter, run_info
-        self._auto_cache, self._watch = auto_cache, watch
+        self._auto_cache, self._watch, self._observers = auto_cache, watch, observers
         self._stats = folder and RunStats(folder, engine, watch, job)
         self._dropblock = DropBlockRates(engine.executor)
         self._accumulator = Accumulator(job, engine, watch, run_info["batch"])
@@ -128,11 +130,10 @@ class Loop:
         score = self._selector.select(self.scores, is_compared)
         if job.patience and engine.steps % (job.validate_every or 1) == 0:
             self.early_stopping.observe(engine.steps, score)
-        if folder := self._folder:
-            if folder.is_best(score):
-                self._checkpoint(folder)
-                folder.mark_best(score)
-            folder.log({"step": engine.steps, "scores": self.scores})
+        if (folder := self._folder) and folder.is_best(score):
+            self._checkpoint(folder)
+            folder.mark_best(score)
+        self._log({"step": engine.steps, "scores": self.scores})
 
     def save_samples(self) -> None:
         """Save sample predictions for the report. The weights are safe, so a failure only warns."""
@@ -186,13 +187,18 @@ class Loop:
             line |= {key: value for key, value in plan.items() if value}
         if spike := result.spike:
             line["spike"] = {"cause": spike.cause, "action": spike.action}
-        if self._folder and len(line) > 1:
-            self._folder.log(line)
+        if len(line) > 1:
+            self._log(line)
         if divergence and (result.was_made or spike):
             self._check_spike(divergence, spike, phase, local.origin)
         if result.was_made:
             self._after_update()
         return max(signals)
+
+    def _log(self, line: Mapping[str, Any]) -> None:
+        if self._folder:
+            self._folder.log(line)
+        self._observers.log(line)
 
     def _after_update(self) -> None:
         job, engine = self._job, self._engine

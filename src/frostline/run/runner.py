@@ -12,17 +12,18 @@ from frostline.errors import warn
 from frostline.plan.rng import derived, seeded
 from frostline.run.auto_cache import AutoCache
 from frostline.run.checkpoints import CheckpointManager
-from frostline.run.folder import RunFolder
+from frostline.run.folder import RunFolder, describe_settings
 from frostline.run.iterable_batches import batch_fingerprint
 from frostline.run.job import Job, Result, RunOptions
 from frostline.run.lock import lock_folder
 from frostline.run.loop import Loop
+from frostline.run.observers import Observers
 from frostline.run.own_loss import small_probe
 from frostline.run.progress import ProgressReporter
 from frostline.run.resuming import ResumePoint, remove_leftovers
 from frostline.run.signals import catch_stop_signals, exception_for
 from frostline.run.stats import Stopwatch
-from frostline.run.tensorboard import TensorBoardWriter, require_tensorboard
+from frostline.run.tensorboard import TensorBoardObserver, require_tensorboard
 
 
 def run(job: Job, options: RunOptions) -> Result:
@@ -55,8 +56,9 @@ def run(job: Job, options: RunOptions) -> Result:
         if out is not None and communicator.is_main:
             stack.enter_context(lock_folder(out, options.resume))
         folder, saved = _open_folder(job, options, engine, run_info["data"])
-        if folder and options.tensorboard:
-            folder.tensorboard = stack.enter_context(closing(TensorBoardWriter(folder.path)))
+        built_in = [TensorBoardObserver()] if folder and options.tensorboard else []
+        observers = Observers([*built_in, *options.observers], engine)
+        stack.enter_context(observers.observing(_settings(job, options, engine, run_info["batch"])))
         shows_progress = options.progress and communicator.is_main
         reporter = ProgressReporter(engine.steps, job.expected_step, shows_progress, unit)
         if options.resume:
@@ -64,7 +66,7 @@ def run(job: Job, options: RunOptions) -> Result:
         if options.cache and not options.if_it_pays:
             lossy = ", in half precision (lossy)" if options.cache.half else ""
             reporter.note(f"Cache on: in {options.cache.place}{lossy}.")
-        loop = Loop(job, options, engine, folder, reporter, run_info, auto_cache, watch)
+        loop = Loop(job, options, engine, folder, reporter, run_info, auto_cache, watch, observers)
         with catch_stop_signals() as request:
             with reporter:
                 stop = loop.train(saved, request)
@@ -79,17 +81,33 @@ def run(job: Job, options: RunOptions) -> Result:
         engine.check()
         loop.record_time("checkpoints")
         best = communicator.run_on_main("finishing", lambda: folder and folder.checkpoints.best)
-    return Result(
-        steps=engine.steps,
-        loss=loop.loss,
-        scores=loop.scores,
-        frozen=engine.integrity.count,
-        seconds=time.perf_counter() - watch.started,
-        final=out and out / job.final_name,
-        best=out / best[0] if out and best else None,
-        stopped_early=loop.early_stopping.should_stop and engine.steps != job.expected_step,
-        spikes=loop.spikes,
-    )
+        result = Result(
+            steps=engine.steps,
+            loss=loop.loss,
+            scores=loop.scores,
+            frozen=engine.integrity.count,
+            seconds=time.perf_counter() - watch.started,
+            final=out and out / job.final_name,
+            best=out / best[0] if out and best else None,
+            stopped_early=loop.early_stopping.should_stop and engine.steps != job.expected_step,
+            spikes=loop.spikes,
+        )
+        observers.end(result)
+    return result
+
+
+def _settings(job: Job, options: RunOptions, engine: ManagedEngine, batch: int) -> dict[str, Any]:
+    """Return what observers are told at the start."""
+    parameters, frozen = engine.model_index.parameters, engine.planner.certain(engine.steps).frozen
+    return describe_settings(job, engine) | {
+        "step": engine.steps,
+        "out": options.out and str(options.out),
+        "device": str(options.device),
+        "batch": batch,
+        "model": type(job.model).__name__,
+        "parameters": sum(p.numel() for p in parameters.values()),
+        "frozen_parameters": sum(p.numel() for name, p in parameters.items() if name in frozen),
+    }
 
 
 def _probe(job: Job, first: Batch) -> Any:

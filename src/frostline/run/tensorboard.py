@@ -8,20 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from frostline.codecs.files import writing
 from frostline.errors import extra
+from frostline.run.job import Result
+from frostline.run.observers import CurveObserver
 from frostline.run.saved_run import METRICS, read_lines
 
 EVENTS = "tensorboard"
 _SUFFIX = ".frostline"
-_TAGS = {
-    "loss": "train/loss",
-    "rate": "train/rate",
-    "dropblock": "train/dropblock",
-    "loss_scale": "train/loss_scale",
-    "seconds": "time/update",
-    "waiting": "time/waiting",
-}
 _SECONDS_BETWEEN_FLUSHES = 10
 
 
@@ -29,31 +22,29 @@ def require_tensorboard() -> None:
     extra("tensorboard", "tensorboard", "TensorBoard logging")
 
 
-class TensorBoardWriter:
-    def __init__(self, folder: Path) -> None:
+class TensorBoardObserver(CurveObserver):
+    def on_start(self, settings: Mapping[str, Any]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._path = folder / EVENTS
-        with writing(self._path):
-            for old in self._path.glob(f"events.out.tfevents.*{_SUFFIX}"):
-                old.unlink()
-            self._writer = SummaryWriter(
-                str(self._path),
-                purge_step=0,  # TensorBoard may have read the old file already.
-                flush_secs=_SECONDS_BETWEEN_FLUSHES,
-                filename_suffix=_SUFFIX,
-            )
+        folder = Path(settings["out"])
+        for old in (folder / EVENTS).glob(f"events.out.tfevents.*{_SUFFIX}"):
+            old.unlink()
+        self._writer = SummaryWriter(
+            str(folder / EVENTS),
+            purge_step=0,  # TensorBoard may have read the old file already.
+            flush_secs=_SECONDS_BETWEEN_FLUSHES,
+            filename_suffix=_SUFFIX,
+        )
         for line in read_lines(folder / METRICS):
-            self.log(line)
+            self.on_update(line["step"], line)
+            self.on_validation(line["step"], line.get("scores", {}))
 
-    def log(self, line: Mapping[str, Any]) -> None:
-        phase = f"/{line['phase']}" if "phase" in line else ""
-        values = {tag + phase: line[key] for key, tag in _TAGS.items() if key in line}
-        values |= {f"validation/{name}": score for name, score in line.get("scores", {}).items()}
-        with writing(self._path):
-            for tag, value in values.items():
-                self._writer.add_scalar(tag, value, line["step"])
+    def on_end(self, result: Result) -> None:
+        self._writer.close()
 
-    def close(self) -> None:
-        with writing(self._path):
-            self._writer.close()
+    def on_failure(self, error: BaseException) -> None:
+        self._writer.close()
+
+    def _write(self, step: int, values: Mapping[str, float]) -> None:
+        for tag, value in values.items():
+            self._writer.add_scalar(tag, value, step)

@@ -95,6 +95,9 @@ def _check_ledger(history: SavedRun, verdict: Verdict) -> None:
     attempts = list(ledger.attempts(history.entries))
     for attempt in attempts:
         verdict.breaches += ledger.contradictions(attempt)
+        if "trainer" in history.record:
+            # A callback takes up a step's plan only when the update that follows begins.
+            attempt = [entry for entry in attempt if entry["step"] < attempt[-1]["step"]]
         verdict.damage += _departures_from_plan(history.record["plan"], attempt)
     _summarise(attempts[-1], verdict)
     verdict.resumed = sum(entry["event"] == "resume" for entry in history.entries)
@@ -125,7 +128,7 @@ def _check_files(folder: Path, history: SavedRun, reopen: Reopen, verdict: Verdi
         verdict.probe = found.probe or verdict.probe
     verdict.finished = verdict.state == "finished"
     final = record["final"]
-    if final not in files and (folder / final).exists():
+    if final and final not in files and (folder / final).exists():
         latest = SavedRun.read(folder)
         if final not in latest.files():
             is_cut = latest.length < (folder / LEDGER).stat().st_size
