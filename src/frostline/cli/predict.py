@@ -11,13 +11,14 @@ from rich.progress import track
 
 from frostline.cli.inference import as_json, draw, engine_for
 from frostline.cli.output import Output, note
-from frostline.codecs.columns import table
+from frostline.codecs.columns import printable, table
 from frostline.data.requests import DRAWING_ENDING, Item, Request
 from frostline.engine.devices import choose_device
-from frostline.errors import FormatError
+from frostline.errors import FormatError, warn
 from frostline.recipes.experiment import open_trained
 from frostline.run import evaluation
 from frostline.tasks.base import Label
+from frostline.tasks.generation import TextGenerator
 
 T = TypeVar("T")
 
@@ -59,8 +60,23 @@ def predict(
         note(
             f"Saved {drawings[items[0].name] if len(drawings) == 1 else f'the pictures in {save}'}"
         )
+    if isinstance(inference.task, TextGenerator):
+        return _answers(found, inference.task.unfinished)
     data: list[Any] = [as_json(label, item.name) for item, labels in found for label in labels]
     return Output(_as_text(found, thresh, unit), data)
+
+
+def _answers(found: Sequence[tuple[Item, Sequence[Label]]], unfinished: int) -> Output:
+    """A lone answer is printed as it is, so that it can be piped."""
+    if unfinished:
+        warn(f"{unfinished:,} of {len(found):,} answers did not end in time. See --new-tokens.")
+    blocks = []
+    for item, (answer,) in found:
+        lines = (printable(line.expandtabs(4)) for line in answer.name.strip().splitlines())
+        heading = [f"> {_excerpt(str(item.text))}"] if len(found) > 1 else []
+        blocks.append("\n".join((*heading, *lines)))
+    data = [{"input": item.name, "text": answer.name} for item, (answer,) in found]
+    return Output("\n\n".join(blocks), data)
 
 
 def _with_progress(results: Iterable[T], total: int, unit: str) -> Iterator[T]:
@@ -82,7 +98,7 @@ def _with_progress(results: Iterable[T], total: int, unit: str) -> Iterator[T]:
 def _as_text(found: Sequence[tuple[Item, Sequence[Label]]], thresh: float, unit: str) -> str:
     """Every input has at least one row."""
     if len(found) == 1 and not found[0][1]:
-        return f"Nothing found with a score above {thresh} in {_shown(found[0][0].name)}."
+        return f"Nothing found with a score above {thresh} in {printable(found[0][0].name)}."
     has_boxes = any(label.box for _, labels in found for label in labels)
     sides = ("left", "top", "width", "height") if has_boxes else ()
     are_texts, are_typed = found[0][0].text is not None, all(i.name == i.text for i, _ in found)
@@ -90,12 +106,12 @@ def _as_text(found: Sequence[tuple[Item, Sequence[Label]]], thresh: float, unit:
     heads = ("text",) if are_typed else ("input", "text") if are_texts else (kind,)
     rows = [(*heads, "label", "score", *sides)]
     for item, labels in found:
-        name = "--text" if item.name == item.text else _shown(item.name)
+        name = "--text" if item.name == item.text else printable(item.name)
         start = (name, _excerpt(" | ".join(item.parts)))[-len(heads) :] if are_texts else (name,)
         for label in labels:
             box = [f"{side:.0f}" for side in label.box] if label.box else [""] * len(sides)
             score = "" if label.score is None else f"{label.score:.2f}"
-            rows.append((*start, _shown(str(label.name)), score, *box))
+            rows.append((*start, printable(str(label.name)), score, *box))
         if not labels:
             rows.append((*start, f"(nothing above {thresh})", "", *[""] * len(sides)))
     return table(rows, "<" * len(heads) + "<>" + ">" * len(sides))
@@ -103,12 +119,9 @@ def _as_text(found: Sequence[tuple[Item, Sequence[Label]]], thresh: float, unit:
 
 def _excerpt(text: str) -> str:
     line = " ".join(text.split())
-    return _shown(line if len(line) <= _LONGEST_EXCERPT else f"{line[: _LONGEST_EXCERPT - 3]}...")
-
-
-def _shown(text: str) -> str:
-    """Spell out the characters that a terminal would obey."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return printable(
+        line if len(line) <= _LONGEST_EXCERPT else f"{line[: _LONGEST_EXCERPT - 3]}..."
+    )
 
 
 def _drawings(items: Sequence[Item], folder: Path) -> dict[str, Path]:

@@ -64,6 +64,8 @@ def train(config: TrainConfig, make_job: Callable[[TrainConfig], Job] | None = N
     for rule in job.rules:
         if isinstance(rule, Freeze):
             note(f"  {rule!r}")
+    if job.before_training:
+        job.before_training(options.device)
     try:
         result = run(job, options)
     except (KeyboardInterrupt, Terminated) as stop:

@@ -61,3 +61,8 @@ def short_count(count: float | None) -> str:
         return ""
     power = sum(count >= 1000**n for n in range(1, 5))
     return f"{count / 1000**power:.1f}{'kMGT'[power - 1]}" if power else str(count)
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

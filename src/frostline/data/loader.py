@@ -19,6 +19,7 @@ from frostline.data.datasets.torch_dataset import is_image
 from frostline.data.pipeline import Batch, LoadBatch, Pair, Pipeline, each_key
 from frostline.data.reading import SampleCache, check_samples
 from frostline.data.transforms.images import Augmentation, ImagePreprocessor
+from frostline.data.transforms.tokens import TokenEncoder
 from frostline.errors import FormatError
 from frostline.plan.rng import derived, seeded
 from frostline.tensors.raw_bytes import checksum
@@ -39,6 +40,8 @@ class Collator:
     """If so, a batch is padded to its longest text, and else to `tokens`."""
     may_refuse: bool = False
     """If `tokenize` can raise a `FormatError`, each text is tried before training."""
+    encoder: TokenEncoder | None = None
+    """A task with a label for each token has this in place of `tokenize`. It sees the targets."""
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         if self.images:
@@ -62,7 +65,7 @@ class Loader:
         self._augmentation = augmentation
         self._cache = SampleCache(_CACHED_BYTES // processes_here())
         # A user's data set draws from the global generators, and a tokenizer has state.
-        self.allows_threads = dataset.is_deterministic and not collator.tokenize
+        self.allows_threads = dataset.is_deterministic and not collator.tokens
 
     def check(self, errors: ErrorList) -> None:
         """Read every file once, and note what is wrong. A user's own data set is not read."""
@@ -126,6 +129,8 @@ class Loader:
     ) -> Pair:
         dataset = self.dataset
         try:
+            if self._collator.encoder:
+                return self._collator.encoder.batch(inputs, targets)
             if dataset.labels is None:
                 return self._collator(inputs), default_collate(list(targets))
             return self._collator(inputs), torch.from_numpy(dataset.labels[positions])

@@ -10,16 +10,19 @@ from typing import NamedTuple
 
 from frostline.codecs.error_list import ErrorList
 from frostline.codecs.files import require_file
-from frostline.codecs.tables.formats import is_table
+from frostline.codecs.tables.formats import is_table, read_table
 from frostline.codecs.tables.values import IMAGE_ENDINGS
 from frostline.codecs.text import MOST_BYTES, decode_text, read_text
+from frostline.data.datasets.chats import Chat
 from frostline.data.datasets.columns import Columns
 from frostline.data.datasets.folders import walk
+from frostline.data.datasets.table_chats import ChatRows, chat_columns
 from frostline.data.datasets.table_inputs import TableInputs, Text, read_inputs
 from frostline.data.images import Pixels, read_image
 from frostline.errors import FormatError, some, warn
 
 DRAWING_ENDING = ".boxes.jpg"
+_LONGEST_NAME = 40
 
 
 class Item(NamedTuple):
@@ -30,6 +33,15 @@ class Item(NamedTuple):
     """This reads an image that a table holds itself."""
     subfolder: Path = Path()
     """A file is here, within the folder that was named."""
+    chat: Chat | None = None
+    """A language model answers this in place of the text, if there is one."""
+
+    @property
+    def place(self) -> str:
+        """This names the item in messages."""
+        if self.name != self.text:
+            return self.name
+        return f"--text {self.name[:_LONGEST_NAME]!r}{'...' * (len(self.name) > _LONGEST_NAME)}"
 
     @property
     def parts(self) -> Sequence[str]:
@@ -64,9 +76,18 @@ class Request:
         return self._items(self._images)
 
     def texts(self) -> list[Item]:
+        if self.new_tokens:
+            raise FormatError("--new-tokens is for a model that writes texts. Omit it.")
+        return self._items(self._texts) + self._typed()
+
+    def prompts(self) -> list[Item]:
+        """Of a chat that ends with an answer, the rest is the prompt."""
+        return self._items(self._prompts) + self._typed()
+
+    def _typed(self) -> list[Item]:
         # Bytes of another encoding arrive as halves of characters, which tokenizers refuse.
         typed = [os.fsencode(text).decode(errors="replace") for text in self.typed]
-        return self._items(self._texts) + [Item(text, text) for text in typed]
+        return [Item(text, text) for text in typed]
 
     def _items(self, of: Callable[[Path], Iterator[Item]]) -> list[Item]:
         if (
@@ -121,6 +142,15 @@ class Request:
         else:
             for file in _files(path, (".txt",), ".txt files") if path.is_dir() else [path]:
                 yield Item(str(file), read_text(file, "text file", MOST_BYTES))
+
+    def _prompts(self, path: Path) -> Iterator[Item]:
+        if not self._is_table(path):
+            yield from self._texts(path)
+            return
+        table = read_table([path], self.columns.expected)
+        rows = ChatRows(table, chat_columns(table, self.columns, needs_answers=False)[0], None)
+        for number in range(len(table)):
+            yield Item(table.place(number), str(chat := rows.chat(number).question), chat=chat)
 
     def _rows(self, path: Path, wanted: str) -> TableInputs:
         rows = read_inputs(path, self.columns)

@@ -3,9 +3,10 @@
 import copy
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,18 +14,21 @@ from frostline.codecs.cfg import read_options
 from frostline.codecs.tables.arrow import from_dataset, is_plain_dataset
 from frostline.codecs.tables.formats import is_table, looks_like_table, read_table
 from frostline.codecs.tables.table import DataTable
-from frostline.codecs.text import MOST_BYTES, filled_lines, read_text
+from frostline.codecs.text import MOST_BYTES, decode_text, filled_lines, read_text
 from frostline.data.datasets import files, folders
+from frostline.data.datasets.chats import is_chat
 from frostline.data.datasets.columns import Columns, has_targets
 from frostline.data.datasets.indexed import IndexedDataset
 from frostline.data.datasets.split_column import divide, find_split_column
 from frostline.data.datasets.splits import Part, choose_sets, find_splits
+from frostline.data.datasets.table_chats import is_for_generation, paragraph_table
 from frostline.data.datasets.table_targets import TargetKind
 from frostline.data.datasets.tables import from_table
 from frostline.data.datasets.torch_dataset import from_torch_dataset
 from frostline.errors import FormatError, some, warn
 from frostline.plan.rng import derived
 from frostline.recipes.document import Table
+from frostline.recipes.networks import source_of
 from frostline.recipes.recipe import Override, Recipe, absolute
 from frostline.sources.darknet.data_file import DataFile
 from frostline.sources.user_code import REFERENCE
@@ -33,7 +37,7 @@ _SPLIT, _MOST_HELD_OUT = 0.2, 5000
 _MOST_CLASSES = 1_000_000
 _NO_CLASS = re.compile(r"(?i)image|img|test|unknown|unlabel|^all$")
 _COLUMN_KEYS = ("inputs", "target")
-_KINDS: dict[str, TargetKind] = {"classify": "classes", "regress": "numbers"}
+_KINDS: dict[str, TargetKind] = {"classify": "classes", "regress": "numbers", "generate": "answers"}
 
 Pair = tuple[IndexedDataset, IndexedDataset | None]
 """A set, with the validation set that came with it."""
@@ -64,6 +68,7 @@ class _Reading:
     """A run that is resumed had these classes."""
     split_column: str | None = None
     """None has one looked for, and "" says that there is none."""
+    can_generate: Callable[[], bool] = lambda: False
 
     @property
     def known(self) -> Sequence[str]:
@@ -120,9 +125,14 @@ def with_reading(recipe: Recipe, splits: Splits) -> Recipe:
     found = {"data.inputs": list(columns.inputs), "data.target": columns.target}
     if splits.train.split_column:
         found["data.split_column"] = splits.train.split_column
+    if layout := splits.train.kind:
+        if recipe.data.layout not in (None, layout):
+            raise recipe["data"].error("layout", f"this data has {layout}. Remove layout.")
+        found["data.layout"] = layout
     if splits.classes is None and recipe.train.task is None:
-        found["train.task"] = "regress"
-    return recipe.changed(*(Override(key, value, "the data") for key, value in found.items()))
+        found["train.task"] = "generate" if layout else "regress"
+    changes = (Override(key, value, "the data") for key, value in found.items() if value)
+    return recipe.changed(*changes)
 
 
 def split_to_score(
@@ -193,7 +203,13 @@ def _reading(recipe: Recipe, classes: Sequence[str] | None, kept: Sequence[str] 
     column = recipe.data.split_column
     if column is None and recipe.data.fingerprint:  # A run names the column if it used one.
         column = ""
-    return _Reading(classes, asked_columns(recipe), kind, kept, column)
+    can_generate = cache(partial(_can_generate, recipe))
+    return _Reading(classes, asked_columns(recipe), kind, kept, column, can_generate)
+
+
+def _can_generate(recipe: Recipe) -> bool:
+    with recipe["model"].running("source", f"loading {recipe.model.source}"):
+        return bool((source := source_of(recipe)) and source.can_generate())
 
 
 def _note_numbering(found: IndexedDataset, classes: Sequence[str]) -> None:
@@ -208,7 +224,7 @@ def _note_numbering(found: IndexedDataset, classes: Sequence[str]) -> None:
 def _following(reading: _Reading, train: IndexedDataset) -> _Reading:
     """A validation set is read as its training set was."""
     columns = replace(train.columns or reading.columns, are_required=not train.columns)
-    kind: TargetKind = "numbers" if train.labels is None else "classes"
+    kind: TargetKind = "answers" if train.kind else "numbers" if train.labels is None else "classes"
     return replace(reading, classes=reading.classes or train.classes, columns=columns, kind=kind)
 
 
@@ -238,6 +254,8 @@ def _open(recipe: Recipe, key: str, reading: _Reading) -> Pair:
     with table.blaming(key):
         if path.suffix.lower() == ".data" and path.is_file():
             return _from_data_file(path)
+        if texts := _text_files(path, reading):
+            return from_table(paragraph_table(texts), Columns(), "answers", ()), None
         if not path.is_dir():
             return _with_own_splits([path], reading)
         if idx := files.idx_sets(path):
@@ -258,6 +276,26 @@ def _open(recipe: Recipe, key: str, reading: _Reading) -> Pair:
         return train, valid
 
 
+def _text_files(path: Path, reading: _Reading) -> list[Path]:
+    """Return a language model's .txt file, or those of a folder that has nothing else."""
+    found = sorted(folders.entries(path)) if path.is_dir() else [path]
+    are_texts = bool(found) and all(one.suffix.lower() == ".txt" for one in found)
+    if not are_texts or (
+        reading.kind != "answers" and (reading.kind or not reading.can_generate())
+    ):
+        return []
+    return [] if len(found) == 1 and _has_header(found[0], reading) else found
+
+
+def _has_header(path: Path, reading: _Reading) -> bool:
+    """A sentence with a comma looks like a row, so a table must name a column that is expected."""
+    with path.open("rb") as file:
+        first = decode_text(file.read(4096)).strip().partition("\n")[0].lower()
+    names = {cell.strip('" \r') for cell in re.split("[\t,;]", first)}
+    expected = {name.lower() for name in reading.columns.expected}
+    return first.startswith(('{"', "[{")) or (len(names) > 1 and bool(names & expected))
+
+
 def _with_own_splits(part: Part, reading: _Reading) -> Pair:
     if _is_any_table(part[0]):
         return _divided(read_table(part, reading.columns.expected), reading)
@@ -270,9 +308,18 @@ def _divided(table: DataTable, reading: _Reading) -> Pair:
     if column is None:
         column = find_split_column(table, reading.columns)
     first, second = divide(table, column) if column else (table, None)
-    train = from_table(first, reading.columns, reading.kind, reading.known)
+    train = _from_table(first, reading)
     valid = _validation(second, reading, train) if second else None
     return replace(train, split_column=column or None), valid
+
+
+def _from_table(table: DataTable, reading: _Reading) -> IndexedDataset:
+    is_answers = not reading.kind and is_for_generation(
+        table, reading.columns, reading.can_generate
+    )
+    return from_table(
+        table, reading.columns, "answers" if is_answers else reading.kind, reading.known
+    )
 
 
 def _is_any_table(path: Path) -> bool:
@@ -287,8 +334,7 @@ def _from_part(part: Part, reading: _Reading) -> IndexedDataset:
     if files.is_idx(path):
         return files.idx(path)
     if _is_any_table(path):
-        table = read_table(part, reading.columns.expected)
-        return from_table(table, reading.columns, reading.kind, reading.known)
+        return _from_table(read_table(part, reading.columns.expected), reading)
     return folders.class_folders(path) if path.is_dir() else files.image_list(path, reading.classes)
 
 
@@ -297,8 +343,9 @@ def _validation(
 ) -> IndexedDataset | None:
     """Read a table that came with the training set, unless it is one to predict on."""
     reading = _following(reading, train)
-    if has_targets(table, reading.columns.target or ""):
-        return from_table(table, reading.columns, reading.kind, reading.known)
+    target = reading.columns.target
+    if (train.kind and not target) or has_targets(table, target or ""):
+        return _from_table(table, reading)
     warn(f"{table.source}: has no labels, so it is not used to validate on.")
     return None
 
@@ -331,6 +378,7 @@ def _from_function(recipe: Recipe, key: str, text: str, reading: _Reading) -> Pa
         has_arrays = "list" in found.kinds.values() and not {"text", "image"} & {
             *found.kinds.values()
         }
+        has_arrays &= not any(is_chat(one) for n in found.columns for one in found.sample(n)[:1])
         is_encoded = has_arrays or "input_ids" in found.columns
         return None if is_encoded and not reading.columns.inputs else found
 

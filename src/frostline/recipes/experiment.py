@@ -10,12 +10,15 @@ from frostline.codecs.error_list import ErrorList
 from frostline.codecs.weight_folders import weights_file
 from frostline.data.loader import Loader
 from frostline.data.requests import Item, Request
+from frostline.data.transforms.language import LanguageEncoder
 from frostline.engine.distributed.communicator import Communicator
 from frostline.errors import FormatError
 from frostline.plan.rng import seeded
 from frostline.recipes.datasets import named_classes, open_splits, split_to_score, with_reading
 from frostline.recipes.defaults import with_defaults
-from frostline.recipes.job import job, rules_for, run_length, scoring_task
+from frostline.recipes.generation import prompt_batches
+from frostline.recipes.job import job, rules_for, run_length, scoring_task, usable_splits
+from frostline.recipes.labelled_tokens import with_labels
 from frostline.recipes.model import PreparedModel, prepare
 from frostline.recipes.moved import read_recipe
 from frostline.recipes.networks import open_network, self_trained
@@ -23,10 +26,9 @@ from frostline.recipes.predicting import image_batches, text_batches, with_colum
 from frostline.recipes.preprocessing import IMAGE_KEYS, TEXT_KEYS
 from frostline.recipes.recipe import RUN_OPTIONS, Override, Recipe, absolute, configured_recipe
 from frostline.recipes.resolved import kept_classes, kept_padding, kept_split_column, require_same
-from frostline.recipes.summary import check_texts, understood
+from frostline.recipes.summary import check_texts, marked_sample, understood
 from frostline.recipes.weights import load_whole
 from frostline.run.config import TrainConfig
-from frostline.run.evaluation import selection
 from frostline.run.job import Job
 from frostline.run.samples import spread
 from frostline.sources.experiment import (
@@ -117,6 +119,7 @@ class RecipeExperiment(Experiment):
         made = self.job(config)
         lines = [
             *made.notes,
+            *marked_sample(made.facts),
             f"{self._net}: {len(made.rules)} rules, for {made.last_step:,} updates.",
         ]
         parameters = sum(parameter.numel() for parameter in made.model.parameters())
@@ -130,21 +133,25 @@ class RecipeExperiment(Experiment):
             return Setup(made.model, made.rules, made.probe)
         splits = open_splits(recipe) if recipe.data.train else None
         recipe = with_reading(recipe, splits) if splits else recipe
-        samples = len(splits.train) if splits else _ASSUMED_SAMPLES
         classes, train = (splits.classes, splits.train) if splits else (named_classes(recipe), None)
         prepared = prepare(recipe, classes, train)
+        splits, counts = usable_splits(prepared, splits) if splits else (None, [])
+        samples = len(splits.train) if splits else _ASSUMED_SAMPLES
         recipe, chosen = with_defaults(recipe, prepared, samples)
         model = prepared.model
         rules = rules_for(recipe, run_length(recipe, samples), model.module, model.rules)
         assumed = [f"There is no data, so {samples:,} samples are assumed."]
-        data = understood(recipe, prepared, splits)[0] if splits else assumed
-        example, batch = prepared.example.map(lambda x: x[:1]), None
-        if train and prepared.collator.tokens:
-            batch = (
-                Loader(train, prepared.collator).batch(spread(samples, recipe.train.batch)).inputs
-            )
-        notes, select = [*data, *chosen], selection(prepared.task)
-        return Setup(model.module, rules, example, notes, batch=batch or example, select=select)
+        data = understood(recipe, prepared, splits, counts)[0] if splits else assumed
+        example, notes = prepared.example.map(lambda x: x[:1]), [*data, *chosen]
+        if splits and prepared.collator.tokens:
+            positions = spread(samples, recipe.train.batch)
+            batch, targets, *_ = Loader(splits.train, prepared.collator).batch(positions)
+        elif encoder := prepared.collator.encoder:
+            batch, targets = prepared.example, encoder.batch(*encoder.examples())[1]
+        else:
+            batch, targets = example, None
+        select = prepared.task.selection(targets)
+        return Setup(model.module, rules, example, notes, batch=batch, select=select)
 
     def for_evaluation(self, weights: Path, data: Path | None) -> Inference:
         if network := self._network():
@@ -157,7 +164,10 @@ class RecipeExperiment(Experiment):
         if data and recipe.data.train is None:
             recipe = recipe.changed(Override("data.train", absolute(data), "--data"))
         prepared = _with_weights(recipe, weights)
-        loader = Loader(split_to_score(recipe, data, prepared.task.classes), prepared.collator)
+        dataset = split_to_score(recipe, data, prepared.task.classes)
+        if encoder := prepared.collator.encoder:
+            dataset, _ = with_labels(encoder, dataset, prepared.model.token_limit)
+        loader = Loader(dataset, prepared.collator)
         loader.check(errors)
         errors.require_none()
         check_texts(prepared, loader.dataset)
@@ -176,16 +186,19 @@ class RecipeExperiment(Experiment):
         if names:
             recipe = recipe.changed(Override("data.classes", str(names.absolute()), "--names"))
         prepared, size = _with_weights(recipe, weights), recipe.train.batch
-        request = with_columns(request, recipe)
+        request, task = with_columns(request, recipe), prepared.task
         if images := prepared.collator.images:
             batches = image_batches(images, items := request.images(), size)
+        elif isinstance(encoder := prepared.collator.encoder, LanguageEncoder):
+            items = request.prompts()
+            task, batches = prompt_batches(prepared.model, encoder, items, request, size)
         elif prepared.collator.tokenize:
             batches = text_batches(prepared, items := request.texts(), size, request.tokens)
         else:
             raise FormatError(
                 f"{self._net}: this model takes its own kind of input. Use it from Python."
             )
-        module, task = prepared.model.module, prepared.task
+        module = prepared.model.module
         return Inference(module, task, batches, unit="pictures" if images else "texts"), items
 
     def for_export(self, weights: Path) -> Exportable:
@@ -255,10 +268,11 @@ def _prepared(recipe: Recipe, kept: dict[str, Any]) -> Recipe:
 def _with_weights(recipe: Recipe, weights: Path) -> PreparedModel:
     """The data is opened only if the recipe does not say what the model takes and gives."""
     classes, train = named_classes(recipe), None
-    has_targets = classes or (recipe.data.target and recipe.data.fingerprint)
+    has_targets = classes or recipe.data.layout or (recipe.data.target and recipe.data.fingerprint)
     is_known = has_targets and ("size" in recipe["data"] or "tokens" in recipe["data"])
     if not is_known and recipe.data.train is not None:
-        train, _, classes, _ = open_splits(recipe)
+        train, _, classes, _ = splits = open_splits(recipe)
+        recipe = with_reading(recipe, splits)
     with seeded(0):
         prepared = prepare(recipe, classes, train, is_blank=True)
     load_whole(prepared.model.module.eval(), weights)

@@ -15,6 +15,7 @@ from frostline.codecs.tensor_files import write_state
 from frostline.data.datasets.indexed import Numbers
 from frostline.data.loader import Loader
 from frostline.data.pipeline import Batch
+from frostline.data.transforms.language import LanguageEncoder
 from frostline.engine.managed import ManagedEngine
 from frostline.plan.model_index import ModelIndex
 from frostline.plan.planner import Planner
@@ -22,6 +23,8 @@ from frostline.plan.rules import Freeze, Rule
 from frostline.plan.update_rules import Autocast
 from frostline.recipes.datasets import Splits, open_splits, with_reading
 from frostline.recipes.defaults import with_defaults
+from frostline.recipes.generation import AnswerSamples
+from frostline.recipes.labelled_tokens import TokenCounts, with_labels
 from frostline.recipes.lengths import RunLength
 from frostline.recipes.model import PreparedModel, prepare, trace_calls
 from frostline.recipes.networks import own_job, self_trained
@@ -33,7 +36,7 @@ from frostline.recipes.summary import understood
 from frostline.recipes.tasks import loss_table, score_names, with_loss
 from frostline.run.batches import IndexedBatches
 from frostline.run.config import TrainConfig
-from frostline.run.evaluation import report_samples, selection, validate
+from frostline.run.evaluation import report_samples, validate
 from frostline.run.job import Job
 from frostline.run.samples import Sample, spread
 from frostline.sources.registry import RUN_RECIPE
@@ -56,13 +59,14 @@ def job(recipe: Recipe, config: TrainConfig, kept: Sequence[str] = ()) -> Job:
         recipe = with_reading(recipe, splits)
         prepared = prepare(recipe, splits.classes, splits.train)
         recipe = recipe.changed(Override("data.fingerprint", splits.fingerprint, "the data"))
+        splits, counts = usable_splits(prepared, splits)
         resumed = None if config.first_step is None else config.out
         recipe, chosen = with_defaults(recipe, prepared, len(splits.train), resumed)
         length = run_length(recipe, len(splits.train))
         # This finds mistakes in the rules before the wait for the data.
         rules_for(recipe, length, prepared.model.module, prepared.model.rules)
         made = _task_job(recipe, prepared, splits, length, config.workers)
-        lines, facts = understood(recipe, prepared, splits)
+        lines, facts = understood(recipe, prepared, splits, counts)
         made = replace(made, notes=[*lines, _describe(recipe, prepared), *chosen], facts=facts)
     train = recipe["train"]
     every: dict[str, Any] = {key: length.updates(train, key) for key in _INTERVALS if key in train}
@@ -84,6 +88,17 @@ def job(recipe: Recipe, config: TrainConfig, kept: Sequence[str] = ()) -> Job:
     if made.patience and not made.validate_every:
         raise train.error("patience", "patience counts validations. Add validate_every.")
     return made
+
+
+def usable_splits(prepared: PreparedModel, splits: Splits) -> tuple[Splits, list[TokenCounts]]:
+    """Return the sets without their samples that have no token to learn, if the task has such."""
+    if not (encoder := prepared.collator.encoder):
+        return splits, []
+    train, counts = with_labels(encoder, splits.train, prepared.model.token_limit)
+    if splits.valid is None:
+        return splits._replace(train=train), [counts]
+    valid, more = with_labels(encoder, splits.valid, prepared.model.token_limit)
+    return splits._replace(train=train, valid=valid), [counts, more]
 
 
 def run_length(recipe: Recipe, samples: int) -> RunLength:
@@ -146,6 +161,9 @@ def _task_job(
     sign = {"min": "-", "max": "+"}.get({"loss": "min", **task.metrics}.get(best, ""))
     assert length.epoch
     epochs = 1 if keys.patience else -(-length.total // (length.epoch * _MOST_VALIDATIONS))
+    is_counted, answers = task.count(train.example().targets) is not None, None
+    if isinstance(encoder := prepared.collator.encoder, LanguageEncoder):
+        answers = AnswerSamples(prepared.model, encoder, (valid or train).dataset)
     return Job(
         model=module,
         rules=prepared.model.rules,
@@ -153,16 +171,22 @@ def _task_job(
         loss=losses or for_training(loss_table(recipe)).loss,
         final_name="final.safetensors",
         write_final=lambda path, _: write_state(path, module.state_dict()),
-        select=selection(task),
+        selection=task.selection,
+        batch_weight=partial(_weight, task) if is_counted else None,
         probe=prepared.example,
         planned_step=length.total,
         validate=partial(validate, task, valid.batches(keys.batch)) if valid else None,
         validate_every=epochs * length.epoch if valid else None,
         best=sign + best if sign else keys.best,
         checkpoint_every=_CHECKPOINT_EVERY,
-        samples=partial(_samples, task, valid or train),
+        before_training=answers.before_training if answers else None,
+        samples=answers or partial(_samples, task, valid or train),
         sources={"model": recipe.model.source or "[layers]", "data": splits.train.source},
     )
+
+
+def _weight(task: Task, batch: Batch, *_: Any) -> float:
+    return task.count(batch.targets) or 0
 
 
 def _batches(recipe: Recipe, loader: Loader, epoch_length: int, workers: int) -> IndexedBatches:

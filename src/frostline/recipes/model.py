@@ -52,16 +52,20 @@ def prepare(
     loss_name = getattr(task, "loss_name", "") if is_named else recipe.train.loss
     labels, model = _head_labels(recipe, task, train), None
     if source is not None:
+        source.head = task.head
         with table.running("source", f"loading {recipe.model.source}"):
             model = _load(recipe, source, labels, is_blank)
         task.outputs_are_probabilities = model.gives_probabilities
-    collator = collator_for(recipe, model, train)
+    collator = collator_for(recipe, model, train, task)
     example = _example(collator, train)
     if model is None:
         graph = layers.build(recipe, example, len(labels) if labels else None)
         model = Model(module=graph, head=list(linear_layers(graph))[-1:])
     prepared = PreparedModel(model, task, collator, example, loss_name)
-    model = replace(model, head=_fit_head(recipe, prepared, len(labels or ())))
+    if task.head == "sample":
+        model = replace(model, head=_fit_head(recipe, prepared, len(labels or ())))
+    else:
+        _trial(recipe, prepared)
     has_weights = recipe.model.weights is not None
     if has_weights and not is_blank and not isinstance(source, NetworkSource):
         with table.blaming("weights"):
@@ -89,7 +93,7 @@ def _head_labels(recipe: Recipe, task: Task, train: IndexedDataset | None) -> Se
     if train is not None and task.needs_classes not in (None, bool(classes)):
         has = "classes" if classes else "no classes"
         raise table.error("task", f"this task does not suit the data, which has {has}. Remove it.")
-    if not classes and ":" in recipe.train.loss:
+    if task.head == "language" or (not classes and ":" in recipe.train.loss):
         return None
     target = None if classes or train is None else train.read(int(train.keys[0]))[1]
     if train is None and not classes and recipe.data.target:
@@ -117,8 +121,10 @@ def _load(
 
 
 def _example(collator: Collator, train: IndexedDataset | None) -> Inputs:
-    if train:
+    if train and not collator.encoder:
         return Loader(train, collator).example().inputs
+    if collator.encoder:
+        return Inputs.of(collator.encoder.batch(*collator.encoder.examples())[0])
     if not collator.images:
         return Inputs.of(collator(_TEXTS))
     shape = 2, *collator.images.size, collator.images.channels

@@ -12,13 +12,12 @@ from frostline.data.transforms.images import ImagePreprocessor
 from frostline.engine.executor import Inputs
 from frostline.errors import FormatError, some, warn
 from frostline.recipes.model import PreparedModel
-from frostline.recipes.preprocessing import encoder, token_limit
+from frostline.recipes.preprocessing import encoder
 from frostline.recipes.recipe import Recipe
 
 _TOKENS_FOR_A_TEXT = 128
 """A batch of longer texts is made smaller, so that it needs no more memory."""
 _WITHOUT_A_LIMIT = 512
-_LONGEST_NAME = 40
 
 
 def with_columns(request: Request, recipe: Recipe) -> Request:
@@ -62,7 +61,7 @@ def text_batches(
 def _length(prepared: PreparedModel, asked: int | None) -> tuple[int, str]:
     """Return how many tokens of a text count, and why. A run that pads to a fixed length keeps
     that length, since its model may depend on it."""
-    most, collator = token_limit(prepared.model), prepared.collator
+    most, collator = prepared.model.token_limit, prepared.collator
     assert collator.tokens
     if asked and most and asked > most:
         raise FormatError(f"--tokens {asked}: this model takes at most {most:,}. Give fewer.")
@@ -82,15 +81,11 @@ def _text_batch(collator: Collator, items: Sequence[Item]) -> Batch:
     except FormatError as cause:
         for item in items if len(items) > 1 else ():  # Find the text, in order to name it.
             _text_batch(collator, [item])
-        raise FormatError(f"{_name(items[0])}: {cause}") from cause
+        raise FormatError(f"{items[0].place}: {cause}") from cause
 
 
 def _listed(items: Sequence[Item]) -> str:
     count = "1 text" if len(items) == 1 else f"{len(items):,} texts"
-    return f"{count} ({some(map(_name, items), 3)}) {'is' if len(items) == 1 else 'are'}"
-
-
-def _name(item: Item) -> str:
-    if item.name != item.text:
-        return item.name
-    return f"--text {item.name[:_LONGEST_NAME]!r}{'...' * (len(item.name) > _LONGEST_NAME)}"
+    return (
+        f"{count} ({some((item.place for item in items), 3)}) {'is' if len(items) == 1 else 'are'}"
+    )

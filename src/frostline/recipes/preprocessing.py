@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from frostline.data.datasets.chats import Chat
 from frostline.data.datasets.indexed import IndexedDataset
 from frostline.data.datasets.table_inputs import is_text
 from frostline.data.datasets.torch_dataset import is_image
@@ -15,22 +16,25 @@ from frostline.data.loader import Collator
 from frostline.data.transforms.images import Augmentation, ImagePreprocessor
 from frostline.data.transforms.processors import processor_of
 from frostline.errors import FormatError, warn
+from frostline.recipes.generation import language_encoder
 from frostline.recipes.recipe import Recipe
 from frostline.run.samples import spread
 from frostline.sources.base import Model
+from frostline.tasks.base import Task
 
 IMAGE_KEYS = tuple(field.name for field in fields(ImagePreprocessor))
-TEXT_KEYS = "tokens", "padding"
+TEXT_KEYS = "tokens", "padding", "layout", "chat_template"
 _SCALING_KEYS = "size", "crop", "stretch", "interpolation"
 _LARGEST_AS_IT_IS, _MOST_TOKENS = 256, 128
-_NO_LIMIT = 10**9  # A tokenizer without a limit has a huge number in its place.
 
 
-def collator_for(recipe: Recipe, model: Model | None, train: IndexedDataset | None) -> Collator:
+def collator_for(
+    recipe: Recipe, model: Model | None, train: IndexedDataset | None, task: Task
+) -> Collator:
     """Without data, the model says what it takes."""
     table, tokenizer = recipe["data"], model and model.tokenizer
     samples = [train.read(int(train.keys[at]))[0] for at in spread(len(train))] if train else []
-    are_texts = is_text(samples[0]) if samples else bool(tokenizer)
+    are_texts = is_text(samples[0]) or isinstance(samples[0], Chat) if samples else bool(tokenizer)
     are_images = is_image(samples[0]) if samples else not tokenizer
     if not are_images:
         given = [(table, key) for key in IMAGE_KEYS if key in table]
@@ -47,6 +51,18 @@ def collator_for(recipe: Recipe, model: Model | None, train: IndexedDataset | No
         raise table.error(
             "train", f"this data has {has}, which the model cannot take. Use {takes}."
         )
+    for key in ("layout", "chat_template"):
+        if key in table and task.head != "language":
+            raise table.error(key, f"{key} is only for the task generate. Remove it.")
+    if task.head == "language":
+        if not (are_texts and model):
+            raise recipe["train"].error("task", "this task needs texts, and a model for them.")
+        if recipe.data.padding == "fixed":
+            raise table.error(
+                "padding", "a language model's batch is padded to its longest sample."
+            )
+        encoder = language_encoder(recipe, model, recipe.data.layout)
+        return Collator(encoder=encoder, tokens=encoder.length, pads_to_longest=True)
     if are_texts and model:
         return _texts(recipe, model, train)
     return Collator(_images(recipe, model, samples) if are_images else None)
@@ -75,12 +91,6 @@ def _texts(recipe: Recipe, model: Model, train: IndexedDataset | None) -> Collat
         raise recipe["data"].error("tokens", f"this model takes at most {most} tokens.")
     may_refuse = len(tokenizer) > vocabulary
     return Collator(tokenize=encoder(model, length), tokens=length, may_refuse=may_refuse)
-
-
-def token_limit(model: Model) -> int | None:
-    """Return the most tokens that the model takes, if it or its tokenizer says so."""
-    limits = model.most_tokens, model.tokenizer.model_max_length
-    return min((limit for limit in limits if limit and limit < _NO_LIMIT), default=None)
 
 
 def encoder(model: Model, length: int) -> Callable[[list[str], bool], dict[str, Tensor]]:

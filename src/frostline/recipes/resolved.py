@@ -9,6 +9,7 @@ import tomlkit
 
 from frostline.errors import FormatError
 from frostline.recipes.document import Document
+from frostline.recipes.generation import chat_template
 from frostline.recipes.model import PreparedModel
 from frostline.recipes.networks import source_of
 from frostline.recipes.recipe import FORMAT, Recipe
@@ -46,6 +47,8 @@ def resolve(recipe: Recipe, prepared: PreparedModel | None) -> dict[str, Any]:
         if collator.tokens:
             data["tokens"] = collator.tokens
             data["padding"] = "longest" if collator.pads_to_longest else "fixed"
+        if template := chat_template(recipe):
+            data["chat_template"] = template
         data |= {"classes": list(classes)} if classes else {}
     return {name: value for name, value in found.items() if value != {}}
 

@@ -52,6 +52,8 @@ class DataKeys:
     processor: str | None = None
     tokens: Count | None = None
     padding: Literal["longest", "fixed"] | None = None
+    layout: Literal["chats", "prompts", "texts"] | None = None
+    chat_template: str | None = None
     fingerprint: str | None = None
 
 

@@ -1,17 +1,20 @@
 """Say what was understood of the data, and warn of texts that are cut or empty."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from frostline.codecs.columns import printable
 from frostline.data.datasets.indexed import IndexedDataset
 from frostline.data.datasets.table_inputs import is_text
 from frostline.data.datasets.torch_dataset import is_image
+from frostline.data.transforms.language import LanguageEncoder
 from frostline.errors import some, warn
 from frostline.recipes.datasets import Splits
+from frostline.recipes.labelled_tokens import TokenCounts
 from frostline.recipes.model import PreparedModel
 from frostline.recipes.recipe import Recipe
 from frostline.run.samples import spread
@@ -28,7 +31,7 @@ class TextCounts(NamedTuple):
 
 
 def understood(
-    recipe: Recipe, prepared: PreparedModel, splits: Splits
+    recipe: Recipe, prepared: PreparedModel, splits: Splits, counts: Sequence[TokenCounts] = ()
 ) -> tuple[list[str], dict[str, Any]]:
     """Return a few lines, and the same facts for `check --json`."""
     train, valid, classes, split = splits
@@ -37,20 +40,49 @@ def understood(
     facts |= {"train_samples": len(train), "valid_samples": len(valid or ()), "split": split}
     facts |= {"inputs": columns and list(columns.inputs), "target": columns and columns.target}
     lines = [f"Task: {task}{_inputs(train)}{_targets(train, classes)}.", _sets(splits)]
-    if tokens := prepared.collator.tokens:
-        counts = [check_texts(prepared, one) for one in (train, valid) if one]
-        cut, empty = sum(one.cut for one in counts), sum(one.empty for one in counts)
-        about = "" if all(one.is_exact for one in counts) else "about "
+    if encoder := prepared.collator.encoder:
+        cut, dropped = sum(one.cut for one in counts), sum(one.dropped for one in counts)
+        lines.append(
+            f"Tokens: {counts[0].labelled:,} to learn, among {counts[0].tokens:,} that are read. "
+            f"{cut:,} samples cut to {encoder.length:,} tokens, and {dropped:,} dropped."
+        )
+        lines += _prompting(encoder) if isinstance(encoder, LanguageEncoder) else []
+        facts |= {"labelled_tokens": counts[0].labelled, "cut_texts": cut, "dropped": dropped}
+        pieces = encoder.marked(*train.read(int(train.keys[0])))
+        facts["sample"] = [{"text": text, "trained": is_trained} for text, is_trained in pieces]
+    elif tokens := prepared.collator.tokens:
+        texts = [check_texts(prepared, one) for one in (train, valid) if one]
+        cut, empty = sum(one.cut for one in texts), sum(one.empty for one in texts)
+        about = "" if all(one.is_exact for one in texts) else "about "
         lines.append(f"Texts: {about}{cut:,} cut to {tokens:,} tokens, and {empty:,} empty.")
         facts |= {"cut_texts": cut, "empty_texts": empty}
     return lines, facts
+
+
+def marked_sample(facts: Mapping[str, Any]) -> list[str]:
+    """Return lines that show a sample as the model reads it, if the facts have one."""
+    if not (pieces := facts.get("sample")):
+        return []
+    text = "".join(f"[[{one['text']}]]" if one["trained"] else one["text"] for one in pieces)
+    lines = (f"  | {printable(line)}" for line in text.split("\n"))
+    return ["The first sample, with the part that is trained on in [[ ]]:", *lines]
+
+
+def _prompting(encoder: LanguageEncoder) -> list[str]:
+    if encoder.continues_texts:
+        return []
+    if not encoder.template:
+        return ["Prompts: as they are, with no chat template."]
+    if encoder.template.end_id is None:
+        warn("The chat template ends an answer with no special token, so answers may never stop.")
+    return ["Prompts: through the chat template."]
 
 
 def check_texts(prepared: PreparedModel, dataset: IndexedDataset) -> TextCounts:
     """Count the texts that are cut or empty, and warn of them. A token has at least one byte, so
     only texts with more bytes than the limit has tokens are put through the tokenizer: all of
     the longest, and a sample of the rest if there are very many."""
-    if not (tokens := prepared.collator.tokens):
+    if not (tokens := prepared.collator.tokens) or prepared.collator.encoder:
         return TextCounts(0, 0)
     empty, sizes = array("q"), array("q")
     for key in map(int, dataset.keys):
@@ -115,6 +147,7 @@ def _inputs(train: IndexedDataset) -> str:
     first = train.read(int(train.keys[0]))[0]
     texts = "texts" if isinstance(first, str) else "pairs of texts"
     kind = "pictures" if is_image(first) else texts if is_text(first) else "samples"
+    kind = train.kind or kind
     names = " and ".join(f'"{name}"' for name in train.columns.inputs) if train.columns else ""
     return f", from the {kind} in {names}" if names else f", from {kind}"
 
@@ -125,7 +158,7 @@ def _targets(train: IndexedDataset, classes: Sequence[str] | None) -> str:
         names = some((repr(name[:40])[1:-1] for name in classes), 6)
         return f" to {len(classes):,} classes{column}: {names}"
     if train.values is None:
-        return ""
+        return f" to the answers{column}" if train.columns and train.columns.target else ""
     return (
         f" to the numbers{column}, which run from {train.values.min():g} to {train.values.max():g}"
     )

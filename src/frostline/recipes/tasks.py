@@ -25,7 +25,7 @@ def task_of(recipe: Recipe, classes: Sequence[str] | None) -> Task:
         kind = resolve_name(train.choice("task", TASKS, "classify" if classes else "regress"))
     with train.running("task", "making the task"):
         task: Task = kind(classes)
-    if ":" not in (recipe.train.task or ""):
+    if ":" not in (recipe.train.task or "") and isinstance(task, SelectableLossTask):
         task.reads_only_logits = not any(
             ":" in table.get("loss", str, "") for table in _tables_with_losses(recipe)
         )

@@ -41,7 +41,7 @@ class Accumulated:
 class Accumulator:
     def __init__(self, job: Job, engine: ManagedEngine, watch: Stopwatch, first_size: int) -> None:
         """`first_size` is the number of samples in the run's first batch."""
-        self._engine, self._watch, self._select = engine, watch, job.select
+        self._engine, self._watch, self._selection = engine, watch, job.selection
         self._weigh = job.batch_weight or (LabelCounter(engine) if job.loss is None else None)
         self._first_size = first_size
         self.unit: float | None = None if self._weigh else first_size
@@ -110,7 +110,7 @@ class Accumulator:
             outputs = loss = loss_of(engine, batch, "data")
         else:
             targets = tree_map_only(Tensor, lambda t: t.to(engine.device), targets)
-            outputs = engine.forward_only(batch.inputs, self._select)
+            outputs = engine.forward_only(batch.inputs, self._selection(targets))
             loss = loss_fn(outputs, targets)
         require_scalar(loss)
         if self._weigh:

@@ -12,6 +12,7 @@ from typing import Any
 import xxhash
 
 from frostline.data.pipeline import Batch
+from frostline.engine.executor import Inputs
 from frostline.engine.managed import ManagedEngine
 from frostline.engine.own_loss import own_loss
 from frostline.fast.cache.features import FeatureCache
@@ -149,7 +150,8 @@ class AutoCache:
         engine = self._engine
         try:
             inputs = engine.to_device(self._first.inputs)
-            select = self._job.select if self._job.loss else own_loss
+            (targets,) = engine.to_device(Inputs((self._first.targets,))).args
+            select = self._job.selection(targets) if self._job.loss else own_loss
             first, second = (engine.executor.estimate_cache(inputs, n, select) for n in (0, 1))
         except Exception:  # A model need not cope with the zeros that stand in for values.
             return 0, 0, 0

@@ -13,20 +13,15 @@ from frostline._torch_compat import tree_map_only
 from frostline.data.datasets.table_inputs import is_text
 from frostline.data.datasets.torch_dataset import is_image
 from frostline.data.pipeline import Batch, LoadBatch
-from frostline.engine.executor import Inputs, Select
+from frostline.engine.executor import Inputs
 from frostline.engine.managed import ManagedEngine
 from frostline.errors import TrainingError
 from frostline.run.samples import Sample
-from frostline.tasks.base import Label, Task, main_output
+from frostline.tasks.base import Label, Task
 
 Forward = Callable[..., Any]
 
 _ARRAY = "frostline/array"
-
-
-def selection(task: Task) -> Select | None:
-    """Return what picks the outputs that the task reads, or None if it may read them all."""
-    return main_output if task.reads_only_logits else None
 
 
 def measure(
@@ -92,7 +87,7 @@ def _infer(
     batch = batch._replace(inputs=engine.to_device(batch.inputs), targets=targets)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        return engine.forward_only(Inputs(args, kwargs), selection(task))
+        return engine.forward_only(Inputs(args, kwargs), task.selection(targets))
 
     if model is None:
         model = forward if task.reads_only_logits else engine

@@ -37,8 +37,8 @@ class Job:
     final_name: str
     write_final: Callable[[Path, int], object]
     """This takes a path and the count of updates."""
-    select: Select | None = None
-    """The loss gets this part of the outputs, and work that it does not need is left out."""
+    selection: Callable[[Any], Select | None] = lambda targets: None
+    """The loss gets the outputs that this picks for a batch, and all other work is left out."""
     batch_weight: BatchWeight | None = None
     """This counts the items that a batch's loss is the mean of. By default they are its samples,
     or its labels if the loss is the model's own."""
@@ -62,6 +62,8 @@ class Job:
     checkpoint_every: int = 100
     after_update: Callable[[ManagedEngine, Mapping[str, float]], None] | None = None
     """This runs on rank 0, with the scores if the update was validated. It only reads."""
+    before_training: Callable[[torch.device], None] | None = None
+    """This sees the model with the weights that it starts from, also when the run resumes."""
     samples: Callable[[ManagedEngine], Sequence[Sample]] | None = None
     """This gives the report's samples. It runs once at the end, on rank 0 alone, in evaluation mode
     and without gradients. If it fails, that is a warning."""

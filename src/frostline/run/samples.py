@@ -28,6 +28,9 @@ class Sample:
     truth: Sequence[Label] = ()
     predictions: Sequence[Label] = ()
     """The likeliest prediction comes first."""
+    answer: str | None = None
+    before: str | None = None
+    """A language model gives that answer after the training, and gave this one before it."""
     source: str = ""
     """This says which sample it is, as its file's name does."""
 
@@ -56,7 +59,7 @@ def _stored(sample: Sample) -> dict[str, Any]:
     height, width = (1, 1) if sample.picture is None else sample.picture.shape[:2]
 
     def plain(label: Label) -> dict[str, Any]:
-        found: dict[str, Any] = {"name": str(label.name)}
+        found: dict[str, Any] = {"name": _shortened(str(label.name))}
         if label.score is not None and math.isfinite(label.score):
             found["score"] = round(float(label.score), 4)
         if label.box is not None and all(map(math.isfinite, label.box)):
@@ -67,13 +70,18 @@ def _stored(sample: Sample) -> dict[str, Any]:
     stored: dict[str, Any] = {"source": sample.source}
     stored["truth"] = [plain(label) for label in sample.truth[:_MOST_BOXES]]
     stored["predictions"] = [plain(label) for label in sample.predictions[:_MOST_BOXES]]
-    if sample.text is not None:
-        stored["text"] = sample.text[:_LONGEST_TEXT] + "…" * (len(sample.text) > _LONGEST_TEXT)
+    for key, text in (("text", sample.text), ("answer", sample.answer), ("before", sample.before)):
+        if text is not None:
+            stored[key] = _shortened(text)
     if sample.picture is not None:
         has_boxes = any(label.box is not None for label in (*sample.truth, *sample.predictions))
         longest = _LONGEST_SIDE_WITH_BOXES if has_boxes else _LONGEST_SIDE
         stored["picture"] = _thumbnail(sample.picture, longest)
     return stored
+
+
+def _shortened(text: str) -> str:
+    return text[:_LONGEST_TEXT] + "…" * (len(text) > _LONGEST_TEXT)
 
 
 def _thumbnail(picture: NDArray[np.uint8], longest: int) -> dict[str, Any]:

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from frostline.data.transforms.images import ImagePreprocessor
 from frostline.plan.rules import Rule
+from frostline.tasks.base import Head
+
+_NO_LIMIT = 10**9  # A tokenizer without a limit has a huge number in its place.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +38,8 @@ class Model:
     """This is called with the rows and columns of images that the module has failed on."""
     most_tokens: int | None = None
     """The model has positions for this many tokens."""
+    decoder_inputs: Callable[[Tensor], Tensor] | None = None
+    """An encoder-decoder language model makes its decoder's input from the labels with this."""
     set_loss: Callable[[str], None] | None = None
     """This is told the name of the loss before `save`, if the format says what outputs mean."""
     gives_probabilities: bool = False
@@ -47,6 +52,12 @@ class Model:
     onnx_names: tuple[Sequence[str], Sequence[str]] = (), ()
     """These name the inputs and the outputs, where the model's code does not."""
 
+    @property
+    def token_limit(self) -> int | None:
+        """The model takes at most this many tokens, if it or its tokenizer says so."""
+        limits = self.most_tokens, self.tokenizer.model_max_length
+        return min((limit for limit in limits if limit and limit < _NO_LIMIT), default=None)
+
 
 class ModelSource(ABC):
     """Builds the model that a name stands for. A subclass needs only `load`.
@@ -54,6 +65,9 @@ class ModelSource(ABC):
     A recipe names a subclass as `[model] loader = "file.py:Class"`. Its `source` is then
     `self.name`, and `self.folder` is where the recipe's relative paths start.
     """
+
+    head: Head = "sample"
+    """The task needs this kind of head. It is set before `load` is called."""
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
@@ -68,6 +82,10 @@ class ModelSource(ABC):
         if the recipe says so, or if trained weights will replace all others. `arguments` is the
         recipe's `[model] arguments`. Random values must come from PyTorch's global generator.
         """
+
+    def can_generate(self) -> bool:
+        """Return whether this is a language model, which learns texts that have no labels."""
+        return False
 
     def relocated(self, move: Callable[[Path], str]) -> str:
         """Return the name, with any local file or folder in it replaced by `move(path)`."""

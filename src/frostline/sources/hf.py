@@ -16,8 +16,8 @@ from frostline.sources.positions import PositionInterpolation
 
 
 class TransformersSource(ModelSource):
-    """NAME is on the hub, or a folder. It becomes an image classifier if its architecture has
-    one, and else a text classifier."""
+    """NAME is on the hub, or a folder. With a head for whole samples, it becomes an image
+    classifier if its architecture has one, and else a text classifier."""
 
     def load(
         self, labels: Sequence[str] | None, pretrained: bool, arguments: Mapping[str, Any]
@@ -26,6 +26,9 @@ class TransformersSource(ModelSource):
         hf = extra("transformers", "transformers", f"hf:{name}")
         with _quiet(hf):
             config = _config(hf, name, arguments)
+            if self.head == "language":
+                return _language_model(hf, name, config, pretrained)
+            _require_classifier(hf, name, config)
             takes_images = type(config) in hf.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
             before = [config.id2label[number] for number in sorted(config.id2label)]
             if labels:
@@ -59,6 +62,12 @@ class TransformersSource(ModelSource):
             set_loss=partial(_set_problem_type, module.config),
         )
 
+    def can_generate(self) -> bool:
+        name = self.relocated(str).removeprefix("hf:")
+        hf = extra("transformers", "transformers", f"hf:{name}")
+        with _quiet(hf):
+            return _generator_class(hf, _config(hf, name, {})) is not None
+
     def relocated(self, move: Callable[[Path], str]) -> str:
         for start in (self.folder, Path()):
             if os.path.isdir(folder := start / self.name.removeprefix("hf:")):  # noqa: PTH112
@@ -72,13 +81,56 @@ def _config(hf: Any, name: str, arguments: Mapping[str, Any]) -> Any:
         if not hasattr(config, key):
             raise FormatError(f"its config has no {key}. Nearest: {nearest(key, vars(config))}.")
         setattr(config, key, value)
+    return config
+
+
+def _require_classifier(hf: Any, name: str, config: Any) -> None:
     kinds = hf.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, hf.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     if not any(type(config) in kind for kind in kinds):
         raise FormatError(
             f"{name} is a {config.model_type} model, which classifies neither images nor "
             "texts. Build it in a function, and give package.module:function."
         )
-    return config
+
+
+def _generator_class(hf: Any, config: Any) -> Any:
+    """An encoder such as BERT can be built as a decoder too, but has not learnt to be one."""
+    kind = type(config)
+    if config.is_encoder_decoder:
+        is_seq2seq = kind in hf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        return hf.AutoModelForSeq2SeqLM if is_seq2seq else None
+    is_encoder = kind in hf.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    is_decoder = kind in hf.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
+    return hf.AutoModelForCausalLM if is_decoder else None
+
+
+def _language_model(hf: Any, name: str, config: Any, pretrained: bool) -> Model:
+    if (auto := _generator_class(hf, config)) is None:
+        raise FormatError(
+            f"{name} is a {config.model_type} model, which cannot write texts. Use a language "
+            "model, or give data with labels."
+        )
+    tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    module, new = _pretrained(auto, name, config) if pretrained else (auto.from_config(config), [])
+    return Model(
+        module=module.float(),
+        tokenizer=tokenizer,
+        vocabulary=padding.vocabulary_size(config),
+        most_tokens=_most_tokens(module),
+        decoder_inputs=partial(_decoder_inputs, module) if config.is_encoder_decoder else None,
+        head=new,
+        is_pretrained=pretrained,
+        save=partial(_save, hf, PositionInterpolation(module), tokenizer),
+    )
+
+
+def _decoder_inputs(module: Any, labels: Any) -> Any:
+    """Most models shift their labels themselves. The others start with the token that they name."""
+    if hasattr(module, "prepare_decoder_input_ids_from_labels"):
+        return module.prepare_decoder_input_ids_from_labels(labels=labels)
+    shifted = labels.roll(1, 1)
+    shifted[:, 0] = module.config.decoder_start_token_id
+    return shifted.masked_fill(shifted < 0, module.config.pad_token_id)
 
 
 def _pretrained(auto: Any, name: str, config: Any) -> tuple[Any, list[str]]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from frostline.codecs.columns import table
 from frostline.data.pipeline import Batch
+from frostline.engine.executor import Select
 from frostline.errors import PlanError
 
 REPORT_THRESHOLD = 0.25
@@ -69,6 +70,14 @@ class Task(ABC):
     @abstractmethod
     def loss(self, outputs: Any, targets: Any) -> Tensor:
         """Return the mean loss of the batch's samples."""
+
+    def count(self, targets: Any) -> float | None:
+        """Return how many items the loss is the mean of, if they are not the batch's samples."""
+        return None
+
+    def selection(self, targets: Any) -> Select | None:
+        """Return what picks the outputs that the other methods get, or None for all of them."""
+        return main_output if self.reads_only_logits else None
 
     def measure(self, outputs: Any, targets: Any) -> Any:
         """Return what `summarize` needs to know of a validation batch, as plain data or tensors.

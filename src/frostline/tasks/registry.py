@@ -3,4 +3,5 @@
 TASKS = {
     "classify": "frostline.tasks.classification:ClassificationTask",
     "regress": "frostline.tasks.regression:RegressionTask",
+    "generate": "frostline.tasks.generation:GenerationTask",
 }

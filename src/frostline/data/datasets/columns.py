@@ -17,7 +17,7 @@ _IDENTIFIER = re.compile(
     r"|.*[a-z]I[dD]"
 )
 _DATE_OR_LINK = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T][\d:.+Z APM-]*)?|https?://\S+")
-_LONGEST_LABEL = 60
+_LONGEST_LABEL, _FEW_ROWS = 60, 200
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,8 @@ class Columns:
 
 def choose_columns(table: DataTable, asked: Columns) -> tuple[list[str], str]:
     """Return the columns of the inputs and of the target."""
-    inputs = _named(table, asked.inputs, "--inputs", asked.are_required)
-    named = _named(table, [*filter(None, [asked.target])], "--target", asked.are_required)
-    target = named[0] if named else _target(table, inputs)
+    inputs, named = named_columns(table, asked)
+    target = named or _target(table, inputs)
     if target in inputs:
         raise FormatError(
             f'{table.source}: "{target}" cannot be both an input and the target. Change --inputs '
@@ -55,9 +54,34 @@ def choose_inputs(table: DataTable, asked: Columns) -> list[str]:
     """Return the columns of the inputs, for a table that may have no target."""
     if inputs := _named(table, asked.inputs, "--inputs", asked.are_required):
         return inputs
-    inputs = _inputs(table, _find(table, asked.target or "") or _usual(table, _TARGETS))
+    inputs = _inputs(table, find_column(table, asked.target or "") or _usual(table, _TARGETS))
     _note_stand_ins(table, asked.inputs, inputs, "--inputs")
     return inputs
+
+
+def named_columns(table: DataTable, asked: Columns) -> tuple[list[str], str | None]:
+    """Return those of the inputs and the target that were asked for, as the table spells them."""
+    inputs = _named(table, asked.inputs, "--inputs", asked.are_required)
+    named = _named(table, [*filter(None, [asked.target])], "--target", asked.are_required)
+    return inputs, next(iter(named), None)
+
+
+def usual_target(table: DataTable) -> str | None:
+    return _usual(table, _TARGETS)
+
+
+def is_free_text(table: DataTable, name: str) -> bool:
+    """Return whether a column holds sentences, and not labels, numbers, names of rows or dates.
+    Where there are too few rows for labels to recur, a sentence has several words."""
+    if table.kinds[name] != "text" or _is_identifier(table, name) or _is_categorical(table, name):
+        return False
+    values = table.sample(name)
+    has_words = any(len(str(value).split()) > 2 for value in values) or len(values) >= _FEW_ROWS
+    return has_words and not _has_dates_or_links(table, name)
+
+
+def free_texts(table: DataTable) -> list[str]:
+    return [name for name in table.columns if is_free_text(table, name)]
 
 
 def named_column(table: DataTable, name: str, flag: str) -> str:
@@ -72,14 +96,16 @@ def is_image_column(table: DataTable, name: str) -> bool:
 
 def has_targets(table: DataTable, target: str) -> bool:
     """A contest's test set has no such column, or one that is empty or -1 throughout."""
-    name = _find(table, target) or _usual(table, _TARGETS)
+    name = find_column(table, target) or _usual(table, _TARGETS)
     return name is not None and any(str(value) != "-1" for value in table.sample(name))
 
 
 def _named(table: DataTable, names: Sequence[str], flag: str, is_required: bool) -> list[str]:
     """Return the table's own spellings. A name with commas is a list, unless a column has it."""
-    parts = [part for name in names for part in ([name] if _find(table, name) else name.split(","))]
-    found = {part: _find(table, part) for part in parts}
+    parts = [
+        part for name in names for part in ([name] if find_column(table, name) else name.split(","))
+    ]
+    found = {part: find_column(table, part) for part in parts}
     missing = [part for part, name in found.items() if name is None]
     if missing and is_required:
         raise FormatError(
@@ -89,14 +115,14 @@ def _named(table: DataTable, names: Sequence[str], flag: str, is_required: bool)
     return [] if missing else [*dict.fromkeys(filter(None, found.values()))]
 
 
-def _find(table: DataTable, name: str) -> str | None:
+def find_column(table: DataTable, name: str) -> str | None:
     if name in table.columns:
         return name
     return next((one for one in table.columns if _plain(one) == _plain(name)), None)
 
 
 def _usual(table: DataTable, names: Sequence[str], taken: Sequence[str] = ()) -> str | None:
-    found = (_find(table, name) for name in names)
+    found = (find_column(table, name) for name in names)
     return next((name for name in found if name and name not in taken), None)
 
 

@@ -27,6 +27,8 @@ class IndexedDataset:
     """This names a sample in messages."""
     identity: Callable[[int], str] = str
     """This returns what stays the same when the set is moved, or gets more samples."""
+    group: Callable[[int], str] | None = None
+    """Samples with the same group, such as answers to one prompt, stay on one side of a split."""
     keys: Numbers
     labels: Numbers | None = None
     """This has the class of each position, and is None if the targets are not classes."""
@@ -34,6 +36,8 @@ class IndexedDataset:
     """This is None if the classes have only numbers."""
     values: NDArray[np.float32] | None = None
     """This has the number that is each key's target, if a table gives one."""
+    kind: str | None = None
+    """This says what a table's rows were read as, if not as classes or numbers."""
     columns: Columns | None = None
     """These were read, if the samples are a table's rows."""
     split_column: str | None = None
@@ -67,6 +71,8 @@ class IndexedDataset:
         for members in self._shuffled(seed):
             count = min(len(members) - 1, max(1, round(share * len(members))))
             held.append(members[:count])
+        if self.group:
+            held = self._whole_groups(len(held[0]), seed) or held
         chosen = np.sort(np.concatenate(held))
         return self.subset(np.delete(np.arange(len(self)), chosen)), self.subset(chosen)
 
@@ -109,6 +115,14 @@ class IndexedDataset:
         """Return whether its classes can only be matched with these by their positions."""
         own = self.classes
         return own is not None and _are_numbers(own) and set(classes).isdisjoint(own)
+
+    def _whole_groups(self, count: int, seed: int) -> list[Numbers]:
+        """Return about this many positions, or none if the groups are too large for that."""
+        assert self.group
+        hashes = (derived(seed, self.group(key)) for key in map(int, self.keys))
+        groups = np.fromiter(hashes, np.int64, len(self))
+        held = np.flatnonzero(groups <= np.sort(groups)[count - 1])
+        return [held] if count and len(held) <= (count + len(self)) / 2 else []
 
     def _shuffled(self, seed: int) -> list[Numbers]:
         """Return each class's positions, sorted by a hash, so that a new sample moves none far."""

@@ -9,6 +9,7 @@ import xxhash
 
 from frostline.codecs.tables.formats import read_table
 from frostline.codecs.tables.table import DataTable
+from frostline.data.datasets.chats import whole_characters
 from frostline.data.datasets.columns import Columns, choose_inputs, is_image_column
 from frostline.data.datasets.table_images import ImageColumn
 from frostline.data.images import Pixels
@@ -37,7 +38,7 @@ class TableInputs:
 
     def text(self, number: int) -> Text:
         cells = zip(self.table.row(number, self.columns), self.columns, strict=True)
-        first, *rest = (self._text(value, column, number) for value, column in cells)
+        first, *rest = (cell_text(self.table, value, column, number) for value, column in cells)
         return (first, rest[0]) if rest else first
 
     def identity(self, number: int) -> str:
@@ -47,22 +48,21 @@ class TableInputs:
             return xxhash.xxh3_64_hexdigest(found)
         return found if isinstance(found, str) else "\t".join(found)
 
-    def _text(self, value: Any, column: str, number: int) -> str:
-        if isinstance(value, str):  # JSON can hold half of a character, which tokenizers refuse.
-            return value if value.isascii() else value.encode(errors="replace").decode()
-        if isinstance(value, list | dict | bytes):
-            raise FormatError(
-                f'{self.table.place(number)}: "{column}" holds a {type(value).__name__}, and not a '
-                "text or an image. Choose another column with --inputs."
-            )
-        if value is None and self.table.delimiter:
-            raise FormatError(
-                f'{self.table.place(number)}: ends before the column "{column}". Complete the row, '
-                "or put double quotes around a text that has several lines."
-            )
-        return (
-            "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
+
+def cell_text(table: DataTable, value: Any, column: str, number: int) -> str:
+    if isinstance(value, str):
+        return whole_characters(value)
+    if isinstance(value, list | dict | bytes):
+        raise FormatError(
+            f'{table.place(number)}: "{column}" holds a {type(value).__name__}, and not a '
+            "text or an image. Choose another column with --inputs."
         )
+    if value is None and table.delimiter:
+        raise FormatError(
+            f'{table.place(number)}: ends before the column "{column}". Complete the row, '
+            "or put double quotes around a text that has several lines."
+        )
+    return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
 
 
 def read_inputs(path: Path, asked: Columns) -> TableInputs:

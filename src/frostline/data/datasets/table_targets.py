@@ -17,7 +17,7 @@ from frostline.codecs.tables.table import DataTable
 from frostline.codecs.tables.values import NUMBER
 from frostline.errors import FormatError, some, warn
 
-TargetKind = Literal["classes", "numbers"]
+TargetKind = Literal["classes", "numbers", "answers"]
 
 _MISSING = re.compile(r"n/?a|nan|<na>|null|none|\?|-|-?inf|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 _FORMATTED = re.compile(r"[-+]?[$€£¥]?\s?[-+]?\d[\d\s',.]*\s?[%$€£¥]?")

@@ -9,6 +9,7 @@ import numpy as np
 from frostline.codecs.tables.table import DataTable
 from frostline.data.datasets.columns import Columns, choose_columns
 from frostline.data.datasets.indexed import IndexedDataset, by_names
+from frostline.data.datasets.table_chats import from_chat_table
 from frostline.data.datasets.table_inputs import TableInputs
 from frostline.data.datasets.table_targets import TargetColumn, TargetKind
 from frostline.errors import warn
@@ -20,6 +21,8 @@ def from_table(
     table: DataTable, asked: Columns, kind: TargetKind | None, known: Sequence[str]
 ) -> IndexedDataset:
     """Without a `kind`, the targets decide. `known` has classes that the labels may stand for."""
+    if kind == "answers":
+        return from_chat_table(table, asked)
     names, target = choose_columns(table, asked)
     inputs, targets = TableInputs(table, names), TargetColumn(table, target)
     if inputs.images and sum(bool(_BOX.fullmatch(name)) for name in table.columns) >= 4:
