@@ -100,7 +100,7 @@ def test_labels_that_look_the_same_need_no_warning(here):
 def test_numbers_are_classes_or_values_or_a_question(here):
     assert labelled(["0,5", "1.25", "-2e1"]).values.tolist() == [0.5, 1.25, -20]
     for labels in ([1.5, 2] * 4, range(0, 3000, 100)):
-        with pytest.raises(FormatError, match=r"task=classify or --set train\.task=regress"):
+        with pytest.raises(FormatError, match="--task classify or --task regress"):
             labelled(labels)
         assert labelled(labels, "train.task=regress").values.tolist() == list(labels)
     assert labelled([1.5, 2] * 4, "train.task=classify").classes == ["1.5", "2"]

@@ -49,9 +49,12 @@ def is_for_generation(table: DataTable, asked: Columns, can_generate: Callable[[
         return True
     if "image" in table.kinds.values() or not can_generate():
         return False
-    if (label := usual_target(table)) and label not in inputs:
+    is_answered = (inputs or _first(table, _PROMPTS)) and _first(table, _ANSWERS, inputs)
+    label = usual_target(table)
+    # Beside prompts and answers, a category only describes the row.
+    if label and label not in inputs and not (is_answered and label == _first(table, ["category"])):
         return label == _first(table, _ANSWERS) and is_free_text(table, label)
-    if (inputs or _first(table, _PROMPTS)) and _first(table, _ANSWERS, inputs):
+    if is_answered:
         return True
     with suppress(FormatError), warnings.catch_warnings(action="ignore"):
         return is_free_text(table, choose_columns(table, asked)[1])
