@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,22 +12,36 @@ from torch import Tensor
 from frostline.cli.output import Output
 from frostline.codecs.columns import table
 from frostline.codecs.tensor_files import StoredTensors
-from frostline.codecs.weight_folders import weights_file
 from frostline.errors import PlanError, some
 from frostline.plan.model_index import NameIndex
 from frostline.plan.rows import look_up, split_key
 from frostline.plan.selectors import select
 from frostline.proof.diff import Difference, compare, compare_one, summarise
+from frostline.proof.names import is_derived
 from frostline.proof.prefixes import Naming, align
 from frostline.proof.renames import find_renamed, find_tied
-from frostline.sources.comparing import STATISTICS, read_pair
+from frostline.sources.comparing import STATISTICS
+from frostline.sources.published import Weights, find_weights
+from frostline.sources.weight_pairs import OpenAdapter, open_pair
 
-_DERIVED = (".position_ids", ".inv_freq", ".masked_bias", ".num_batches_tracked")
+_OTHER_BASE = "at most; the run's ledger has another digest"
 
 
-def diff(a: Path, b: Path, net: Path | None, frozen: Sequence[str]) -> Output:
-    files = [weights_file(path) for path in (a, b)]
-    (old, new), name_index, may_omit_ties = read_pair(files, net)
+@dataclass(frozen=True)
+class Comparison:
+    differences: list[Difference]
+    tensors: tuple[Mapping[str, Tensor], Mapping[str, Tensor]]
+    name_index: NameIndex
+    namings: tuple[Naming, Naming]
+    renamed: dict[str, str]
+    ties: dict[str, str]
+    adapter: OpenAdapter | None
+    notes: list[str]
+    """These lines say how the two sides were read and paired."""
+
+
+def compare_weights(a: Weights, b: Weights, net: Path | None) -> Comparison:
+    ((old, new), name_index, may_omit_ties), adapter = open_pair(a, b, net)
     namings = align(list(old), list(new))
     renamed = find_renamed(*map(_renamed, (old, new), namings))
     namings = namings[0], _followed(namings[1], renamed)
@@ -37,25 +51,64 @@ def diff(a: Path, b: Path, net: Path | None, frozen: Sequence[str]) -> Output:
     statistics = {name for name in (*old, *new) if name.rpartition(".")[2] in STATISTICS}
     differences = compare(old, new, statistics)
 
-    moved = [d for d in differences if d.status != "same" and not d.status.startswith("only")]
-    lines = [table([(d.name, d.describe()) for d in moved], "<<"), ""] if moved else []
-    for path, file, naming in zip((a, b), files, namings, strict=True):
-        if file != path:
-            lines.append(f"{path} stands for {file}.")
+    notes = []
+    for side, naming in zip((a, b), namings, strict=True):
+        if not side.revision and side.file != Path(side.name):
+            notes.append(f"{side.name} stands for {side.file}.")
         if naming.dropped:
             prefixes = " and ".join(f'"{prefix}"' for prefix in naming.dropped)
-            lines.append(f"Names in {path} are compared without {prefixes}.")
+            notes.append(f"Names in {side.name} are compared without {prefixes}.")
+    if adapter:
+        differences = _with_causes(differences, adapter)
+        notes += _about(adapter, b if adapter.weights is a else a)
     if renamed:
-        lines.append(f"Renamed: {some((f'{was} as {now}' for now, was in renamed.items()), 2)}.")
+        notes.append(f"Renamed: {some((f'{was} as {now}' for now, was in renamed.items()), 2)}.")
     if ties := tied[0] | tied[1]:
         pairs = (f"{name} to {other}" for name, other in ties.items())
-        lines.append(f"Tied, and stored once in one file: {some(pairs, 2)}.")
-    for side, path in (("only_in_a", a), ("only_in_b", b)):
-        if lone := [d.name for d in differences if d.status == side]:
-            lines.append(f"Only in {path}: {some(lone)}")
-    lines.append(summarise(differences))
+        notes.append(f"Tied, and stored once in one file: {some(pairs, 2)}.")
+    for status, side in (("only_in_a", a), ("only_in_b", b)):
+        if lone := [d.name for d in differences if d.status == status]:
+            notes.append(f"Only in {side.name}: {some(lone)}")
+    return Comparison(differences, (old, new), name_index, namings, renamed, ties, adapter, notes)
 
-    selected = _selected(frozen, differences, (old, new), name_index, namings)
+
+def _with_causes(differences: Sequence[Difference], adapter: OpenAdapter) -> list[Difference]:
+    """Say how the adapter changes a tensor, or that its run had other values to begin with."""
+    causes, found = adapter.merged.causes, []
+    recorded = {f.published: f for f in adapter.recorded if f.frozen and f.status == "different"}
+    for d in differences:
+        if d.name in recorded and d.status == "same":
+            d = replace(d, status="changed", changed=d.elements, note=_OTHER_BASE)
+        elif d.name in causes and d.status in ("same", "changed", "shrunk"):
+            note = causes[d.name] if d.changed else ""
+            d = replace(d, status="changed" if d.changed else "same", factor=None, note=note)
+            if not adapter.config:  # The scale is in the config.
+                d = replace(d, largest=None, relative=None)
+        found.append(d)
+    return found
+
+
+def _about(adapter: OpenAdapter, base: Weights) -> list[str]:
+    lines = [f"{adapter.weights.name} is an adapter, and is compared as merged into {base.name}."]
+    if named := adapter.config.get("base_model_name_or_path"):
+        lines.append(f"It names its base as {named}.")
+    if unfit := adapter.merged.unfit:
+        lines.append(f"It does not fit: the model has no layer of the right shape for {some(unfit, 2)}.")
+    if unknown := adapter.merged.unknown:
+        lines.append(f"What it does to {some(unknown, 2)} cannot be worked out. Merge it first.")
+    return lines
+
+
+def diff(a: Path, b: Path, net: Path | None, frozen: Sequence[str]) -> Output:
+    sides = find_weights(a), find_weights(b)
+    found = compare_weights(*sides, net)
+    differences, namings = found.differences, found.namings
+    moved = [d for d in differences if d.status != "same" and not d.status.startswith("only")]
+    lines = [table([(d.name, d.describe()) for d in moved], "<<"), ""] if moved else []
+    lines += [f"{side.name} is revision {side.revision}." for side in sides if side.revision]
+    lines += [*found.notes, summarise(differences)]
+
+    selected = _selected(frozen, differences, found.tensors, found.name_index, namings)
     if frozen and not selected:
         raise PlanError(f"--frozen {' '.join(frozen)} selects no tensor of these files. Widen it.")
     broken = [d for d in selected if d.changed]
@@ -67,8 +120,9 @@ def diff(a: Path, b: Path, net: Path | None, frozen: Sequence[str]) -> Output:
         "breaches": [d.name for d in broken],
         "not_compared": [d.name for d in unknown],
         "prefixes": {"a": namings[0].dropped, "b": namings[1].dropped},
-        "renamed": {was: now for now, was in renamed.items()},
-        "tied": ties,
+        "renamed": {was: now for now, was in found.renamed.items()},
+        "tied": found.ties,
+        "revisions": {"a": sides[0].revision, "b": sides[1].revision},
         "tensors": [asdict(d) for d in differences],
     }
     return Output("\n".join(lines), facts, ok=not broken and not unknown)
@@ -101,8 +155,7 @@ def _selected(
 
 
 def _is_derived(difference: Difference) -> bool:
-    """Return whether this is a buffer that some versions of a library store, and others compute."""
-    return difference.status.startswith("only") and difference.name.endswith(_DERIVED)
+    return difference.status.startswith("only") and is_derived(difference.name)
 
 
 def _verdict(

@@ -1,18 +1,45 @@
 """The command `verify`."""
 
+import os
 from dataclasses import asdict
 from pathlib import Path
 
 from frostline.cli.output import Output
+from frostline.cli.verify_base import run_against, weights_against
 from frostline.codecs.columns import table
-from frostline.errors import some
+from frostline.codecs.weight_folders import LEDGER, RECORD, adapter_config
+from frostline.errors import FormatError, some
 from frostline.run import verify as verification
 from frostline.sources.loading import reopen
+from frostline.sources.published import Weights, find_weights
 
 _MOST_PROBLEMS_SHOWN = 30
 
 
 def verify(folder: Path, base: str | None = None) -> Output:
+    if base is None:
+        return _verify_run(folder)
+    if not any(os.path.isfile(folder / name) for name in (RECORD, LEDGER)):  # noqa: PTH113
+        found = weights_against(find_weights(folder), _find_base(base))
+        return Output(found.text, {"ok": found.ok, "base": found.data}, found.ok)
+    published = _find_base(base)
+    own, found = _verify_run(folder), run_against(folder, published)
+    parts = (found, own) if own.ok and not found.ok else (own, found)
+    ok = own.ok and found.ok
+    return Output("\n".join(p.text for p in parts), own.data | {"ok": ok, "base": found.data}, ok)
+
+
+def _find_base(name: str) -> Weights:
+    if not name.strip():
+        raise FormatError("--base is empty. Give hf:NAME, timm:NAME, a folder or a file.")
+    base = find_weights(name)
+    if config := adapter_config(base.file):
+        named = config.get("base_model_name_or_path") or "NAME"
+        raise FormatError(f"--base {name} is an adapter. Give its base, as in --base hf:{named}.")
+    return base
+
+
+def _verify_run(folder: Path) -> Output:
     v = verification.verify(folder, reopen)
     if problems := v.breaches + v.damage:
         title = f"BREACH in {folder}:" if v.breaches else f"DAMAGED: {folder} cannot be verified:"

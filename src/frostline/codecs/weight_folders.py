@@ -4,6 +4,7 @@ import json
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from frostline.codecs.files import require_file
 from frostline.errors import FormatError, some
@@ -14,6 +15,7 @@ _FINALS = ("final.safetensors", "final.weights", "final.caffemodel")
 _PATTERNS = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+    *("adapter_model.safetensors", "adapter_model.bin"),
     *("*.safetensors.index.json", "*.safetensors", "*.index.json", "*model*.bin"),
     *("*.ckpt", "*.pt", "*.pth"),
 )
@@ -50,6 +52,21 @@ def _final(run: Path) -> Path:
     last = max(run.glob(f"{CHECKPOINTS}/*.safetensors"), default=None)
     other = f", or give the weights of its last checkpoint, {last}" if last else ""
     raise FormatError(f"{run}: this run has no final weights. Finish it with --resume{other}.")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Return the settings that lie beside weights, or none if there is no such file."""
+    if not os.path.isfile(path):  # noqa: PTH113
+        return {}
+    try:
+        return dict(json.loads(require_file(path).read_bytes()))
+    except (ValueError, TypeError, RecursionError) as cause:
+        raise FormatError(f"{path}: not a JSON object ({cause}). Copy it again.") from cause
+
+
+def adapter_config(file: Path) -> dict[str, Any]:
+    """Return PEFT's settings for a file, if it is an adapter."""
+    return read_config(file.parent / "adapter_config.json") if file.stem == "adapter_model" else {}
 
 
 def is_index(path: Path) -> bool:

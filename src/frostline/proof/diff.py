@@ -34,6 +34,8 @@ class Difference:
     factor: float | None = None
     """This is set if every element shrank by one factor, as under weight decay."""
     note: str = ""
+    shared_rows: int = 0
+    """If only the number of rows differs, this many were compared."""
 
     def describe(self) -> str:
         if self.status == "shrunk" and self.factor is not None:
@@ -103,7 +105,8 @@ def _compare_mismatched(name: str, a: Tensor, b: Tensor, statistic: bool) -> Dif
     rows = min(len(a), len(b))
     found = compare_one(name, a[:rows].to(wide), b[:rows].to(wide), statistic)
     kept = found.describe() if found.changed else "every value is the same"
-    return replace(mismatch, changed=found.changed, note=f"{note}; in rows [0:{rows}], {kept}")
+    note = f"{note}; in rows [0:{rows}], {kept}"
+    return replace(mismatch, changed=found.changed, note=note, shared_rows=rows)
 
 
 def _common_type(a: Tensor, b: Tensor) -> torch.dtype | None:

@@ -13,55 +13,65 @@ from functools import cache
 from torch import Tensor
 
 from frostline.plan.model_index import lineage
+from frostline.proof.names import REPLACED, pair_names, usual_spelling
 from frostline.tensors.raw_bytes import checksum
 
-_SPELLINGS = [
-    (re.compile(pattern), usual)
-    for pattern, usual in (
-        (r"^base_model\.model\.", ""),
-        (r"\.(base_layer|modules_to_save\.[^.]+)\.", "."),
-        (r"\.gamma$", ".weight"),
-        (r"\.beta$", ".bias"),
-        (r"\.parametrizations\.(\w+)\.original0$", r".\1_g"),
-        (r"\.parametrizations\.(\w+)\.original1$", r".\1_v"),
-        (r"\.parametrizations\.(\w+)\.original$", r".\1_orig"),
-    )
-]
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
-class _Side:
-    def __init__(self, tensors: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> None:
-        self.names = list(tensors)
-        self.unpaired = dict.fromkeys(name for name in tensors if name not in other)
-        self.shape = cache(lambda name: tuple(tensors[name].shape))
-        self.content = cache(lambda name: _content(tensors[name]))
+class Side:
+    """Holds the names that are still to be paired. Equal tensors have an equal `content`."""
+
+    def __init__(
+        self,
+        unpaired: Iterable[str],
+        content: Callable[[str], Hashable],
+        shape: Callable[[str], tuple[int, ...]] = lambda name: (),
+    ) -> None:
+        self.unpaired = dict.fromkeys(unpaired)
+        self.content, self.shape = cache(content), cache(shape)
+
+
+def _side(tensors: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> Side:
+    unpaired = (name for name in tensors if name not in other)
+    return Side(unpaired, lambda n: _content(tensors[n]), lambda n: tuple(tensors[n].shape))
 
 
 def find_renamed(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> dict[str, str]:
     """Return, for names that only `b` has, the name of the same tensor in `a`."""
-    old, new, found = _Side(a, b), _Side(b, a), dict[str, str]()
+    old, new, found = _side(a, b), _side(b, a), dict[str, str]()
+    spelt = _unique_matches(old.unpaired, usual_spelling, new.unpaired, usual_spelling)
+    _pair(spelt, old, new, found)
+    if old.unpaired and new.unpaired:  # A prefix may hide behind other spellings.
+        names = pair_names(a, (name for name in b if REPLACED not in name))
+        _pair(_unique_matches(old.unpaired, str, names, names.get), old, new, found)
+    return pair_by_values(old, new, found)
 
-    def pair(matches: Iterable[tuple[str, str]]) -> None:
-        for before, after in list(matches):
-            if before in old.unpaired and after in new.unpaired:
-                found[after] = before
-                del old.unpaired[before], new.unpaired[after]
 
-    pair(_unique_matches(old.unpaired, _usual_spelling, new.unpaired, _usual_spelling))
+def pair_by_values(old: Side, new: Side, known: Mapping[str, str] = {}) -> dict[str, str]:
+    """Add to the `known` pairs those that equal values show, and those that follow by analogy."""
+    found = dict(known)
     if old.unpaired and new.unpaired:
         equal = _unique_matches(old.unpaired, old.content, new.unpaired, new.content)
         olds, news = ({match[side] for match in equal} for side in (0, 1))
         old_copies, new_copies = _with_copies(old, olds), _with_copies(new, news)
-        pair(m for m in equal if m[0] not in old_copies and m[1] not in new_copies)
+        sure = (m for m in equal if m[0] not in old_copies and m[1] not in new_copies)
+        _pair(sure, old, new, found)
         for _ in ("a layer's tensors", "the same tensors in other layers"):
-            pair(_by_analogy(found, old, new))
+            _pair(_by_analogy(found, old, new), old, new, found)
     return found
+
+
+def _pair(matches: Iterable[tuple[str, str]], old: Side, new: Side, found: dict[str, str]) -> None:
+    for before, after in list(matches):
+        if before in old.unpaired and after in new.unpaired:
+            found[after] = before
+            del old.unpaired[before], new.unpaired[after]
 
 
 def find_tied(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> dict[str, str]:
     """Return, for matrices that only `a` names, a name that both have and `a` has them under."""
-    side = _Side(a, b)
+    side = _side(a, b)
     kept = {outer for name in b for outer in lineage(name)}
     sizes = Counter(outer for name in side.unpaired for outer in lineage(name))
     # A whole part that is missing, such as a teacher, was left out and not tied.
@@ -70,22 +80,25 @@ def find_tied(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> dict[str, str
         n for n in side.unpaired if len(side.shape(n)) > 1 and left_out.isdisjoint(lineage(n))
     ]
     shapes = {side.shape(name) for name in candidates}
-    shared = [n for n in side.names if n in b and side.shape(n) in shapes] if candidates else []
+    shared = [n for n in a if n in b and side.shape(n) in shapes] if candidates else []
     return dict(_unique_matches(candidates, side.content, shared, side.content)) if shared else {}
 
 
-def _usual_spelling(name: str) -> str:
-    for pattern, usual in _SPELLINGS:
-        name = pattern.sub(usual, name)
-    return name
+def is_varied(tensor: Tensor) -> bool:
+    """One value repeated is no evidence that two tensors are the same."""
+    flat = _values(tensor).reshape(-1)
+    return bool((flat != flat[:1]).any())
+
+
+def _values(tensor: Tensor) -> Tensor:
+    values = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    return values.float() if values.is_floating_point() else values
 
 
 def _content(tensor: Tensor) -> Hashable:
-    """Return what equal tensors share, in any precision. One value repeated is no evidence."""
-    values = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-    values = values.float() if values.is_floating_point() else values
-    flat = values.reshape(-1)
-    return (values.shape, checksum(values)) if (flat != flat[:1]).any() else object()
+    """Return what equal tensors share, in any precision."""
+    values = _values(tensor)
+    return (values.shape, checksum(values)) if is_varied(values) else object()
 
 
 def _unique_matches(
@@ -101,7 +114,7 @@ def _unique_matches(
     return [(olds[0], news[0]) for olds, news in groups.values() if len(olds) == len(news) == 1]
 
 
-def _with_copies(side: _Side, matched: set[str]) -> set[str]:
+def _with_copies(side: Side, matched: set[str]) -> set[str]:
     """Return the matched names that have a changed namesake under another prefix. Of a teacher and
     a student, the one that stayed the same must not speak for both."""
 
@@ -112,7 +125,7 @@ def _with_copies(side: _Side, matched: set[str]) -> set[str]:
     return {name for name in matched if tail(name) in others}
 
 
-def _by_analogy(found: Mapping[str, str], old: _Side, new: _Side) -> Iterable[tuple[str, str]]:
+def _by_analogy(found: Mapping[str, str], old: Side, new: Side) -> Iterable[tuple[str, str]]:
     """Rename what is left as its layer, or the same tensor of another layer, was renamed."""
     patterns, layers = defaultdict(set), defaultdict(set)
     for after, before in found.items():
