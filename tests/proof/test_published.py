@@ -100,6 +100,7 @@ def test_an_adapters_run_matches_its_base_and_no_other(cli, peft, llama):
     save_file({k: t for k, t in saved.items() if "lora_" in k}, "run/final.safetensors")
     for base, expected in (("hf:base", 0), ("hf:other", 1)):
         assert cli("diff", base, "run", "--frozen", "model.embed_tokens").status == expected
+        assert cli("diff", base, "run", "--frozen", f"{TABLE}[0:4]").status == expected
 
 
 def test_a_downcast_is_not_the_published_model(cli, llama):
@@ -183,6 +184,20 @@ def test_an_adapter_changes_what_peft_merges(cli, peft, llama, kind):
         assert (status, names["different"]) == (0, changes.keys())
         assert verified(cli, "hf:other", folder)[0] == 1
     assert "is an adapter" in cli("verify", "merged", "--base", "adapter").err
+
+
+def test_lora_on_embeddings_and_on_transposed_layers(cli, hf, peft):
+    config = hf.GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=16, tie_word_embeddings=False)
+    (model := hf.GPT2LMHeadModel(config)).save_pretrained("gpt")
+    layers = ["wpe", "c_attn", "c_proj"]
+    lora = peft.LoraConfig(target_modules=layers, fan_in_fan_out=True, init_lora_weights=False)
+    (model := peft.get_peft_model(model, lora)).save_pretrained("adapter")
+    model.merge_and_unload().save_pretrained("merged")
+    ours, theirs = (cli("diff", "gpt", b, "--json").data["tensors"] for b in ("adapter", "merged"))
+    assert sum(t["status"] == "changed" for t in ours) == 4
+    assert [t["largest"] for t in ours] == pytest.approx([t["largest"] for t in theirs], rel=1e-5)
+    done = cli("diff", "hf:base", "adapter", "--frozen", TABLE)
+    assert done.status == 2 and "does not fit" in done.err
 
 
 def test_an_adapter_that_is_not_worked_out_is_never_a_pass(cli, peft, llama):

@@ -12,7 +12,7 @@ from torch import Tensor
 from frostline.cli.output import Output
 from frostline.codecs.columns import table
 from frostline.codecs.tensor_files import StoredTensors
-from frostline.errors import PlanError, some
+from frostline.errors import FormatError, PlanError, some
 from frostline.plan.model_index import NameIndex
 from frostline.plan.rows import look_up, split_key
 from frostline.plan.selectors import select
@@ -24,7 +24,7 @@ from frostline.sources.comparing import STATISTICS
 from frostline.sources.published import Weights, find_weights
 from frostline.sources.weight_pairs import OpenAdapter, open_pair
 
-_OTHER_BASE = "at most; the run's ledger has another digest"
+_OTHER_BASE = "at most, since the run's ledger has another digest"
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,8 @@ def compare_weights(a: Weights, b: Weights, net: Path | None) -> Comparison:
 def _with_causes(differences: Sequence[Difference], adapter: OpenAdapter) -> list[Difference]:
     """Say how the adapter changes a tensor, or that its run had other values to begin with."""
     causes, found = adapter.merged.causes, []
-    recorded = {f.published: f for f in adapter.recorded if f.frozen and f.status == "different"}
     for d in differences:
-        if d.name in recorded and d.status == "same":
+        if d.name in adapter.different and d.status == "same":
             d = replace(d, status="changed", changed=d.elements, note=_OTHER_BASE)
         elif d.name in causes and d.status in ("same", "changed", "shrunk"):
             note = causes[d.name] if d.changed else ""
@@ -92,8 +91,12 @@ def _about(adapter: OpenAdapter, base: Weights) -> list[str]:
     lines = [f"{adapter.weights.name} is an adapter, and is compared as merged into {base.name}."]
     if named := adapter.config.get("base_model_name_or_path"):
         lines.append(f"It names its base as {named}.")
+    elif adapter.config:
+        lines.append("It does not name its base, so this may not be the one that it was made for.")
     if unfit := adapter.merged.unfit:
-        lines.append(f"It does not fit: the model has no layer of the right shape for {some(unfit, 2)}.")
+        lines.append(
+            f"It does not fit: the model has no layer of the right shape for {some(unfit, 2)}."
+        )
     if unknown := adapter.merged.unknown:
         lines.append(f"What it does to {some(unknown, 2)} cannot be worked out. Merge it first.")
     return lines
@@ -103,6 +106,12 @@ def diff(a: Path, b: Path, net: Path | None, frozen: Sequence[str]) -> Output:
     sides = find_weights(a), find_weights(b)
     found = compare_weights(*sides, net)
     differences, namings = found.differences, found.namings
+    if found.adapter and found.adapter.merged.unfit:
+        raise FormatError(
+            f"{found.adapter.weights.name}: this adapter does not fit the other model, which has "
+            f"no layer of the right shape for {some(found.adapter.merged.unfit, 2)}. Give its "
+            f"base, {found.adapter.config.get('base_model_name_or_path') or 'as it was trained'}."
+        )
     moved = [d for d in differences if d.status != "same" and not d.status.startswith("only")]
     lines = [table([(d.name, d.describe()) for d in moved], "<<"), ""] if moved else []
     lines += [f"{side.name} is revision {side.revision}." for side in sides if side.revision]
@@ -142,7 +151,7 @@ def _selected(
             whole |= _chosen(glob, name_index, namings)
             continue
         chosen, rows = _chosen(parts[0], name_index, namings), parts[1]
-        for name in (d.name for d in differences if d.name in chosen):
+        for name, note in ((d.name, d.note) for d in differences if d.name in chosen):
             lengths = [len(torch.atleast_1d(side[name])) for side in sides if name in side]
             if not all(start < stop <= min(lengths) for start, stop in rows.runs):
                 raise PlanError(
@@ -150,6 +159,7 @@ def _selected(
                     "Choose among those."
                 )
             old, new = (look_up(rows.key(name), side) for side in sides)
+            new = None if note == _OTHER_BASE else new  # A digest does not show which rows differ.
             found.append(compare_one(rows.key(name), old, new, statistic=False))
     return found + [d for d in differences if d.name in whole and not _is_derived(d)]
 

@@ -52,13 +52,14 @@ def run_against(folder: Path, base: Weights) -> Output:
         title = f"Matches {base}: {claim}."
     same = _having(findings, "same")
     kept = [f for f in same if not f.moved]
+    others = [f for f in findings if not f.frozen] if held is frozen else []
     groups = {
         "published": ([f for f in kept if f.frozen], "frozen, with the published values"),
         "unmoved": ([f for f in kept if not f.frozen], "not frozen, and last recorded with them"),
         "thawed": ([f for f in same if f.moved and f.frozen], "frozen with them, then moved"),
         "moved": ([f for f in same if f.moved and not f.frozen], "trained, starting from them"),
         "other start": (
-            [f for f in findings if f.status in ("different", "not_compared") and f not in held],
+            _having(others, "different") + _having(others, "not_compared"),
             "trained, and not shown to start from them",
         ),
         "new": (_having(findings, "new"), "not in the published model"),

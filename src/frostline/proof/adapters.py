@@ -26,6 +26,14 @@ _CHANGES_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
 Merge = Callable[[Tensor], Tensor]
 
 
+class _NotMergedError(Exception):
+    """What the adapter does to a layer is not worked out here."""
+
+
+class _UnfitError(_NotMergedError):
+    """The adapter was made for a layer that the model does not have."""
+
+
 @dataclass
 class Merged:
     readers: Readers
@@ -76,62 +84,56 @@ class Adapter:
             merged.causes[pairs.get(usual, usual)] = "stored in the adapter"
         for layer, parts in self._layers.items():
             name = pairs.get(f"{layer}.weight", f"{layer}.weight")
-            if not self._merge_layer(merged, layer, parts, name):
-                start = name.removesuffix("weight")
-                for lost in [key for key in merged.readers if key.startswith(start)]:
+            try:
+                cause, changes = self._changes(layer, parts, name, merged.tensors)
+            except _NotMergedError as error:
+                (merged.unfit if isinstance(error, _UnfitError) else merged.unknown).append(layer)
+                for lost in _beside(name, merged.tensors):
                     del merged.readers[lost]
-                merged.readers |= {
-                    f"{layer}.{part}": partial(self._tensors.__getitem__, own)
-                    for part, own in parts.items()
-                }
-            elif isinstance(base, dict) and name in base:  # A loaded model shows its ties.
+                for part, own in parts.items():
+                    merged.readers[f"{layer}.{part}"] = partial(self._tensors.__getitem__, own)
+                continue
+            for key, change in changes.items():
+                merged.readers[key] = partial(_read_merged, merged.readers[key], change)
+                merged.causes[key] = cause
+            if isinstance(base, dict) and name in base:  # A loaded model shows its ties.
                 for tied in (k for k in base if base[k] is base[name] and k not in merged.causes):
                     merged.readers[tied] = merged.readers[name]
                     merged.causes[tied] = f"tied to {name}"
         return merged
 
-    def _merge_layer(self, merged: Merged, layer: str, parts: Mapping[str, str], name: str) -> bool:
+    def _changes(
+        self, layer: str, parts: Mapping[str, str], name: str, model: Mapping[str, Tensor]
+    ) -> tuple[str, dict[str, Merge]]:
+        """Return the kind of a layer's adapter, and what it does to each of the layer's tensors."""
+        if name not in model:
+            raise _NotMergedError if _beside(name, model) else _UnfitError
+        weight, config = model[name], self._config
+        changes_base = _CHANGES_BASE.match(str(config.get("init_lora_weights")))
+        if changes_base or config.get("layer_replication") or not weight.is_floating_point():
+            raise _NotMergedError
         own = {part: self._tensors[key].float() for part, key in parts.items()}
-        own.pop("trainable_tokens_original", None)
-        bias = name.removesuffix("weight") + "bias"
-        if name not in merged.readers or (_BIAS in own and bias not in merged.readers):
-            merged.unfit.append(layer)
-            return False
-        weight, merge = merged.readers[name](), None
-        is_plain = weight.is_floating_point() and not (
-            _CHANGES_BASE.match(str(self._config.get("init_lora_weights")))
-            or self._config.get("layer_replication")
-        )
-        if is_plain and own.keys() == {_TOKENS} and (rows := self._token_rows(layer)):
-            cause, merge = "trainable tokens", partial(_with_rows, rows, own[_TOKENS])
-            fits = (len(rows), *weight.shape[1:]) == own[_TOKENS].shape
-        elif is_plain and own.keys() - {_MAGNITUDE, _BIAS} == set(_LINEAR):
-            a, b = (own[part].flatten(1) for part in _LINEAR)
-            is_turned = bool(self._config.get("fan_in_fan_out")) and weight.ndim == 2
-            size = weight.flatten(1).shape
-            # PEFT corrects `fan_in_fan_out` for each layer, and stores only its last value.
-            is_turned = is_turned if len(b) == a.shape[1] else size[0] != len(b)
-        elif is_plain and own.keys() == set(_EMBEDDING):
+        if _TOKENS in own and (rows := self._token_rows(layer)):
+            _require_fit(own[_TOKENS].shape == (len(rows), *weight.shape[1:]))
+            return "trainable tokens", {name: partial(_with_rows, rows, own[_TOKENS])}
+        if own.keys() == set(_EMBEDDING):
             (a, b), is_turned = (own[part] for part in _EMBEDDING), True
+        elif own.keys() - {_MAGNITUDE, _BIAS} == set(_LINEAR):
+            a, b = (own[part].flatten(1) for part in _LINEAR)
+            # PEFT corrects `fan_in_fan_out` for each layer, so shapes decide where they can.
+            is_square = len(b) == a.shape[1]
+            is_turned = bool(config.get("fan_in_fan_out")) if is_square else len(weight) != len(b)
         else:
-            merged.unknown.append(layer)
-            return False
-        if merge is None:
-            cause = f"{'DoRA' if _MAGNITUDE in own else 'LoRA'} of rank {len(a)}"
-            scale = self._scale(layer, len(a))
-            merge = partial(_with_lora, a, b * scale, own.get(_MAGNITUDE), is_turned)
-            size = (weight.T if is_turned and weight.ndim == 2 else weight).flatten(1).shape
-            fits = size == (len(b), a.shape[1]) and b.shape[1] == len(a)
-        if not fits:
-            merged.unfit.append(layer)
-            return False
-        changes: dict[str, Merge] = {name: merge}
+            raise _NotMergedError
+        _require_fit(weight.ndim == 2 if is_turned else weight.ndim >= 2)
+        size = (weight.T if is_turned else weight.flatten(1)).shape
+        _require_fit(size == (len(b), a.shape[1]) and b.shape[1] == len(a))
+        scale, changes = self._scale(layer, len(a)), dict[str, Merge]()
+        changes[name] = partial(_with_lora, a, b * scale, own.get(_MAGNITUDE), is_turned)
         if _BIAS in own:
+            _require_fit((bias := name.removesuffix("weight") + "bias") in model)
             changes[bias] = partial(torch.add, own[_BIAS] * scale)
-        for key, change in changes.items():
-            merged.readers[key] = partial(_read_merged, merged.readers[key], change)
-            merged.causes[key] = cause
-        return True
+        return f"{'DoRA' if _MAGNITUDE in own else 'LoRA'} of rank {len(a)}", changes
 
     def _scale(self, layer: str, rank: int) -> float:
         alpha = _for_layer(layer, self._config.get("alpha_pattern") or {})
@@ -141,6 +143,16 @@ class Adapter:
     def _token_rows(self, layer: str) -> list[int] | None:
         rows = self._config.get("trainable_token_indices") or self._config.get("token_indices")
         return _for_layer(layer, rows) if isinstance(rows, dict) else rows
+
+
+def _require_fit(fits: bool) -> None:
+    if not fits:
+        raise _UnfitError
+
+
+def _beside(weight: str, model: Mapping[str, Tensor]) -> list[str]:
+    """Return the names of all tensors in the layer that a weight belongs to."""
+    return [name for name in model if name.startswith(weight.removesuffix("weight"))]
 
 
 def _for_layer(layer: str, by_pattern: Mapping[str, Any]) -> Any:

@@ -24,9 +24,10 @@ _ADAPTER = re.compile(
 )
 # A language model's head is left out: it is pretrained, and tuning does not draw it anew.
 _HEAD = re.compile(
-    r"(?:[^.\d][^.]*\.)*(?!lm_head)(?:\w+_)?(?:classifier|heads?|score|fc|qa_outputs)(?:_dist)?\."
+    r"(?:[^.\d][^.]*\.)*(?!lm_head)(?:\w+_)?(?:classifier|heads?|score|fc|qa_outputs)(?:_dist)?"
+    r"(?:\.[^.]+){1,3}"
 )
-_DERIVED = (".position_ids", ".inv_freq", ".masked_bias", ".num_batches_tracked")
+_DERIVED = (".position_ids", ".inv_freq", "_inv_freq", ".masked_bias", ".num_batches_tracked")
 
 REPLACED = ".original_module."
 """PEFT keeps a module under this name, unused, while a copy of it trains."""
@@ -38,6 +39,10 @@ def usual_spelling(name: str) -> str:
     return name
 
 
+def _in_use(name: str) -> str:
+    return usual_spelling(name).replace(REPLACED, ".")
+
+
 def split_adapter(name: str) -> tuple[str, str] | None:
     """Return the layer that an adapter's tensor belongs to, and its part, such as `lora_A`."""
     if not (found := _ADAPTER.search(name)):
@@ -47,7 +52,7 @@ def split_adapter(name: str) -> tuple[str, str] | None:
 
 
 def is_head(name: str) -> bool:
-    return bool(_HEAD.match(name))
+    return bool(_HEAD.fullmatch(_in_use(name)))
 
 
 def is_added(name: str) -> bool:
@@ -57,12 +62,12 @@ def is_added(name: str) -> bool:
 
 def is_derived(name: str) -> bool:
     """Return whether this is a buffer that some versions of a library store, and others compute."""
-    return name.endswith(_DERIVED) or name.endswith(".original_inv_freq")
+    return name.endswith(_DERIVED)
 
 
 def pair_names(a: Iterable[str], b: Iterable[str]) -> dict[str, str]:
     """Return, for names in `b`, the name in `a` that differs only in prefix and spelling."""
-    old, new = ({n: usual_spelling(n).replace(REPLACED, ".") for n in side} for side in (a, b))
+    old, new = ({n: _in_use(n) for n in side} for side in (a, b))
     first, second = align(*(list(dict.fromkeys(side.values())) for side in (old, new)))
     # Of a module and the copy that trains, the copy is the one in use.
     by_use = sorted(old, key=lambda name: REPLACED not in name)

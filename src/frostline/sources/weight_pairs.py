@@ -27,8 +27,8 @@ class OpenAdapter:
     weights: Weights
     config: Mapping[str, Any]
     merged: Merged
-    recorded: list[Finding]
-    """A run that stores only its adapter has the digests of the base that it was trained on."""
+    different: frozenset[str]
+    """A run that stores only its adapter had other values than the base's in these tensors."""
 
 
 def open_pair(a: Weights, b: Weights, net: Path | None) -> tuple[WeightPair, OpenAdapter | None]:
@@ -36,27 +36,41 @@ def open_pair(a: Weights, b: Weights, net: Path | None) -> tuple[WeightPair, Ope
     pair = read_pair([a.file, b.file], net)
     sides, tensors, opened = (a, b), list(pair.tensors), None
     for own, other in ((1, 0), (0, 1)):
-        config = adapter_config(sides[own].file)
-        is_plain = not adapter_config(sides[other].file)
-        is_plain = is_plain and not any(map(split_adapter, tensors[other]))
-        if is_plain and (config or is_only_adapter(tensors[own])):
-            adapter = Adapter(tensors[own], config)
-            base, recorded = sides[other].best_for(adapter.targets, tensors[other]), list[Finding]()
-            if is_run(folder := sides[own].file.parent):
-                try:
-                    recorded, base = hold_run(folder, sides[other])
-                except DamagedError as damage:
-                    raise FormatError(f"{folder}: {damage}. Copy the run again.") from damage
-            opened = OpenAdapter(sides[own], config, adapter.merge_into(base), recorded)
-            tensors[own], tensors[other] = opened.merged.tensors, base
+        is_adapter = adapter_config(sides[own].file) or is_only_adapter(tensors[own])
+        if is_adapter and not any(map(split_adapter, tensors[other])):
+            opened, tensors[other] = _merge(sides[own], tensors[own], sides[other], tensors[other])
+            tensors[own] = opened.merged.tensors
             break
     else:
-        for own, other in ((0, 1), (1, 0)):
-            tensors[own] = sides[own].best_for(list(tensors[other]), tensors[own])
+        tensors[0] = a.best_for(list(tensors[1]), tensors[0])
+        tensors[1] = b.best_for(list(tensors[0]), tensors[1])
     if all(now is was for now, was in zip(tensors, pair.tensors, strict=True)):
         return pair, None
     names = NameIndex.of_keys(key for each in tensors for key in each)
     return WeightPair(tensors, names, may_omit_ties=opened is None), opened
+
+
+def _merge(
+    weights: Weights, own: Mapping[str, Tensor], base: Weights, stored: Mapping[str, Tensor]
+) -> tuple[OpenAdapter, Mapping[str, Tensor]]:
+    """Return the adapter merged into the base, and the base's tensors under the same names."""
+    config = adapter_config(weights.file)
+    adapter, folder = Adapter(own, config), weights.file.parent
+    if config or not is_run(folder):
+        tensors = base.best_for(adapter.targets, stored)
+        return OpenAdapter(weights, config, adapter.merge_into(tensors), frozenset()), tensors
+    try:
+        findings, tensors = hold_run(folder, base)
+    except DamagedError as damage:
+        raise FormatError(f"{folder}: {damage}. Copy the run again.") from damage
+    # The base stands in only for the tensors that the run's ledger can speak for.
+    known = {f.published: f.status for f in findings if f.frozen and f.published}
+    merged = adapter.merge_into(tensors)
+    for name in tensors:
+        if name not in merged.causes and known.get(name) not in ("same", "different"):
+            merged.readers.pop(name, None)
+    different = frozenset(name for name, status in known.items() if status == "different")
+    return OpenAdapter(weights, config, merged, different), tensors
 
 
 def hold_run(folder: Path, base: Weights) -> tuple[list[Finding], Mapping[str, Tensor]]:
