@@ -195,7 +195,8 @@ def test_lora_on_embeddings_and_on_transposed_layers(cli, hf, peft):
     model.merge_and_unload().save_pretrained("merged")
     ours, theirs = (cli("diff", "gpt", b, "--json").data["tensors"] for b in ("adapter", "merged"))
     assert sum(t["status"] == "changed" for t in ours) == 4
-    assert [t["largest"] for t in ours] == pytest.approx([t["largest"] for t in theirs], rel=1e-5)
+    ours, theirs = ({t["name"]: t["largest"] or 0 for t in side} for side in (ours, theirs))
+    assert ours == pytest.approx(theirs, rel=1e-5)
     done = cli("diff", "hf:base", "adapter", "--frozen", TABLE)
     assert done.status == 2 and "does not fit" in done.err
 
