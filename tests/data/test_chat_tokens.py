@@ -63,6 +63,14 @@ def test_a_call_of_a_tool_is_an_answer_and_its_result_is_none():
     chat = [*turns("time?"), call, {"role": "tool", "content": "9"}, *turns("", "nine")[1:]]
     found = encoder(CHATML.replace("{{ m.content }}", "{{ m.content }}" + calls))
     assert trained_parts(found, Chat(chat)) == [f"call clock{END}", f"nine{END}"]
+    with pytest.raises(FormatError, match="leaves out the tool calls of message 2"):
+        encoder().encode(Chat(chat), None)
+
+
+def test_an_end_that_is_ordinary_text_is_learnt_whole():
+    found = encoder(CHATML.replace(END, "</turn>"))
+    assert trained_parts(found, Chat(turns("a", "b", "c", "d"))) == ["b</turn>", "d</turn>"]
+    assert found.template.end_id is None
 
 
 def test_an_answer_without_weight_is_context():

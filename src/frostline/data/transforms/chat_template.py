@@ -7,6 +7,7 @@ placeholder: what the two renderings have in common, before and after, is not th
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
@@ -45,8 +46,10 @@ class ChatTemplate:
             last = after = bisect_left(starts, end)
             while last < len(ids) and not text[starts[last] : ends[last]].strip():
                 last += 1
-            has_marker = last < len(ids) and ids[last] in self._markers
-            spans.append(range(first, min(len(ids), (last if has_marker else after) + 1)))
+            if last == len(ids) or ids[last] not in self._markers:
+                closed = end + len(self._closing) * text.startswith(self._closing, end)
+                last = max(after, bisect_left(starts, closed) - 1)
+            spans.append(range(first, min(len(ids), last + 1)))
         return ids, spans
 
     @cached_property
@@ -54,6 +57,12 @@ class ChatTemplate:
         """This token ends an answer, unless the template ends answers with ordinary text."""
         ids, spans = self.encode(Chat.of("a", "b"))
         return next((ids[span[-1]] for span in spans if ids[span[-1]] in self._markers), None)
+
+    @cached_property
+    def _closing(self) -> str:
+        """This text follows an answer."""
+        chat = Chat.of("a", _PLACEHOLDER)
+        return self._render(chat, chat.messages).rpartition(_PLACEHOLDER)[2].rstrip()
 
     def _span(self, chat: Chat, at: int, text: str) -> tuple[int, int] | None:
         """Return where an answer's characters are, unless the template leaves it out."""
@@ -63,16 +72,20 @@ class ChatTemplate:
         if not found:
             return None
         if not text.startswith(start):  # Some templates open an answer by what it holds.
-            start = self._render(chat, before, True)
+            start = commonprefix([self._render(chat, before, True), text])  # noqa: RUF071
+            if len(start) < len(self._render(chat, before).rstrip()):
+                raise _unclear(at)
         if not text.endswith(end) and chat.messages[at].get("tool_calls"):
             end = text.removeprefix(self._render(chat, chat.messages[: at + 1]).rstrip())
             end = self._with_marker(text, end)
-        if not (text.startswith(start) and text.endswith(end) and len(start + end) <= len(text)):
+        if not text.endswith(end):
+            raise _unclear(at)
+        if len(start + end) >= len(text) and chat.messages[at].get("tool_calls"):
             raise FormatError(
-                f"the chat template changes the other turns with message {at + 1}, so that answer "
-                "cannot be told from them. Give another template as data.chat_template."
+                f"the chat template leaves out the tool calls of message {at + 1}. Write them into "
+                "its content, or give another template as data.chat_template."
             )
-        return len(start), len(text) - len(end)
+        return (len(start), len(text) - len(end)) if len(start + end) < len(text) else None
 
     def _with_marker(self, text: str, end: str) -> str:
         """Return the end of the text from the last token before `end` on."""
@@ -95,3 +108,10 @@ class ChatTemplate:
         return self._tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
+
+
+def _unclear(at: int) -> FormatError:
+    return FormatError(
+        f"the chat template changes the other turns with message {at + 1}, so that answer cannot "
+        "be told from them. Give another template as data.chat_template."
+    )
