@@ -212,7 +212,9 @@ def evaluate(
 ) -> None:
     """Score a network on its validation set, or on other data."""
     from frostline.cli.inference import evaluate
+    from frostline.run.ledger_only import require_weights
 
+    require_weights(net, weights)
     evaluate(net, weights, valid or data, device, fast, inputs or (), target).show(as_json)
 
 
@@ -252,7 +254,9 @@ def predict(
     from frostline.cli.predict import predict
     from frostline.data.datasets.columns import Columns
     from frostline.data.requests import Request
+    from frostline.run.ledger_only import require_weights
 
+    require_weights(net, weights)
     columns = Columns(inputs or ())
     request = Request(
         paths=paths or (), typed=texts or (), columns=columns, tokens=tokens, new_tokens=new_tokens
@@ -341,7 +345,9 @@ def diff(
 ) -> None:
     """Show what changed between two files of weights."""
     from frostline.cli.diff import diff
+    from frostline.run.ledger_only import require_weights
 
+    require_weights(a, b)
     diff(a, b, net, selectors(frozen)).show(as_json)
 
 
@@ -358,6 +364,17 @@ def verify(
     from frostline.cli.verify import verify
 
     verify(folder, base).show(as_json)
+
+
+@app.command()
+def compare(
+    folders: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The runs' folders.")],
+    as_json: Json = False,
+) -> None:
+    """Set runs side by side: what differed, scores, time."""
+    from frostline.cli.compare import compare
+
+    compare(folders).show(as_json)
 
 
 @app.command()
@@ -391,7 +408,9 @@ def export(
 ) -> None:
     """Write a trained network as ONNX, as safetensors, in its own format, or as an adapter."""
     from frostline.cli.export import export
+    from frostline.run.ledger_only import require_weights
 
+    require_weights(net, weights)
     export(net, weights, out, kind).show(as_json)
 
 

@@ -1,1 +1,1 @@
-"""Freeze parts of a model inside the training loops of other libraries."""
+"""Work with other libraries: freeze inside their training loops, and log to their trackers."""

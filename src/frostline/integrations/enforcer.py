@@ -1,13 +1,15 @@
 """Keep `Freeze` rules in a loop that another library runs.
 
 The plan is the `Planner`'s, as in an `Engine`. A frozen parameter has no gradient, so the library's
-optimizer skips it with all its state. Nothing is stored: the plan follows from the library's own
-count of updates, so its checkpoints resume as they are. Whatever else moves a frozen tensor is out
-of our reach, and `check` stops the run for it.
+optimizer skips it with all its state. The plan follows from the library's own count of updates, so
+its checkpoints resume as they are. Whatever else moves a frozen tensor is out of our reach, and
+`check` stops the run for it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import filterfalse
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,13 +17,16 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from frostline.engine.enforcement import FreezeEnforcer
+from frostline.engine.language_checks import ReferenceCheck, warn_of_rounded_frequencies
 from frostline.errors import FrozenChangedError, PlanError, some
+from frostline.integrations.ledger import CallbackLedger
 from frostline.nn.attachments import wrappers_of
 from frostline.plan.model_index import ModelIndex, enclosing, parent_of
 from frostline.plan.optimizers import SGD
 from frostline.plan.planner import Plan, Planner
 from frostline.plan.rules import Freeze, Optimize, Rule, Rules, flatten
 from frostline.plan.selectors import resolve_all
+from frostline.run.fingerprints import data_fingerprint
 from frostline.tensors.changes import ChangeTracker
 from frostline.tensors.raw_bytes import checksum
 
@@ -32,14 +37,27 @@ _LIBRARY_OPTIMIZER = Optimize("*", SGD(lr=1.0))
 class BaseFreezeCallback:
     """Holds the rules of a library's callback, and their enforcer while a run lasts."""
 
-    def __init__(self, *rules: Rules) -> None:
+    def __init__(self, *rules: Rules, ledger: str | PathLike[str] | None = None) -> None:
+        if not isinstance(ledger, str | PathLike | None) or ledger == "":
+            raise PlanError(
+                f'FreezeCallback: ledger must be a folder, as "run" is; got {ledger!r}.'
+            )
         self.rules = tuple(map(_as_freeze, flatten(rules)))
-        if not self.rules:
+        self._folder = None if ledger is None else Path(ledger).absolute()
+        if not self.rules and ledger is None:
             raise PlanError(
                 'FreezeCallback needs a rule, as in FreezeCallback(fl.Freeze("backbone")).'
             )
         self._enforcer: CallbackEnforcer | None = None
         self._hidden: list[Tensor] = []
+
+    def _describe(self, trainer: str, model: nn.Module, data: Any, **facts: Any) -> dict[str, Any]:
+        """Return what the ledger's record says of the run."""
+        named = getattr(getattr(model, "config", None), "name_or_path", None)
+        sources = {"model": str(named or type(model).__name__)}
+        sources |= {"data": found} if (found := data_fingerprint(data)) else {}
+        rules = [repr(rule) for rule in self.rules]
+        return {"trainer": trainer, **facts, "sources": sources, "rules": rules}
 
     def _hide_from_ddp(self, model: nn.Module) -> None:
         """Clear the flags of what is frozen for good. Otherwise DistributedDataParallel would wait
@@ -122,6 +140,20 @@ class CallbackEnforcer(FreezeEnforcer):
         self._is_replicated, self._step, self.is_active = is_replicated, step, False
         self._optimizers: list[Optimizer] = []
         self._checksums = ChangeTracker[str](checksum)
+        self._reference = ReferenceCheck(model_index)
+        self._reference.note(self._may_train)
+        self.ledger: CallbackLedger | None = None
+
+    def start(self) -> None:
+        """Apply the first plan."""
+        warn_of_rounded_frequencies(self.model_index.model)
+        self.follow(self._step)
+
+    def open_ledger(self, folder: Path, facts: Mapping[str, Any], is_retry: bool = False) -> None:
+        """Write a ledger from now on. Call this on rank 0, before `start`."""
+        plan, ledger = self.planner.decide(self._step), CallbackLedger(folder, self.planner)
+        ledger.open(self._step, self._stored_names(plan), facts, is_retry)
+        self.ledger = ledger
 
     def require_fit(self, optimizers: Iterable[Optimizer]) -> None:
         parameters, self._optimizers = self.model_index.parameters, list(optimizers)
@@ -164,11 +196,31 @@ class CallbackEnforcer(FreezeEnforcer):
         if updated:  # An optimizer that takes a closure has yet to run it.
             self.unused.count(self.plan, live, updated, has_skipped=False)
 
-    def check(self, names: Iterable[str] | None = None) -> None:
+    def checkpoint(self, step: int) -> None:
+        """Check, and record a state that the trainer may resume from."""
+        self.check(step)
+        if self.ledger:
+            self.ledger.checkpoint(step)
+
+    def end(self, step: int, is_interrupted: bool = False, loaded: int | None = None) -> None:
+        """Check, and close the ledger. The trainer may have `loaded` an earlier step's weights."""
+        if loaded is None:
+            self.checkpoint(step)
+        elif self.ledger:
+            self._checksums.forget(self.ledger.let_go(step, loaded))
+            self.check(step)
+        if self.ledger:
+            self.ledger.end(step, is_interrupted)
+        self.ledger = None
+
+    def check(self, step: int, names: Iterable[str] | None = None) -> None:
         """Raise unless these frozen tensors, or all, have the bytes that they were frozen with."""
         names = self._checksums.signatures if names is None else sorted(names)
         stored = self.model_index.stored() if names else {}
         if moved := self._checksums.changed((name, stored[name]) for name in names):
+            ledger, self.ledger = self.ledger, None
+            if ledger:
+                ledger.breach(step, list(moved))
             raise FrozenChangedError(
                 f"{some(moved)} changed while frozen. Something wrote to it outside the model's "
                 "forward pass, or in compiled code: look for a moving average, a callback or a "
@@ -178,7 +230,7 @@ class CallbackEnforcer(FreezeEnforcer):
     def apply(self, plan: Plan) -> None:
         model_index, frozen = self.model_index, plan.frozen | plan.packed
         thawed = self._checksums.signatures.keys() - frozen.keys()
-        self.check(thawed)
+        self.check(self._step, thawed)
         self._checksums.forget(thawed)
         self.is_active = True
         super().apply(plan)
@@ -189,6 +241,9 @@ class CallbackEnforcer(FreezeEnforcer):
                     # Each rank has moved its own. DDP would put rank 0's here in the next pass.
                     torch.distributed.broadcast(tensor, 0)
                 self._checksums.record([(name, tensor)])
+        if self.ledger:
+            self.ledger.follow(self._step, self._stored_names(plan))
+        self._reference.note(name for name in model_index.parameters if name not in frozen)
         self._unguard_calls()
         # A training step may call any part of the model, and never the model itself.
         around = enclosing(map(parent_of, plan.frozen))
@@ -199,7 +254,12 @@ class CallbackEnforcer(FreezeEnforcer):
         if self.is_active:
             self.is_active = False
             self._checksums.signatures.clear()
+            self.ledger = None
             super().release()
+
+    def _stored_names(self, plan: Plan) -> list[str]:
+        """Return the keys of the `state_dict` that the plan freezes."""
+        return [n for n in self.model_index.stored() if n in plan.frozen or n in plan.packed]
 
     def _raised_flags(self) -> dict[str, bool]:
         """Return the flags that were set on frozen parameters. Within a batch, those that were
@@ -224,5 +284,6 @@ class CallbackEnforcer(FreezeEnforcer):
 
     def _guarded(self, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self._in_pass:
+            self._reference.before_pass()
             self._follow(self._raised_flags())
         return self.run_guarded(call, *args, **kwargs)

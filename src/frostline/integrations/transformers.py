@@ -4,18 +4,28 @@ Parameters are frozen only once the optimizer exists, since the Trainer gives it
 need a gradient. So it holds what will thaw, and its groups are the same in every checkpoint.
 """
 
+from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from frostline.errors import PlanError, extra
 from frostline.integrations.enforcer import BaseFreezeCallback, CallbackEnforcer, release_leftover
+from frostline.run.fingerprints import data_fingerprint
 
 __all__ = ["FreezeCallback"]
 
 _hf = extra("transformers", "transformers", "frostline.integrations.transformers")
+_SETTINGS = (
+    *("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "optim"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "max_grad_norm"),
+    *("bf16", "fp16", "neftune_noise_alpha", "load_best_model_at_end"),
+)
+_NOT_SCORES = ("epoch", "_runtime", "_per_second", "_preparation_time", "num_tokens", "tokens_seen")
 
 
 class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[misc,name-defined]
-    """Keeps the rules during `trainer.train`. Their steps are `state.global_step`.
+    """Keeps the rules during `trainer.train`. Their steps are `state.global_step`. `ledger` is a
+    folder for a ledger that `frostline verify` reads.
 
     Trainer(model, args, callbacks=[FreezeCallback(fl.Freeze("bert", until=500))])
     """
@@ -27,7 +37,7 @@ class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[m
             self._hide_from_ddp(model)
 
     def on_train_begin(
-        self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, **_: Any
+        self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, **more: Any
     ) -> None:
         _require_whole_parameters(args)
         enforcer = CallbackEnforcer(model, self.rules, state.global_step, _is_replicated(args))
@@ -36,8 +46,22 @@ class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[m
             getattr(args, "ddp_static_graph", False) or not args.ddp_find_unused_parameters
         ):
             enforcer.require_ddp_to_skip("ddp_find_unused_parameters=True")
+        if self._folder and state.is_world_process_zero:
+            given = args.to_dict()
+            facts = self._describe(
+                "transformers",
+                model,
+                more.get("train_dataloader"),
+                seed=args.seed,
+                last_step=state.max_steps,
+                processes=args.world_size,
+                settings={key: given[key] for key in _SETTINGS if key in given},
+            )
+            # To find a batch size that fits, the Trainer starts again after an error.
+            is_retry = args.auto_find_batch_size and self._enforcer is not None
+            enforcer.open_ledger(self._folder, facts, is_retry)
         self._enforcer = enforcer
-        enforcer.follow(state.global_step)
+        enforcer.start()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._active_enforcer().follow(state.global_step)
@@ -46,16 +70,47 @@ class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[m
         self._active_enforcer().before_update(state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # The entry comes before the files, so that a kill leaves no checkpoint without one.
         if control.should_save:
-            self._active_enforcer().check()
+            self._active_enforcer().checkpoint(state.global_step)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # This is the last check: before `on_train_end`, the Trainer may load an earlier checkpoint.
-        self._active_enforcer().check()
+        enforcer = self._active_enforcer()
+        (enforcer.checkpoint if control.should_save else enforcer.check)(state.global_step)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # An evaluation or a later callback may have asked for this checkpoint.
+        if self._enforcer and self._enforcer.ledger:
+            self._enforcer.checkpoint(state.global_step)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
+        if self._enforcer and self._enforcer.ledger and "loss" in logs:
+            names = {"loss": "loss", "rate": "learning_rate"}
+            values = {ours: float(logs[name]) for ours, name in names.items() if name in logs}
+            self._enforcer.ledger.log(state.global_step, **values)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any, **more: Any) -> None:
+        if self._enforcer and self._enforcer.ledger:
+            scores = {
+                name.removeprefix("eval_"): float(value)
+                for name, value in metrics.items()
+                if isinstance(value, Real) and not name.endswith(_NOT_SCORES)
+            }
+            valid = data_fingerprint(more.get("eval_dataloader"))
+            self._enforcer.ledger.log(state.global_step, scores=scores, valid=valid)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._release()
-        self._unhide()
+        best = state.best_model_checkpoint if args.load_best_model_at_end else None
+        loaded = int(Path(best).name.rpartition("-")[2]) if best else None
+        # With this option, SIGTERM ends the loop without an error.
+        is_cut_short = getattr(args, "enable_jit_checkpoint", False)
+        is_cut_short = is_cut_short and state.global_step < state.max_steps
+        try:
+            if self._enforcer:
+                self._enforcer.end(state.global_step, is_cut_short, loaded)
+        finally:
+            self._release()
+            self._unhide()
 
     def _active_enforcer(self) -> CallbackEnforcer:
         if self._enforcer is None or not self._enforcer.is_active:

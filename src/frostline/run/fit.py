@@ -12,12 +12,14 @@ from frostline.codecs.tensor_files import write_state
 from frostline.engine.devices import choose_device
 from frostline.engine.distributed.communicator import Communicator
 from frostline.engine.engine import as_module
+from frostline.engine.language_checks import warn_of_rounded_frequencies
 from frostline.errors import PlanError
 from frostline.fast.cache.settings import Cache, as_cache
 from frostline.plan import arguments
 from frostline.plan.phases import Phase, require_phase
 from frostline.plan.rules import Rule, Rules, flatten
 from frostline.run.batch_weights import ItemCounter, user_batch_weight
+from frostline.run.fingerprints import data_fingerprint
 from frostline.run.iterable_batches import batches_from
 from frostline.run.job import BatchWeight, Job, Loss, Result, RunOptions, Validate
 from frostline.run.lock import require_usable
@@ -108,6 +110,7 @@ def fit(
             f"observers=[MLflowObserver()]; got {observers!r}."
         )
     weigh = None if batch_weight is None else user_batch_weight(batch_weight)
+    valid = None if out is None or callable(validate) else data_fingerprint(validate)
     validate = _validation(validate, loss is None, weigh)
     if_it_pays = isinstance(cache, str) and cache == "auto"
     cache = Cache() if if_it_pays else as_cache(cache)
@@ -141,6 +144,7 @@ def fit(
         validate_every=validate_every,
         checkpoint_every=checkpoint_every,
         samples=preview.samples,
+        sources={"valid_fingerprint": valid} if valid else {},
     )
     options = RunOptions(
         out=folder,
@@ -157,6 +161,7 @@ def fit(
         spike_guard=spike_guard,
         observers=observers,
     )
+    warn_of_rounded_frequencies(model)
     return run(job, options)
 
 
