@@ -14,6 +14,7 @@ from frostline.data.transforms.language import LanguageEncoder
 from frostline.engine.distributed.communicator import Communicator
 from frostline.errors import FormatError
 from frostline.plan.rng import seeded
+from frostline.recipes.adapters import describe_adapter
 from frostline.recipes.datasets import named_classes, open_splits, split_to_score, with_reading
 from frostline.recipes.defaults import with_defaults
 from frostline.recipes.generation import prompt_batches
@@ -139,6 +140,7 @@ class RecipeExperiment(Experiment):
         samples = len(splits.train) if splits else _ASSUMED_SAMPLES
         recipe, chosen = with_defaults(recipe, prepared, samples)
         model = prepared.model
+        chosen = [*describe_adapter(recipe, model), *chosen]
         rules = rules_for(recipe, run_length(recipe, samples), model.module, model.rules)
         assumed = [f"There is no data, so {samples:,} samples are assumed."]
         data = understood(recipe, prepared, splits, counts)[0] if splits else assumed

@@ -21,6 +21,7 @@ from frostline.plan.model_index import ModelIndex
 from frostline.plan.planner import Planner
 from frostline.plan.rules import Freeze, Rule
 from frostline.plan.update_rules import Autocast
+from frostline.recipes.adapters import describe_adapter
 from frostline.recipes.datasets import Splits, open_splits, with_reading
 from frostline.recipes.defaults import with_defaults
 from frostline.recipes.generation import AnswerSamples
@@ -67,6 +68,7 @@ def job(recipe: Recipe, config: TrainConfig, kept: Sequence[str] = ()) -> Job:
         rules_for(recipe, length, prepared.model.module, prepared.model.rules)
         made = _task_job(recipe, prepared, splits, length, config.workers)
         lines, facts = understood(recipe, prepared, splits, counts)
+        chosen = [*describe_adapter(recipe, prepared.model), *chosen]
         made = replace(made, notes=[*lines, _describe(recipe, prepared), *chosen], facts=facts)
     train = recipe["train"]
     every: dict[str, Any] = {key: length.updates(train, key) for key in _INTERVALS if key in train}

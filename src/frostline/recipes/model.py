@@ -14,6 +14,7 @@ from frostline.data.loader import Collator, Loader
 from frostline.engine.executor import Inputs
 from frostline.errors import FormatError, nearest
 from frostline.recipes import layers
+from frostline.recipes.adapters import with_adapter
 from frostline.recipes.networks import kept_rules, source_of
 from frostline.recipes.preprocessing import collator_for
 from frostline.recipes.recipe import Recipe
@@ -73,6 +74,7 @@ def prepare(
     is_declared = "head" in table if recipe.model.pretrained is None else recipe.model.pretrained
     if has_weights or is_declared:
         model = replace(model, is_pretrained=True)
+    model = with_adapter(recipe, model, task, is_blank)
     if collator.tokenize and _pads_to_longest(recipe, prepared):
         collator = replace(collator, pads_to_longest=True)
     return replace(prepared, model=model, collator=collator)

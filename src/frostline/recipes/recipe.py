@@ -26,7 +26,7 @@ from frostline.sources.registry import RUN_RECIPE, is_model_name, is_network_fil
 from frostline.sources.user_code import REFERENCE, keywords_of
 
 FORMAT = 1
-_TOP = ("format", "root", *SECTIONS, "layers", *rules.KINDS)
+_TOP = ("format", "root", *SECTIONS, "layers", "adapter", *rules.KINDS)
 _HOMES = dict.fromkeys(("optimizer", "lr", "schedule", "weight_decay"), "[[optimize]]")
 _HOMES |= {key: f"[{name}]" for name, keys in SECTIONS.items() for key in keywords_of(keys)}
 _CHOSEN_RULES = re.compile(r"(optimize|multiply|on_thaw)\b|freeze\.\d")
@@ -67,6 +67,8 @@ class Recipe:
     train: TrainKeys
     pending: Sequence[Override] = ()
     """These override rules that are yet to be chosen."""
+    declines_adapter: bool = False
+    """The recipe said `adapter = false`. That key is not left in the document."""
 
     def __getitem__(self, name: str) -> Table:
         return self.document.top.table(name)
@@ -74,7 +76,8 @@ class Recipe:
     def changed(self, *changes: Override) -> "Recipe":
         for change in changes:
             self.document.set(*change)
-        return _checked(self.document, self.pending)
+        made = _checked(self.document, self.pending)
+        return replace(made, declines_adapter=self.declines_adapter)
 
 
 def configured_recipe(config: TrainConfig) -> Recipe:
@@ -113,8 +116,19 @@ def open_recipe(net: Path, changes: Sequence[Override] = ()) -> Recipe:
         if _CHOSEN_RULES.match(key) and key.partition(".")[0] not in top:
             pending.append(Override(key, value, origin))
         else:
+            if key.startswith("adapter."):
+                _as_adapter_table(document)
             document.set(key, value, origin)
-    return _checked(document, pending)
+    if declines := document.data.get("adapter") is False:
+        del document.data["adapter"]
+    _as_adapter_table(document)
+    return replace(_checked(document, pending), declines_adapter=declines)
+
+
+def _as_adapter_table(document: Document) -> None:
+    """`adapter = true` and `adapter = "ia3"` stand for tables."""
+    if isinstance(given := document.data.get("adapter"), bool | str):
+        document.data["adapter"] = {"kind": given} if isinstance(given, str) else {}
 
 
 def absolute(typed: Path | str) -> str:

@@ -38,6 +38,8 @@ def resolve(recipe: Recipe, prepared: PreparedModel | None) -> dict[str, Any]:
             found[name][key] = str(recipe[name].path(key).resolve())
     keys = [key for key in _ALWAYS if key != "loss" or not recipe.train.task]
     found["train"] |= {key: getattr(recipe.train, key) for key in (keys if prepared else ["seed"])}
+    if recipe.declines_adapter or (prepared and prepared.task.head == "language"):
+        found.setdefault("adapter", False)
     if prepared:
         collator, classes, data = prepared.collator, prepared.task.classes, found["data"]
         if data.get("split_column") == "":  # Beside a fingerprint, that is the default.

@@ -51,6 +51,8 @@ class Model:
     """The file that `save` writes has this ending. Without one, it fills a folder."""
     onnx_names: tuple[Sequence[str], Sequence[str]] = (), ()
     """These name the inputs and the outputs, where the model's code does not."""
+    adapter: Any = None
+    """This is the `PeftModel` around the module, once a recipe has added its adapter."""
 
     @property
     def token_limit(self) -> int | None:

@@ -1,0 +1,185 @@
+"""Give a recipe's model its PEFT adapter.
+
+The model keeps its own names, without PEFT's prefix, so that selectors, the ledger and the files
+speak of `model.layers.0`. A head, and whatever `modules_to_save` names, trains where it is. PEFT
+would train a copy, which would part a tied pair and keep a dead twin in every file.
+"""
+
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from frostline.errors import nearest, some
+from frostline.plan.model_index import lineage
+from frostline.recipes.adapter_config import (
+    CHOSEN,
+    LORA,
+    as_words,
+    config_class,
+    keywords,
+    kind_of,
+    peft_module,
+    takes,
+)
+from frostline.recipes.document import Table
+from frostline.recipes.recipe import Recipe
+from frostline.sources.base import Model
+from frostline.tasks.base import Task
+
+_PLANS = ("freeze", "thaw_top_down", "freeze_bottom_up", "only_norms", "only_biases", "phase")
+_ALL_LINEAR = "all-linear"
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def with_adapter(recipe: Recipe, model: Model, task: Task, is_blank: bool) -> Model:
+    """Add the adapter that the recipe has, or that is chosen for it, and write it out there."""
+    document = recipe.document
+    if "adapter" not in document.top:
+        has_plan = any(kind in document.top for kind in _PLANS) or model.rules
+        is_usual = task.head == "language" and model.is_pretrained and not has_plan
+        if is_blank or recipe.declines_adapter or not is_usual:
+            return model
+        document.set("adapter", {}, CHOSEN)
+    for key, value in _left_open(recipe["adapter"], model).items():
+        document.data["adapter"].setdefault(key, value)
+    table, module = recipe["adapter"], model.module
+    given, names = keywords(table), [name for name, _ in module.named_modules() if name]
+    for key in ("target_modules", "exclude_modules", "modules_to_save", "feedforward_modules"):
+        _require_matches(table, key, given.get(key), names)
+    whole = [*model.head, *_matches(given.get("modules_to_save") or [], names)]
+    given["modules_to_save"] = [*given.get("modules_to_save", ()), *model.head] or None
+    peft = peft_module()
+    with table.running(None, f"adding the {kind_of(table)} adapter"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out|Model (has|with) `tie_word_embeddings")
+        config = config_class(table)(**given)
+        config.task_type = task_type(model, task) if config.is_prompt_learning else None
+        if config.is_prompt_learning and config.task_type is None:
+            raise table.error(None, "this kind is for text models of transformers. Use lora.")
+        wrapper = peft.get_peft_model(module, config)
+    _train_in_place(module, whole)
+    inside = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
+    is_inside = all(id(tensor) in inside for tensor in wrapper.parameters())
+    if not is_inside or config.is_prompt_learning or given.get("alora_invocation_tokens"):
+        module = _ThroughWrapper(module, wrapper)
+
+    def save(*arguments: Any) -> None:
+        wrapper.merge_and_unload()
+        assert model.save
+        model.save(*arguments)
+
+    return replace(model, module=module, adapter=wrapper, save=save if model.save else None)
+
+
+def task_type(model: Model, task: Task) -> str | None:
+    """Return PEFT's name for what a text model of transformers does."""
+    if model.tokenizer is None or not hasattr(model.module, "config"):
+        return None
+    if task.head == "language":
+        return "SEQ_2_SEQ_LM" if model.decoder_inputs else "CAUSAL_LM"
+    return "SEQ_CLS" if task.head == "sample" else "TOKEN_CLS"
+
+
+def describe_adapter(recipe: Recipe, model: Model) -> list[str]:
+    if model.adapter is None:
+        return []
+    table = recipe["adapter"]
+    trained = sum(tensor.numel() for tensor in model.module.parameters() if tensor.requires_grad)
+    words = ", with ".join(filter(None, (kind_of(table), as_words(table.values))))
+    head = f", and the head ({some(model.head)})" if model.head else ""
+    lines = [f"Adapter: {words}{head}. It has {trained:,} parameters; the base stays frozen."]
+    if table.where() == CHOSEN:
+        lines += ["  It was chosen for this run. To go without, add --set adapter=false."]
+    return lines
+
+
+def _left_open(table: Table, model: Model) -> dict[str, Any]:
+    """Return the values that stand for absent keys. Other kinds than LoRA keep PEFT's own."""
+    keywords(table)
+    is_lora, is_known = kind_of(table) == "lora", hasattr(model.module, "config")
+    found: dict[str, Any] = {} if "peft_type" in table else {"kind": "lora"}
+    found |= LORA if is_lora else {}
+    has_targets = "target_modules" in table or "target_parameters" in table
+    if takes(table, "target_modules") and not has_targets and (is_lora or not is_known):
+        found["target_modules"] = _usual_targets(model)
+    if takes(table, "feedforward_modules") and not is_known:
+        found["feedforward_modules"] = []
+    if takes(table, "num_virtual_tokens"):
+        found["num_virtual_tokens"] = 16
+    return found
+
+
+def _usual_targets(model: Model) -> str | list[str]:
+    """A convolutional net has no linear layer but its head."""
+    modules = model.module.named_modules()
+    body = {name: m for name, m in modules if set(model.head).isdisjoint(lineage(name))}
+    if model.tokenizer is not None or any(isinstance(m, nn.Linear) for m in body.values()):
+        return _ALL_LINEAR
+    return [name for name, m in body.items() if isinstance(m, _CONVOLUTIONS) and m.groups == 1]
+
+
+def _matches(targets: str | Iterable[str], names: Sequence[str]) -> list[str]:
+    """As for PEFT, one text is a regular expression, and a list has the ends of names."""
+    if isinstance(targets, str):
+        return [name for name in names if re.fullmatch(targets, name)]
+    ends = tuple(f".{target}" for target in targets)
+    return [name for name in names if f".{name}".endswith(ends)]
+
+
+def _require_matches(table: Table, key: str, targets: Any, names: Sequence[str]) -> None:
+    """PEFT is content if any one of the targets matches."""
+    if key not in table or targets == _ALL_LINEAR:
+        return
+    table.get(key, str | tuple[str, ...])
+    ends = dict.fromkeys([*(name.rpartition(".")[2] for name in names), *names])
+    for target in [targets] if isinstance(targets, str) else targets:
+        with table.running(key, f"reading {key}"):
+            found = _matches(target if isinstance(targets, str) else [target], names)
+        if not found and isinstance(targets, str) and _matches([target], names):
+            raise table.error(
+                key, f'one text is a regular expression for whole names. Write ["{target}"].'
+            )
+        if not found:
+            raise table.error(
+                key, f'"{target}" matches no module. Nearest names: {nearest(target, ends)}.'
+            )
+
+
+def _train_in_place(module: nn.Module, whole: Sequence[str]) -> None:
+    for name, inner in list(module.named_modules()):
+        if isinstance(inner, peft_module().utils.ModulesToSaveWrapper):
+            module.set_submodule(name, inner.original_module)
+    for name in whole:
+        module.get_submodule(name).requires_grad_(True)
+
+
+class _ThroughWrapper(nn.Module):
+    """Has the model's tensors under their own names, and beside them those that only PEFT's wrapper
+    holds, such as a prompt encoder. Calls go through the wrapper."""
+
+    def __init__(self, module: nn.Module, wrapper: Any) -> None:
+        super().__init__()
+        self.hidden = module, wrapper  # In a tuple, they are not submodules.
+        for name, parameter in module.named_parameters(recurse=False):
+            self.register_parameter(name, parameter)
+        stored = module.state_dict()
+        for name, buffer in module.named_buffers(recurse=False):
+            self.register_buffer(name, buffer, persistent=name in stored)
+        known = {wrapper.base_model, *module.modules()}
+        more = (*wrapper.named_children(), *wrapper.base_model.named_children())
+        for name, child in (*module.named_children(), *(n for n in more if n[1] not in known)):
+            self.add_module(name, child)
+        self.config = getattr(module, "config", None)
+        self.generation_config = getattr(module, "generation_config", None)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self.hidden[0].training = self.training
+        return self.hidden[1](*args, **kwargs)
+
+    def generate(self, **kwargs: Any) -> Any:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Position ids are not supported")
+            return self.hidden[1].generate(**kwargs)
