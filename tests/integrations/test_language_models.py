@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from contextlib import nullcontext
 
 import peft
 import pytest
@@ -181,3 +182,25 @@ def test_under_autocast_a_reference_pass_leaves_no_stale_cast():
         assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
         engine.step()
     assert state(model) == state(twin)
+
+
+def test_an_autocast_block_around_several_updates_sees_the_current_weights():
+    model = peft.get_peft_model(llama(), peft.LoraConfig(r=2, init_lora_weights=False))
+    twin, rules = copy.deepcopy(model), [fl.Optimize("*", fl.SGD(1.0)), fl.Autocast("bfloat16")]
+    for one, is_inside in ((model, True), (twin, False)):
+        engine = fl.Engine(one, rules)
+        with torch.autocast("cpu", torch.bfloat16) if is_inside else nullcontext():
+            for batch in BATCHES:
+                engine.backward(engine.loss(**batch))
+                engine.step()
+    assert state(model) == state(twin)
+
+
+def test_an_engine_names_a_rounded_rotary_table_and_refuses_a_reference_that_trains():
+    with pytest.warns(fl.FrostlineWarning, match="rotary"):
+        fl.Engine(llama().bfloat16(), fl.Optimize("*", fl.SGD(1.0)))
+    model = peft.get_peft_model(llama(), peft.LoraConfig(r=2))
+    model.base_model.model.model.norm.requires_grad_(True)
+    engine = fl.Engine(model, fl.Optimize("*", fl.SGD(1.0)))
+    with pytest.raises(fl.PlanError, match="adapters off"), model.disable_adapter():
+        engine(BATCHES[0]["input_ids"])

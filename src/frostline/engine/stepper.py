@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from frostline.engine.buffer_copies import BufferCopies
@@ -12,6 +13,7 @@ from frostline.engine.distributed.communicator import Message, raised_on_all_ran
 from frostline.engine.distributed.strategy import Strategy
 from frostline.engine.executor import Executor, Inputs, Select
 from frostline.engine.integrity import IntegrityChecker
+from frostline.engine.language_checks import ReferenceCheck, warn_of_rounded_frequencies
 from frostline.engine.update import PendingUpdate
 from frostline.errors import TrainingError, some, warn
 from frostline.nn.clock import Clock
@@ -45,6 +47,9 @@ class Stepper:
 
     def __post_init__(self) -> None:
         self.planner = self.executor.planner
+        warn_of_rounded_frequencies(self.planner.model_index.model)
+        self._reference = ReferenceCheck(self.planner.model_index)
+        self._noted_plan: object = None
         self._copies = BufferCopies(self.planner.model_index)
         self.begin_update()
 
@@ -82,6 +87,10 @@ class Stepper:
     def forward(self, inputs: Inputs, select: Select | None) -> Any:
         executor, plan, update = self.executor, self.executor.plan, self.update
         executor.warn_of_side_effects()
+        if plan is not self._noted_plan:
+            self._reference.note(n for n in executor.model_index.parameters if n not in plan.frozen)
+            self._noted_plan = plan
+        self._reference.before_pass()
         if is_training := executor.model_index.model.training:
             update.keep_buffers(plan)
         is_watched = is_training and not executor.is_compiled
@@ -158,6 +167,7 @@ class Stepper:
         if was_made:
             self.updater.thaws.note(plan.lasting)
             update.commit()
+            torch.clear_autocast_cache()  # The user's own autocast block may span updates.
             self.strategy.sync_buffers(messages, steps)
             self.executor.forget(assignments)
             self.integrity.count_update(update.phases, skipped)

@@ -12,7 +12,6 @@ from frostline.codecs.tensor_files import write_state
 from frostline.engine.devices import choose_device
 from frostline.engine.distributed.communicator import Communicator
 from frostline.engine.engine import as_module
-from frostline.engine.language_checks import warn_of_rounded_frequencies
 from frostline.errors import PlanError
 from frostline.fast.cache.settings import Cache, as_cache
 from frostline.plan import arguments
@@ -161,7 +160,6 @@ def fit(
         spike_guard=spike_guard,
         observers=observers,
     )
-    warn_of_rounded_frequencies(model)
     return run(job, options)
 
 
