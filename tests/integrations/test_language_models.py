@@ -202,5 +202,5 @@ def test_an_engine_names_a_rounded_rotary_table_and_refuses_a_reference_that_tra
     model = peft.get_peft_model(llama(), peft.LoraConfig(r=2))
     model.base_model.model.model.norm.requires_grad_(True)
     engine = fl.Engine(model, fl.Optimize("*", fl.SGD(1.0)))
-    with pytest.raises(fl.PlanError, match="adapters off"), model.disable_adapter():
+    with pytest.raises(fl.FrostlineError, match="adapters off"), model.disable_adapter():
         engine(BATCHES[0]["input_ids"])
