@@ -220,6 +220,7 @@ def evaluate(
 
 @app.command()
 def predict(
+    context: typer.Context,
     net: Trained,
     paths: Annotated[
         list[Path] | None,
@@ -241,7 +242,14 @@ def predict(
         Path | None, typer.Option(metavar="FILE", help="Class names, one a line.")
     ] = None,
     thresh: Annotated[
-        float, typer.Option(min=0, max=1, metavar="T", help="Report scores above this.")
+        float,
+        typer.Option(
+            min=0,
+            max=1,
+            metavar="T",
+            show_default=False,
+            help="Report scores above this: 0.25, but 0.5 for multilabel and 0 for tag.",
+        ),
     ] = 0.25,
     save: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Save the pictures with their boxes here.")
@@ -261,8 +269,10 @@ def predict(
     request = Request(
         paths=paths or (), typed=texts or (), columns=columns, tokens=tokens, new_tokens=new_tokens
     )
+    source = context.get_parameter_source("thresh")
+    least = None if source and source.name == "DEFAULT" else thresh
     predict(
-        net, request, weights, names=names, thresh=thresh, save=save, device=device, fast=fast
+        net, request, weights, names=names, thresh=least, save=save, device=device, fast=fast
     ).show(as_json)
 
 

@@ -17,8 +17,9 @@ from frostline.engine.devices import choose_device
 from frostline.errors import FormatError, warn
 from frostline.recipes.experiment import open_trained
 from frostline.run import evaluation
-from frostline.tasks.base import Label
+from frostline.tasks.base import THRESHOLDS, Label, PredictionKind
 from frostline.tasks.generation import TextGenerator
+from frostline.tasks.scores import short_value
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ def predict(
     weights: Path | None,
     *,
     names: Path | None,
-    thresh: float,
+    thresh: float | None,
     save: Path | None,
     device: str,
     fast: bool,
@@ -42,6 +43,8 @@ def predict(
     experiment, weights = open_trained(net, weights)
     choose_device(device)
     inference, items = experiment.for_request(weights, request, names)
+    kind = inference.task.prediction_kind
+    least = THRESHOLDS[kind] if thresh is None else thresh
     if (unit := inference.unit) != "pictures" and save:
         raise FormatError(f"{net}: this model takes {unit}, which cannot be drawn. Omit --save.")
     engine, drawings = engine_for(inference, device, fast), _drawings(items, save) if save else {}
@@ -49,7 +52,7 @@ def predict(
     def each() -> Iterator[list[Label]]:
         for load in inference.batches:
             batch = load()
-            yield from evaluation.predict(inference.task, batch, engine, thresh)[: batch.size]
+            yield from evaluation.predict(inference.task, batch, engine, least)[: batch.size]
 
     found = []
     for labels, item in zip(_with_progress(each(), len(items), unit), items, strict=True):
@@ -62,8 +65,23 @@ def predict(
         )
     if isinstance(inference.task, TextGenerator):
         return _answers(found, inference.task.unfinished)
-    data: list[Any] = [as_json(label, item.name) for item, labels in found for label in labels]
-    return Output(_as_text(found, thresh, unit), data)
+    data = [entry for item, labels in found for entry in _entries(item, labels, kind)]
+    return Output(_as_text(found, least, unit, kind), data)
+
+
+def _entries(item: Item, labels: Sequence[Label], kind: PredictionKind) -> Iterator[Any]:
+    """An input has one entry for its numbers, or else one for each of its labels or entities."""
+    if kind == "values":
+        values = {label.name: label.score for label in labels}
+        yield as_json(labels[0], item.name) | {"input": item.name, "values": values}
+        return
+    for label in labels:
+        entry = as_json(label, item.name)
+        if kind == "spans":
+            start, end = map(int, label.box or ())
+            text = str(item.text)[start:end]
+            entry |= {"box": None, "input": item.name, "text": text, "start": start, "end": end}
+        yield entry
 
 
 def _answers(found: Sequence[tuple[Item, Sequence[Label]]], unfinished: int) -> Output:
@@ -95,26 +113,34 @@ def _with_progress(results: Iterable[T], total: int, unit: str) -> Iterator[T]:
             yield result
 
 
-def _as_text(found: Sequence[tuple[Item, Sequence[Label]]], thresh: float, unit: str) -> str:
+def _as_text(
+    found: Sequence[tuple[Item, Sequence[Label]]], thresh: float, unit: str, kind: PredictionKind
+) -> str:
     """Every input has at least one row."""
     if len(found) == 1 and not found[0][1]:
-        return f"Nothing found with a score above {thresh} in {printable(found[0][0].name)}."
+        above = f" with a score above {thresh}" if thresh or kind != "spans" else ""
+        return f"Nothing found{above} in {printable(found[0][0].name)}."
     has_boxes = any(label.box for _, labels in found for label in labels)
-    sides = ("left", "top", "width", "height") if has_boxes else ()
+    sides: Sequence[str] = ("left", "top", "width", "height") if has_boxes else ()
+    sides = ("start", "end", "words") if kind == "spans" else sides
     are_texts, are_typed = found[0][0].text is not None, all(i.name == i.text for i, _ in found)
-    kind = "row" if unit == "rows" else "image"
-    heads = ("text",) if are_typed else ("input", "text") if are_texts else (kind,)
-    rows = [(*heads, "label", "score", *sides)]
+    first = "row" if unit == "rows" else "image"
+    heads = ("text",) if are_typed else ("input", "text") if are_texts else (first,)
+    rows = [(*heads, *(("target", "value") if kind == "values" else ("label", "score")), *sides)]
+    number = short_value if kind == "values" else "{:.2f}".format
     for item, labels in found:
         name = "--text" if item.name == item.text else printable(item.name)
         start = (name, _excerpt(" | ".join(item.parts)))[-len(heads) :] if are_texts else (name,)
         for label in labels:
-            box = [f"{side:.0f}" for side in label.box] if label.box else [""] * len(sides)
-            score = "" if label.score is None else f"{label.score:.2f}"
-            rows.append((*start, printable(str(label.name)), score, *box))
+            place = [f"{side:.0f}" for side in label.box] if label.box else [""] * len(sides)
+            if kind == "spans":
+                place.append(_excerpt(str(item.text)[slice(*label.box or ())]))
+            score = "" if label.score is None else number(label.score)
+            rows.append((*start, printable(str(label.name)), score, *place))
         if not labels:
-            rows.append((*start, f"(nothing above {thresh})", "", *[""] * len(sides)))
-    return table(rows, "<" * len(heads) + "<>" + ">" * len(sides))
+            nothing = "(nothing)" if kind == "spans" and not thresh else f"(nothing above {thresh})"
+            rows.append((*start, nothing, "", *[""] * len(sides)))
+    return table(rows, "<" * len(heads) + "<>" + (">><" if kind == "spans" else ">" * len(sides)))
 
 
 def _excerpt(text: str) -> str:

@@ -98,7 +98,10 @@ def _output(result: Result, out: Path) -> Output:
             "1 wild update was" if result.spikes == 1 else f"{result.spikes} wild updates were"
         )
         lines.append(f'{updates} scaled down or skipped: see "spike" in {out / METRICS}.')
-    lines += [f"{_SCORES.get(name, name)}: {score:.3f}" for name, score in result.scores.items()]
+    lines += [
+        f"{_SCORES.get(name, name)}: {score:{'.3g' if 0 < abs(score) < 0.001 else '.3f'}}"
+        for name, score in result.scores.items()
+    ]
     if result.best and not result.best.stem.endswith(f"{result.steps:08d}"):
         lines.append(f"An earlier checkpoint scored best: {result.best}")
     if result.frozen:

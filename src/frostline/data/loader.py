@@ -107,8 +107,8 @@ class Loader:
         if self.dataset.is_deterministic and not self._collator.images:
             return self.dataset.read(key)
         if self.dataset.is_deterministic:
-            value = None if self.dataset.values is None else float(self.dataset.values[key])
-            return self._cache.get(key, lambda _: self._preprocessed(key)[0]), value
+            image = self._cache.get(key, lambda _: self._preprocessed(key)[0])
+            return image, self.dataset.target(key)
         with seeded(derived(self._seed, view, key)):
             return self._preprocessed(key)
 

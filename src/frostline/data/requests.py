@@ -18,6 +18,7 @@ from frostline.data.datasets.columns import Columns
 from frostline.data.datasets.folders import walk
 from frostline.data.datasets.table_chats import ChatRows, chat_columns
 from frostline.data.datasets.table_inputs import TableInputs, Text, read_inputs
+from frostline.data.datasets.table_words import read_words, word_column
 from frostline.data.images import Pixels, read_image
 from frostline.errors import FormatError, some, warn
 
@@ -35,6 +36,8 @@ class Item(NamedTuple):
     """A file is here, within the folder that was named."""
     chat: Chat | None = None
     """A language model answers this in place of the text, if there is one."""
+    words: Sequence[str] = ()
+    """The text is these words with blanks between them, if a table lists them."""
 
     @property
     def place(self) -> str:
@@ -75,10 +78,10 @@ class Request:
                 raise FormatError(f"{flag} is for texts, but this model takes pictures. Omit it.")
         return self._items(self._images)
 
-    def texts(self) -> list[Item]:
+    def texts(self, may_be_words: bool = False) -> list[Item]:
         if self.new_tokens:
             raise FormatError("--new-tokens is for a model that writes texts. Omit it.")
-        return self._items(self._texts) + self._typed()
+        return self._items(self._sentences if may_be_words else self._texts) + self._typed()
 
     def prompts(self) -> list[Item]:
         """Of a chat that ends with an answer, the rest is the prompt."""
@@ -142,6 +145,15 @@ class Request:
         else:
             for file in _files(path, (".txt",), ".txt files") if path.is_dir() else [path]:
                 yield Item(str(file), read_text(file, "text file", MOST_BYTES))
+
+    def _sentences(self, path: Path) -> Iterator[Item]:
+        table = read_table([path], self.columns.expected) if self._is_table(path) else None
+        if not table or not (column := word_column(table, self.columns)):
+            yield from self._texts(path)
+            return
+        for number in range(len(table)):
+            words = read_words(table, column, number)
+            yield Item(table.place(number), " ".join(words), words=words)
 
     def _prompts(self, path: Path) -> Iterator[Item]:
         if not self._is_table(path):

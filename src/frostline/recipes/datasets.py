@@ -12,24 +12,29 @@ from typing import Any, NamedTuple
 
 from frostline.codecs.cfg import read_options
 from frostline.codecs.tables.arrow import from_dataset, is_plain_dataset
+from frostline.codecs.tables.conll import looks_like_conll
 from frostline.codecs.tables.formats import is_table, looks_like_table, read_table
 from frostline.codecs.tables.table import DataTable
+from frostline.codecs.tables.values import IMAGE_ENDINGS
 from frostline.codecs.text import MOST_BYTES, decode_text, filled_lines, read_text
 from frostline.data.datasets import files, folders
 from frostline.data.datasets.chats import is_chat
 from frostline.data.datasets.columns import Columns, has_targets
-from frostline.data.datasets.indexed import IndexedDataset
+from frostline.data.datasets.indexed import LABEL_SETS, WORDS, IndexedDataset
 from frostline.data.datasets.split_column import divide, find_split_column
 from frostline.data.datasets.splits import Part, choose_sets, find_splits
 from frostline.data.datasets.table_chats import is_for_generation, paragraph_table
 from frostline.data.datasets.table_targets import TargetKind
-from frostline.data.datasets.tables import from_table
+from frostline.data.datasets.table_words import holds_tags, word_column
+from frostline.data.datasets.tables import from_table, listed_kind
 from frostline.data.datasets.torch_dataset import from_torch_dataset
 from frostline.errors import FormatError, some, warn
 from frostline.plan.rng import derived
+from frostline.recipes.class_lists import listed_classes
 from frostline.recipes.document import Table
 from frostline.recipes.networks import source_of
 from frostline.recipes.recipe import Override, Recipe, absolute
+from frostline.recipes.tasks import target_names
 from frostline.sources.darknet.data_file import DataFile
 from frostline.sources.user_code import REFERENCE
 
@@ -38,6 +43,9 @@ _MOST_CLASSES = 1_000_000
 _NO_CLASS = re.compile(r"(?i)image|img|test|unknown|unlabel|^all$")
 _COLUMN_KEYS = ("inputs", "target")
 _KINDS: dict[str, TargetKind] = {"classify": "classes", "regress": "numbers", "generate": "answers"}
+_KINDS |= {"multilabel": "label sets", "tag": "tags"}
+_TASKS = {LABEL_SETS: "multilabel", WORDS: "tag"}
+_MOST_FILES = 20
 
 Pair = tuple[IndexedDataset, IndexedDataset | None]
 """A set, with the validation set that came with it."""
@@ -69,6 +77,8 @@ class _Reading:
     split_column: str | None = None
     """None has one looked for, and "" says that there is none."""
     can_generate: Callable[[], bool] = lambda: False
+    may_be_lists: bool = False
+    """If so, no task is known, and the data may turn out to have label sets or tags."""
 
     @property
     def known(self) -> Sequence[str]:
@@ -95,13 +105,15 @@ def open_splits(recipe: Recipe, kept: Sequence[str] = ()) -> Splits:
         if not named and train.classes:
             _note_numbering(valid, train.classes)
     classes = named or train.classes or _numbers(table, train, valid)
+    if train.lists and not named:
+        classes = listed_classes(recipe, train, valid)
     if keys.split is not None or valid is None:
         split = min(_SPLIT, _MOST_HELD_OUT / len(train)) if keys.split is None else keys.split
         train, valid = train.split(split, keys.seed) if split else (train, None)
     train = train.at_most(keys.limit, keys.seed)
     valid = valid.at_most(keys.valid_limit, keys.seed) if valid else None
-    if train.labels is None:
-        return Splits(train, valid, None, split)
+    if train.labels is None and not train.lists:
+        return Splits(train, valid, named if reading.kind == "label sets" else None, split)
     assert classes is not None
     with table.blaming("classes" if named else "train"):
         if len(classes) < 2:
@@ -119,18 +131,21 @@ def open_splits(recipe: Recipe, kept: Sequence[str] = ()) -> Splits:
 
 
 def with_reading(recipe: Recipe, splits: Splits) -> Recipe:
-    """Return the recipe with a table's columns, and with the task if its targets are numbers."""
+    """Return the recipe with a table's columns, and with the task unless it is `classify`."""
     if not (columns := splits.train.columns):
         return recipe
-    found = {"data.inputs": list(columns.inputs), "data.target": columns.target}
+    target = list(columns.targets) if len(columns.targets) > 1 else columns.target
+    found = {"data.inputs": list(columns.inputs), "data.target": target}
     if splits.train.split_column:
         found["data.split_column"] = splits.train.split_column
-    if layout := splits.train.kind:
+    if layout := None if splits.train.lists else splits.train.kind:
         if recipe.data.layout not in (None, layout):
             raise recipe["data"].error("layout", f"this data has {layout}. Remove layout.")
         found["data.layout"] = layout
     if splits.classes is None and recipe.train.task is None:
         found["train.task"] = "generate" if layout else "regress"
+    if splits.train.lists and recipe.train.task is None:
+        found["train.task"] = _TASKS[str(splits.train.kind)]
     changes = (Override(key, value, "the data") for key, value in found.items() if value)
     return recipe.changed(*changes)
 
@@ -194,17 +209,23 @@ def named_classes(recipe: Recipe) -> Sequence[str] | None:
 
 
 def asked_columns(recipe: Recipe) -> Columns:
-    inputs = recipe.data.inputs or ()
-    return Columns([inputs] if isinstance(inputs, str) else inputs, recipe.data.target)
+    inputs, targets = recipe.data.inputs or (), target_names(recipe)
+    listed = [inputs] if isinstance(inputs, str) else inputs
+    return Columns(listed, ",".join(targets) or None, targets=targets)
 
 
 def _reading(recipe: Recipe, classes: Sequence[str] | None, kept: Sequence[str] = ()) -> _Reading:
-    kind = _KINDS.get((recipe.train.task or "").lower(), "classes" if classes or kept else None)
+    task = (
+        recipe.train.task or ("classify" if recipe.data.fingerprint and classes else "")
+    ).lower()
+    kind = _KINDS.get(task, "classes" if classes or kept else None)
     column = recipe.data.split_column
     if column is None and recipe.data.fingerprint:  # A run names the column if it used one.
         column = ""
     can_generate = cache(partial(_can_generate, recipe))
-    return _Reading(classes, asked_columns(recipe), kind, kept, column, can_generate)
+    return _Reading(
+        classes, asked_columns(recipe), kind, kept, column, can_generate, task not in _KINDS
+    )
 
 
 def _can_generate(recipe: Recipe) -> bool:
@@ -225,7 +246,9 @@ def _following(reading: _Reading, train: IndexedDataset) -> _Reading:
     """A validation set is read as its training set was."""
     columns = replace(train.columns or reading.columns, are_required=not train.columns)
     kind: TargetKind = "answers" if train.kind else "numbers" if train.labels is None else "classes"
-    return replace(reading, classes=reading.classes or train.classes, columns=columns, kind=kind)
+    kind = _KINDS[_TASKS[str(train.kind)]] if train.lists else kind
+    classes = reading.classes or train.classes
+    return replace(reading, classes=classes, columns=columns, kind=kind, may_be_lists=False)
 
 
 def _require_columns_used(recipe: Recipe, *sets: IndexedDataset | None) -> None:
@@ -254,6 +277,10 @@ def _open(recipe: Recipe, key: str, reading: _Reading) -> Pair:
     with table.blaming(key):
         if path.suffix.lower() == ".data" and path.is_file():
             return _from_data_file(path)
+        if sentences := _conll_files(path, reading):
+            rows, *rest = (read_table([one], is_conll=True) for one in sentences)
+            train = _from_table(rows, replace(reading, kind="tags", may_be_lists=False))
+            return train, _validation(rest[0], reading, train) if rest else None
         if texts := _text_files(path, reading):
             return from_table(paragraph_table(texts), Columns(), "answers", ()), None
         if not path.is_dir():
@@ -274,6 +301,19 @@ def _open(recipe: Recipe, key: str, reading: _Reading) -> Pair:
             )
             return train, None
         return train, valid
+
+
+def _conll_files(path: Path, reading: _Reading) -> list[Path]:
+    """Return a CoNLL file of any ending, or those of a folder to train on and to validate on."""
+    found = folders.entries(path) if path.is_dir() else [path]
+    is_asked = reading.kind == "tags"
+    if not (is_asked or reading.may_be_lists) or len(found) > _MOST_FILES:
+        return []
+    others = (".csv", ".json", ".jsonl", ".parquet", ".arrow", ".gz", ".md", *IMAGE_ENDINGS)
+    texts = (one for one in found if one.is_file() and one.suffix.lower() not in others)
+    if not (sets := {one.name: one for one in texts if looks_like_conll(one, is_asked)}):
+        return []
+    return [sets[name] for name in choose_sets(str(path), sorted(sets)) if name]
 
 
 def _text_files(path: Path, reading: _Reading) -> list[Path]:
@@ -314,12 +354,13 @@ def _divided(table: DataTable, reading: _Reading) -> Pair:
 
 
 def _from_table(table: DataTable, reading: _Reading) -> IndexedDataset:
-    is_answers = not reading.kind and is_for_generation(
-        table, reading.columns, reading.can_generate
-    )
-    return from_table(
-        table, reading.columns, "answers" if is_answers else reading.kind, reading.known
-    )
+    columns, kind = reading.columns, reading.kind
+    is_tagged = reading.may_be_lists and holds_tags(table, columns)
+    if is_tagged or (not kind and is_for_generation(table, columns, reading.can_generate)):
+        kind = "tags" if is_tagged else "answers"
+    elif reading.may_be_lists:
+        kind = listed_kind(table, columns, reading.known) or kind
+    return from_table(table, columns, kind, reading.known)
 
 
 def _is_any_table(path: Path) -> bool:
@@ -379,6 +420,7 @@ def _from_function(recipe: Recipe, key: str, text: str, reading: _Reading) -> Pa
             *found.kinds.values()
         }
         has_arrays &= not any(is_chat(one) for n in found.columns for one in found.sample(n)[:1])
+        has_arrays &= not word_column(found, Columns())
         is_encoded = has_arrays or "input_ids" in found.columns
         return None if is_encoded and not reading.columns.inputs else found
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from frostline.data.datasets.columns import Columns
 from frostline.data.loader import Collator
 from frostline.data.pipeline import Batch, LoadBatch
 from frostline.data.requests import Item, Request
 from frostline.data.transforms.images import ImagePreprocessor
 from frostline.engine.executor import Inputs
 from frostline.errors import FormatError, some, warn
+from frostline.recipes.datasets import asked_columns
 from frostline.recipes.model import PreparedModel
 from frostline.recipes.preprocessing import encoder
 from frostline.recipes.recipe import Recipe
@@ -22,8 +22,7 @@ _WITHOUT_A_LIMIT = 512
 
 def with_columns(request: Request, recipe: Recipe) -> Request:
     """Unless `--inputs` names others, a table's columns are those that the model was trained on."""
-    own = recipe.data.inputs or ()
-    columns = Columns([own] if isinstance(own, str) else own, recipe.data.target, False)
+    columns = replace(asked_columns(recipe), are_required=False)
     return request if request.columns.inputs else replace(request, columns=columns)
 
 

@@ -9,15 +9,17 @@ import numpy as np
 from torch import Tensor, nn
 
 from frostline.data.datasets.chats import Chat
-from frostline.data.datasets.indexed import IndexedDataset
+from frostline.data.datasets.indexed import WORDS, IndexedDataset
 from frostline.data.datasets.table_inputs import is_text
 from frostline.data.datasets.torch_dataset import is_image
 from frostline.data.loader import Collator
 from frostline.data.transforms.images import Augmentation, ImagePreprocessor
 from frostline.data.transforms.processors import processor_of
+from frostline.data.transforms.tokens import TokenEncoder
 from frostline.errors import FormatError, warn
 from frostline.recipes.generation import language_encoder
 from frostline.recipes.recipe import Recipe
+from frostline.recipes.tagging import word_encoder
 from frostline.run.samples import spread
 from frostline.sources.base import Model
 from frostline.tasks.base import Task
@@ -35,6 +37,13 @@ def collator_for(
     table, tokenizer = recipe["data"], model and model.tokenizer
     samples = [train.read(int(train.keys[at]))[0] for at in spread(len(train))] if train else []
     are_texts = is_text(samples[0]) or isinstance(samples[0], Chat) if samples else bool(tokenizer)
+    are_words = train.kind == WORDS if train else task.head == "token"
+    if are_words != (task.head == "token"):
+        has = "has" if are_words else "does not have"
+        raise recipe["train"].error(
+            "task", f"this task does not suit the data, which {has} words with tags. Remove it."
+        )
+    are_texts |= are_words
     are_images = is_image(samples[0]) if samples else not tokenizer
     if not are_images:
         given = [(table, key) for key in IMAGE_KEYS if key in table]
@@ -54,14 +63,16 @@ def collator_for(
     for key in ("layout", "chat_template"):
         if key in table and task.head != "language":
             raise table.error(key, f"{key} is only for the task generate. Remove it.")
-    if task.head == "language":
+    if task.head != "sample":
         if not (are_texts and model):
             raise recipe["train"].error("task", "this task needs texts, and a model for them.")
         if recipe.data.padding == "fixed":
-            raise table.error(
-                "padding", "a language model's batch is padded to its longest sample."
-            )
-        encoder = language_encoder(recipe, model, recipe.data.layout)
+            raise table.error("padding", "for this task, a batch is padded to its longest sample.")
+        encoder: TokenEncoder = (
+            word_encoder(recipe, model, task.classes or ())
+            if are_words
+            else language_encoder(recipe, model, recipe.data.layout)
+        )
         return Collator(encoder=encoder, tokens=encoder.length, pads_to_longest=True)
     if are_texts and model:
         return _texts(recipe, model, train)

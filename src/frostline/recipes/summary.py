@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from frostline.codecs.columns import printable
-from frostline.data.datasets.indexed import IndexedDataset
+from frostline.data.datasets.indexed import LABEL_SETS, WORDS, IndexedDataset
 from frostline.data.datasets.table_inputs import is_text
 from frostline.data.datasets.torch_dataset import is_image
 from frostline.data.transforms.language import LanguageEncoder
@@ -18,6 +18,7 @@ from frostline.recipes.labelled_tokens import TokenCounts
 from frostline.recipes.model import PreparedModel
 from frostline.recipes.recipe import Recipe
 from frostline.run.samples import spread
+from frostline.tasks.regression import RegressionTask
 
 _MOST_TOKENIZED, _TEXTS_AT_ONCE = 50_000, 256
 _SPECIAL_TOKENS, _CHARACTERS_FOR_A_TOKEN = 8, 16
@@ -40,6 +41,9 @@ def understood(
     facts |= {"train_samples": len(train), "valid_samples": len(valid or ()), "split": split}
     facts |= {"inputs": columns and list(columns.inputs), "target": columns and columns.target}
     lines = [f"Task: {task}{_inputs(train)}{_targets(train, classes)}.", _sets(splits)]
+    if isinstance(prepared.task, RegressionTask) and (scale := prepared.task.scale):
+        mean, std = (some(f"{value:g}" for value in own) for own in scale)
+        lines.append(f"The loss is of targets less {mean}, divided by {std}. The scores are not.")
     if encoder := prepared.collator.encoder:
         cut, dropped = sum(one.cut for one in counts), sum(one.dropped for one in counts)
         lines.append(
@@ -147,16 +151,18 @@ def _inputs(train: IndexedDataset) -> str:
     first = train.read(int(train.keys[0]))[0]
     texts = "texts" if isinstance(first, str) else "pairs of texts"
     kind = "pictures" if is_image(first) else texts if is_text(first) else "samples"
-    kind = train.kind or kind
+    kind = kind if train.kind in (None, LABEL_SETS) else str(train.kind)
     names = " and ".join(f'"{name}"' for name in train.columns.inputs) if train.columns else ""
     return f", from the {kind} in {names}" if names else f", from {kind}"
 
 
 def _targets(train: IndexedDataset, classes: Sequence[str] | None) -> str:
-    column = f' in "{train.columns.target}"' if train.columns else ""
+    targets = (train.columns.targets or [train.columns.target or ""]) if train.columns else []
+    column = " in " + some(f'"{name}"' for name in targets) if targets else ""
     if classes:
         names = some((repr(name[:40])[1:-1] for name in classes), 6)
-        return f" to {len(classes):,} classes{column}: {names}"
+        unit = {LABEL_SETS: "labels", WORDS: "tags"}.get(train.kind or "", "classes")
+        return f" to {len(classes):,} {unit}{column}: {names}"
     if train.values is None:
         return f" to the answers{column}" if train.columns and train.columns.target else ""
     return (

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pkgutil import resolve_name
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,9 @@ from frostline.recipes.recipe import Recipe
 from frostline.tasks.base import Task
 from frostline.tasks.losses import LOSSES, SelectableLossTask
 from frostline.tasks.registry import TASKS
+from frostline.tasks.regression import RegressionTask, TargetScale
+
+SCALE_KEYS = "target_mean", "target_std"
 
 
 def task_of(recipe: Recipe, classes: Sequence[str] | None) -> Task:
@@ -31,10 +35,34 @@ def task_of(recipe: Recipe, classes: Sequence[str] | None) -> Task:
         )
     if isinstance(task, SelectableLossTask):
         usual = task.loss_name if "task" in train else recipe.train.loss
+        if isinstance(task, RegressionTask):
+            task.names, task.scale = target_names(recipe), target_scale(recipe)
         task.choose_loss(losses.get("loss", str, usual), None)
     elif key := next((key for key in ("loss", "label_smoothing") if key in train), None):
         raise train.error(key, f"the task {recipe.train.task} has its own loss. Remove {key}.")
+    for key in (key for key in SCALE_KEYS if key in recipe["data"]):
+        if not (isinstance(task, RegressionTask) and task.has_distance_loss):
+            raise recipe["data"].error(
+                key, f"{key} is only for regress, with mse or l1. Remove it."
+            )
     return task
+
+
+def target_names(recipe: Recipe) -> list[str]:
+    target = recipe.data.target or ()
+    return [target] if isinstance(target, str) else list(target)
+
+
+def target_scale(recipe: Recipe) -> TargetScale | None:
+    mean, std = recipe.data.target_mean, recipe.data.target_std
+    if mean is None and std is None:
+        return None
+    return TargetScale(np.atleast_1d(mean or 0.0).tolist(), np.atleast_1d(std or 1.0).tolist())
+
+
+def loss_names(recipe: Recipe) -> set[str]:
+    """Return the losses that [train] and the phases name."""
+    return {one.get("loss", str).lower() for one in _tables_with_losses(recipe) if "loss" in one}
 
 
 def loss_table(recipe: Recipe) -> Table:

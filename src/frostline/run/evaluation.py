@@ -18,6 +18,7 @@ from frostline.engine.managed import ManagedEngine
 from frostline.errors import TrainingError
 from frostline.run.samples import Sample
 from frostline.tasks.base import Label, Task
+from frostline.tasks.classification import ClassificationTask
 
 Forward = Callable[..., Any]
 
@@ -51,6 +52,21 @@ def validate(
     return task.summarize(*measure(task, batches, engine, model))
 
 
+class Validation:
+    """Validates, and keeps the last measurements, so that the report needs no further pass."""
+
+    def __init__(self, task: Task, batches: Sequence[LoadBatch]) -> None:
+        self._task, self._batches, self._parts = task, batches, list[Any]()
+
+    def __call__(self, engine: ManagedEngine) -> dict[str, float]:
+        self._parts, sizes = measure(self._task, self._batches, engine)
+        return self._task.summarize(self._parts, sizes)
+
+    def confusion(self) -> dict[str, Any] | None:
+        task = self._task
+        return task.confusion(self._parts) if isinstance(task, ClassificationTask) else None
+
+
 @torch.no_grad()
 def predict(task: Task, batch: Batch, engine: ManagedEngine, threshold: float) -> list[list[Label]]:
     outputs, _ = _infer(task, batch, engine)
@@ -74,6 +90,7 @@ def report_samples(
             truth=annotations[position][0],
             predictions=annotations[position][1],
             source=name,
+            kind=task.prediction_kind,
         )
         for position, (raw, name) in (shown.items() if annotations else ())
     ]

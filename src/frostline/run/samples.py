@@ -3,7 +3,7 @@
 import base64
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from frostline.tasks.base import Label
+from frostline.tasks.base import Label, PredictionKind
 
 SAMPLES, FORMAT = "samples.json", 1
 MOST = 12
@@ -28,6 +28,7 @@ class Sample:
     truth: Sequence[Label] = ()
     predictions: Sequence[Label] = ()
     """The likeliest prediction comes first."""
+    kind: PredictionKind = "ranking"
     answer: str | None = None
     before: str | None = None
     """A language model gives that answer after the training, and gave this one before it."""
@@ -49,10 +50,13 @@ def as_picture(image: Tensor) -> NDArray[np.uint8]:
     return (stretched * 255).round().byte().permute(1, 2, 0).numpy()
 
 
-def encode(samples: Sequence[Sample], step: int) -> bytes:
+def encode(
+    samples: Sequence[Sample], step: int, confusion: Mapping[str, Any] | None = None
+) -> bytes:
     """Return the content of the file. Images become small, and boxes shares of their sides."""
     stored = [_stored(sample) for sample in samples[:MOST]]
-    return json.dumps({"format": FORMAT, "step": step, "samples": stored}).encode()
+    content = {"format": FORMAT, "step": step, "samples": stored}
+    return json.dumps(content | ({"confusion": confusion} if confusion else {})).encode()
 
 
 def _stored(sample: Sample) -> dict[str, Any]:
@@ -61,13 +65,15 @@ def _stored(sample: Sample) -> dict[str, Any]:
     def plain(label: Label) -> dict[str, Any]:
         found: dict[str, Any] = {"name": _shortened(str(label.name))}
         if label.score is not None and math.isfinite(label.score):
-            found["score"] = round(float(label.score), 4)
+            score = float(label.score)
+            found["score"] = score if sample.kind == "values" else round(score, 4)
         if label.box is not None and all(map(math.isfinite, label.box)):
             sides = zip(label.box, (width, height) * 2, strict=True)
             found["box"] = [round(float(length) / side, 4) for length, side in sides]
         return found
 
     stored: dict[str, Any] = {"source": sample.source}
+    stored |= {} if sample.kind == "ranking" else {"kind": sample.kind}
     stored["truth"] = [plain(label) for label in sample.truth[:_MOST_BOXES]]
     stored["predictions"] = [plain(label) for label in sample.predictions[:_MOST_BOXES]]
     for key, text in (("text", sample.text), ("answer", sample.answer), ("before", sample.before)):

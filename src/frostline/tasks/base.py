@@ -22,7 +22,8 @@ class Label(NamedTuple):
     name: str
     score: float | None = None
     box: Sequence[float] | None = None
-    """A box is its left, top, width and height, in the image's pixels."""
+    """A box is its left, top, width and height, in the image's pixels. In a text, it is the
+    positions of an entity's start and end."""
     class_id: int = 0
 
 
@@ -32,6 +33,10 @@ Summary = tuple[str, dict[str, Any]]
 """A result as text for people, and as data for `--json`."""
 Head = Literal["sample", "token", "language"]
 """A head gives scores for a whole sample, for each of its tokens, or for the next token."""
+PredictionKind = Literal["ranking", "set", "values", "spans"]
+"""A sample's predictions are its likeliest classes, all its labels, its numbers or its entities."""
+THRESHOLDS: Mapping[PredictionKind, float] = {"ranking": 0.25, "set": 0.5, "values": 0, "spans": 0}
+"""`predict` gives what scores above this, unless it is told otherwise."""
 
 
 class Task(ABC):
@@ -48,6 +53,8 @@ class Task(ABC):
     """Data with classes is required if this is true, and refused if it is false."""
     head: Head = "sample"
     """A source with several kinds of head gives the model this one."""
+    prediction_kind: PredictionKind = "ranking"
+    """`predict` and the report lay the predictions out by this."""
     outputs_are_probabilities = False
     """The model's source sets this, if the model ends with a softmax."""
     reads_only_logits = False

@@ -2,6 +2,8 @@
 
 TASKS = {
     "classify": "frostline.tasks.classification:ClassificationTask",
+    "multilabel": "frostline.tasks.multilabel:MultilabelTask",
     "regress": "frostline.tasks.regression:RegressionTask",
+    "tag": "frostline.tasks.tagging:TaggingTask",
     "generate": "frostline.tasks.generation:GenerationTask",
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from frostline.codecs.files import require_file
 from frostline.codecs.tables.arrow import map_arrow, read_parquet
+from frostline.codecs.tables.conll import ENDINGS, read_conll
 from frostline.codecs.tables.delimited import read_delimited
 from frostline.codecs.tables.json_rows import read_json
 from frostline.codecs.tables.table import DataTable, RowStore
@@ -20,6 +21,7 @@ _FORMATS = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    **dict.fromkeys(ENDINGS, "conll"),
 }
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 
@@ -36,13 +38,15 @@ def looks_like_table(path: Path) -> bool:
     return path.is_file() and _format(path) is not None
 
 
-def read_table(paths: Sequence[Path], expected: Collection[str] = ()) -> DataTable:
+def read_table(
+    paths: Sequence[Path], expected: Collection[str] = (), is_conll: bool = False
+) -> DataTable:
     """Open one table, which may have several files. `expected` has names that its columns are
     likely to have, by which a header is found below a title."""
     first = paths[0]
     source = str(first) if len(paths) == 1 else f"{first} and {len(paths) - 1} more"
     files = [file for path in paths for file in (_saved_files(path) if path.is_dir() else [path])]
-    formats = [_format(require_file(file, "table")) for file in files]
+    formats = ["conll" if is_conll else _format(require_file(file, "table")) for file in files]
     if set(formats) == {"arrow"}:
         return _with_rows(map_arrow(files, source))
     store, delimiter = RowStore(), None
@@ -50,6 +54,8 @@ def read_table(paths: Sequence[Path], expected: Collection[str] = ()) -> DataTab
     for file, kind in zip(files, formats, strict=True):
         if kind == "parquet":
             class_names = read_parquet(file, store)
+        elif kind == "conll":
+            read_conll(file, store)
         elif kind == "json":
             read_json(file, store)
         else:

@@ -26,27 +26,32 @@ class Columns:
 
     inputs: Sequence[str] = ()
     target: str | None = None
+    """Commas may divide this into several."""
     are_required: bool = True
     """If not, they are another table's, and this one may have other names for them."""
+    targets: Sequence[str] = ()
+    """The target was found to be these columns."""
 
     @property
     def expected(self) -> list[str]:
         """The names by which a header is known."""
-        return [*self.inputs, *filter(None, [self.target]), *_INPUTS, *_TARGETS]
+        targets = [self.target, *map(str.strip, self.target.split(","))] if self.target else []
+        return [*self.inputs, *targets, *_INPUTS, *_TARGETS]
 
 
 def choose_columns(table: DataTable, asked: Columns) -> tuple[list[str], str]:
     """Return the columns of the inputs and of the target."""
     inputs, named = named_columns(table, asked)
     target = named or _target(table, inputs)
-    if target in inputs:
+    for both in (name for name in named_targets(table, asked) or [target] if name in inputs):
         raise FormatError(
-            f'{table.source}: "{target}" cannot be both an input and the target. Change --inputs '
+            f'{table.source}: "{both}" cannot be both an input and the target. Change --inputs '
             "or --target."
         )
     inputs = inputs or _inputs(table, target)
     _note_stand_ins(table, asked.inputs, inputs, "--inputs")
-    _note_stand_ins(table, [*filter(None, [asked.target])], [target], "--target")
+    wanted = asked.targets or [*filter(None, [asked.target])]
+    _note_stand_ins(table, wanted, [target], "--target")
     return inputs, target
 
 
@@ -62,8 +67,11 @@ def choose_inputs(table: DataTable, asked: Columns) -> list[str]:
 def named_columns(table: DataTable, asked: Columns) -> tuple[list[str], str | None]:
     """Return those of the inputs and the target that were asked for, as the table spells them."""
     inputs = _named(table, asked.inputs, "--inputs", asked.are_required)
-    named = _named(table, [*filter(None, [asked.target])], "--target", asked.are_required)
-    return inputs, next(iter(named), None)
+    return inputs, next(iter(named_targets(table, asked)), None)
+
+
+def named_targets(table: DataTable, asked: Columns) -> list[str]:
+    return _named(table, [*filter(None, [asked.target])], "--target", asked.are_required)
 
 
 def usual_target(table: DataTable) -> str | None:
@@ -96,7 +104,7 @@ def is_image_column(table: DataTable, name: str) -> bool:
 
 def has_targets(table: DataTable, target: str) -> bool:
     """A contest's test set has no such column, or one that is empty or -1 throughout."""
-    name = find_column(table, target) or _usual(table, _TARGETS)
+    name = next(iter(_named(table, [target], "--target", False)), _usual(table, _TARGETS))
     return name is not None and any(str(value) != "-1" for value in table.sample(name))
 
 
@@ -137,11 +145,14 @@ def _target(table: DataTable, inputs: Sequence[str]) -> str:
         name for name in others if table.kinds[name] == "number" or _is_categorical(table, name)
     ]
     likely = [name for name in likely if _varies(table, name)] or likely
+    likely = likely or [name for name in others if table.kinds[name] == "list"]
     if not likely and len(others) == 1 and any(taken):
         return others[0]
     if not likely and "image" in table.kinds.values():
         likely = [name for name in others if table.kinds[name] != "image"]
-    return _only(table, likely, "the target", "--target", "")
+    are_numbers = all(table.kinds[name] == "number" for name in likely)
+    several = f", or several: --target {','.join(likely[:12])}" if are_numbers else ""
+    return _only(table, likely, "the target", "--target", several)
 
 
 def _note_rivals(table: DataTable, usual: str, inputs: Sequence[str]) -> None:

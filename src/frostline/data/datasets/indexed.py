@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,21 @@ from frostline.errors import FormatError, nearest
 from frostline.plan.rng import derived
 
 Numbers = NDArray[np.int64]
+LABEL_SETS, WORDS = "label sets", "words"
+"""Data sets of these kinds have a list of classes for each sample."""
+
+
+class ClassLists(NamedTuple):
+    """Holds each sample's labels, or the tags of its words."""
+
+    items: "IndexedDataset"
+    """This has all the lists, one after another."""
+    bounds: Numbers
+    """Each key's list starts at its entry here, and ends at the next."""
+
+    def of(self, key: int) -> list[int]:
+        assert self.items.labels is not None
+        return list(self.items.labels[self.bounds[key] : self.bounds[key + 1]].tolist())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +50,8 @@ class IndexedDataset:
     classes: Sequence[str] | None = None
     """This is None if the classes have only numbers."""
     values: NDArray[np.float32] | None = None
-    """This has the number that is each key's target, if a table gives one."""
+    """This has the number, or the row of numbers, that is each key's target in a table."""
+    lists: ClassLists | None = None
     kind: str | None = None
     """This says what a table's rows were read as, if not as classes or numbers."""
     columns: Columns | None = None
@@ -54,12 +70,29 @@ class IndexedDataset:
     def fingerprint(self) -> int:
         """A hash that changes when the samples or their targets do. It equals `derived` of the two
         lists, which might not fit in memory."""
-        targets = self.labels if self.values is None else self.values[self.keys]
+        plain = self.labels if self.values is None else self.values[self.keys]
+        targets = None if plain is None else plain.tolist()
+        if self.lists:
+            targets = [self.lists.of(key) for key in self.keys]
         digest = hashlib.blake2b(b"([", digest_size=7)
         for place, key in enumerate(map(int, self.keys)):
             digest.update(f"{', ' * bool(place)}{self.identity(key)!r}".encode())
-        digest.update(f"], {None if targets is None else targets.tolist()!r})".encode())
+        digest.update(f"], {targets!r})".encode())
         return int.from_bytes(digest.digest())
+
+    def target(self, key: int) -> Any:
+        """Return a target that a table gives, other than a class, without reading the sample."""
+        if self.lists and self.kind == LABEL_SETS:
+            multi_hot = np.zeros(len(self.classes or ()), np.float32)
+            multi_hot[self.lists.of(key)] = 1
+            return multi_hot
+        if self.values is None:
+            return self.lists and self.lists.of(key)
+        return self.values[key].copy() if self.values.ndim > 1 else float(self.values[key])
+
+    def with_lists(self, lists: ClassLists) -> "IndexedDataset":
+        found = replace(self, lists=lists, classes=lists.items.classes)
+        return replace(found, read=lambda key: (self.read(key)[0], found.target(key)))
 
     def subset(self, positions: Numbers) -> "IndexedDataset":
         labels = None if self.labels is None else self.labels[positions]
@@ -89,6 +122,8 @@ class IndexedDataset:
     def numbered_as(self, classes: Sequence[str]) -> "IndexedDataset":
         """Number the classes as in this list. Named ones are matched by name, so that a set which
         lacks a class keeps the numbers of the others."""
+        if self.lists:
+            return self.with_lists(self.lists._replace(items=self.lists.items.numbered_as(classes)))
         if self.labels is None:
             return self
         if self.classes is None:

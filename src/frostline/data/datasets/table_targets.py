@@ -4,7 +4,8 @@ import math
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any, Literal
 from unicodedata import normalize
@@ -15,9 +16,10 @@ from numpy.typing import NDArray
 from frostline.codecs.error_list import ErrorList
 from frostline.codecs.tables.table import DataTable
 from frostline.codecs.tables.values import NUMBER
+from frostline.data.datasets.indexed import ClassLists, IndexedDataset, by_names
 from frostline.errors import FormatError, some, warn
 
-TargetKind = Literal["classes", "numbers", "answers"]
+TargetKind = Literal["classes", "numbers", "answers", "label sets", "tags"]
 
 _MISSING = re.compile(r"n/?a|nan|<na>|null|none|\?|-|-?inf|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 _FORMATTED = re.compile(r"[-+]?[$€£¥]?\s?[-+]?\d[\d\s',.]*\s?[%$€£¥]?")
@@ -85,6 +87,17 @@ class TargetColumn:
             values.append(float(value or 0))
         return np.array(values, np.float32)[self._codes]
 
+    def dataset(self, read: Callable[[int], Any], known: Sequence[str]) -> IndexedDataset:
+        """Return the rows with their classes. `known` has those that labels may stand for."""
+        table, (spelt, codes) = self._table, self.classes(known)
+        found = by_names(table.source, read, table.place, spelt)
+        assert found.labels is not None
+        found = replace(found, keys=np.arange(len(table)), labels=found.labels[codes])
+        if stored := self.stored_classes():
+            is_renamed = bool(known) and set(known).isdisjoint(stored)
+            return replace(found.numbered_as(stored), classes=None if is_renamed else stored)
+        return found
+
     def classes(self, known: Sequence[str]) -> tuple[list[str], NDArray[np.int64]]:
         """Return a class's name for each spelling, and each row's spelling. A name in `known` is
         taken as it is, so listing `a` and `A` there keeps them apart."""
@@ -139,6 +152,8 @@ class TargetColumn:
             warn(
                 f'{self._table.place(first)}: "{self._column}" is {doubts[why][0][:60]!r}, which '
                 f"{why}, but is read as a class. If it is none, correct or remove such rows."
+                + " To read it as a list, add --task multilabel."
+                * ("several" in why)
             )
 
     def stored_classes(self) -> list[str]:
@@ -176,6 +191,33 @@ class TargetColumn:
         raise FormatError(
             f'{self._table.place(first)}: "{self._column}" is {spelling[:60]!r}, {why}.'
         )
+
+
+def class_lists(
+    table: DataTable,
+    column: str,
+    lists: Iterable[Sequence[Any]],
+    known: Sequence[str],
+    names: Sequence[str] = (),
+) -> ClassLists:
+    """Read each row's list as classes, just as a column is. With `names`, the lists number them."""
+    items, sizes, shared = list[Any](), [0], dict[str, str]()
+    for own in lists:
+        items += (shared.setdefault(one, one) if isinstance(one, str) else one for one in own)
+        sizes.append(len(own))
+    if not items:
+        raise FormatError(f'{table.source}: no row has a label in "{column}". Check the column.')
+    bounds = np.cumsum(sizes)
+    flat = replace(
+        table,
+        columns=[column],
+        length=len(items),
+        read=lambda start, stop: [[one] for one in items[start:stop]],
+        place=lambda number: table.place(int(np.searchsorted(bounds, number, "right")) - 1),
+        class_names={column: names} if names else table.class_names,
+    )
+    found = TargetColumn(flat, column).dataset(lambda _: None, known)
+    return ClassLists(found if found.classes else found.numbered_as(known), bounds)
 
 
 def _number(text: str) -> Decimal | None:

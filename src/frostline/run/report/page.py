@@ -19,12 +19,13 @@ from markupsafe import Markup
 from frostline import __version__
 from frostline.codecs.columns import short_count
 from frostline.errors import FormatError
-from frostline.run.report import heatmap, layers
+from frostline.run.report import confusion, heatmap, layers
 from frostline.run.report.charts import charts
 from frostline.run.report.run_data import RunData
 from frostline.run.samples import SAMPLES
 from frostline.run.stats import STATS
 from frostline.run.verify import Verdict
+from frostline.tasks.scores import short_value
 
 _DAMAGE_ERRORS = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 _TASKS = {
@@ -57,13 +58,15 @@ def page(folder: Path, verdict: Verdict) -> Page:
         "How far each layer moved": builder.movement,
         "The network": builder.network,
         "Where the time went": builder.time,
+        "Confusion matrix": builder.confusion,
         "Sample predictions": builder.samples,
         "The run": builder.facts,
     }
     sections = {title: builder.render_or_explain(title, make) for title, make in parts.items()}
     name = folder.resolve().name
     top = sections.pop("The summary")
-    html = builder.render("page.html", name=name, top=top, sections=sections, version=__version__)
+    shown = {title: body for title, body in sections.items() if body}
+    html = builder.render("page.html", name=name, top=top, sections=shown, version=__version__)
     return Page(html, builder.missing)
 
 
@@ -161,6 +164,13 @@ class _PageBuilder:
         notice = "" if run.stats else self._no_stats_notice(what)
         return self.render("time.html", tasks=tasks, total=total, speed=speed, notice=notice)
 
+    def confusion(self) -> Markup:
+        """Only a classifier with a validation set has one, so it is not missed elsewhere."""
+        if "confusion" not in (stored := self._run.samples or {}):
+            return Markup()
+        found = confusion.matrix(stored["confusion"])
+        return self.render("confusion.html", matrix=found, step=stored["step"])
+
     def samples(self) -> Markup:
         run = self._run
         if run.samples is None:
@@ -236,6 +246,7 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     jinja.filters |= {"share": _share, "duration": _duration, "commas": "{:,}".format}
+    jinja.filters["value"] = short_value
     jinja.globals |= {"STATES": layers.STATES, "ROOT": layers.ROOT}
     jinja.globals |= {"KINDS": heatmap.KINDS, "SHADES": heatmap.SHADES}
     return jinja

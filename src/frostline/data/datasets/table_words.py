@@ -1,0 +1,113 @@
+"""Read a table as sentences: a list of words in each row, and a list with a tag for each word."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from frostline.codecs.error_list import ErrorList
+from frostline.codecs.tables.cells import as_list
+from frostline.codecs.tables.table import DataTable
+from frostline.data.datasets.chats import whole_characters
+from frostline.data.datasets.columns import Columns, find_column, named_columns
+from frostline.data.datasets.indexed import WORDS, IndexedDataset
+from frostline.data.datasets.table_targets import class_lists
+from frostline.errors import FormatError, some
+
+_WORDS, _TEXTS = ("tokens", "words"), ("text", "sentence")
+_TAGS = ("ner_tags", "tags", "labels", "ner", "label", "pos_tags", "upos", "pos")
+_TRIALS, _MOST_FAULTS = 50, 1000
+
+
+def holds_tags(table: DataTable, asked: Columns) -> bool:
+    """Return whether most rows have a tag for each of their words."""
+    words, tags = _columns(table, asked)
+    if not (words and tags):
+        return False
+    rows = list(_trials(table, [words, tags]))
+    fitting = [len(_items(a)) for a, b in rows if len(_items(a)) == len(_tags(b))]
+    if all(as_list(cell) is not None for cell in rows[0]) and find_column(table, "ner_tags"):
+        return True
+    # Short texts may have as many words as their labels do by chance, but those do not repeat.
+    has_repeats = any(len({*map(str, _tags(b))}) < len(_tags(b)) for _, b in rows)
+    is_listed = as_list(rows[0][0]) is not None
+    return len(fitting) > len(rows) / 2 and max(fitting) > 1 and (is_listed or has_repeats)
+
+
+def from_word_table(table: DataTable, asked: Columns, known: Sequence[str]) -> IndexedDataset:
+    words, tags = _columns(table, asked)
+    if not (words and tags):
+        names = some((f'"{name[:40]}"' for name in table.columns), 12)
+        raise FormatError(
+            f"{table.source}: has the columns {names}, and it is not clear which hold the words "
+            "and their tags. Name them with --inputs and --target."
+        )
+
+    def lists() -> Iterator[list[Any]]:
+        faults = []
+        for number, (left, right) in enumerate(table.rows([words, tags])):
+            if (count := len(_items(left))) != len(own := _tags(right)):
+                faults.append(
+                    f'{table.place(number)}: "{words}" has {count} words, but "{tags}" has '
+                    f"{len(own)} tags. Give each word one tag."
+                )
+                if len(faults) == _MOST_FAULTS:
+                    break
+            yield own
+        ErrorList(faults).require_none()
+
+    return IndexedDataset(
+        source=table.source,
+        read=lambda key: (read_words(table, words, key), None),
+        name=table.place,
+        identity=lambda key: " ".join(read_words(table, words, key)),
+        keys=np.arange(len(table)),
+        columns=Columns([words], tags),
+        kind=WORDS,
+        is_checked=True,
+    ).with_lists(class_lists(table, tags, lists(), known))
+
+
+def word_column(table: DataTable, asked: Columns) -> str | None:
+    """Return the column that has lists of words, if there is one."""
+    named, _ = named_columns(table, Columns(asked.inputs, None, asked.are_required))
+    found = filter(None, named or (find_column(table, name) for name in _WORDS))
+    return next((name for name in found if _holds_lists(table, name)), None)
+
+
+def read_words(table: DataTable, column: str, number: int) -> list[str]:
+    (cell,) = table.row(number, [column])
+    return ["" if word is None else whole_characters(str(word)) for word in _items(cell)]
+
+
+def _columns(table: DataTable, asked: Columns) -> tuple[str | None, str | None]:
+    inputs, target = named_columns(table, asked)
+    usual = [*filter(None, (find_column(table, name) for name in (*_WORDS, *_TEXTS)))]
+    words = next(iter(inputs or usual), None)
+    tags = [name for name in (find_column(table, one) for one in _TAGS) if name and name != words]
+    others = [name for name in table.columns if name != words and _holds_lists(table, name)]
+    listed = [name for name in tags if name in others] or (others if len(others) == 1 else [])
+    return words, target or next(iter(listed or tags), None)
+
+
+def _holds_lists(table: DataTable, column: str) -> bool:
+    listed = as_list(table.row(0, [column])[0])
+    return listed is not None and not any(isinstance(one, dict | list) for one in listed)
+
+
+def _trials(table: DataTable, columns: Sequence[str]) -> Iterator[list[Any]]:
+    return (table.row(at, columns) for at in range(0, len(table), len(table) // _TRIALS or 1))
+
+
+def _items(cell: Any) -> list[Any]:
+    """A cell that is no list has blanks between its items."""
+    listed = as_list(cell)
+    return listed if listed is not None else [] if cell is None else str(cell).split()
+
+
+def _tags(cell: Any) -> list[Any]:
+    has_commas = isinstance(cell, str) and as_list(cell) is None and cell.strip(" ,") != ""
+    items = _items(cell)
+    if has_commas and "," in cell and all(one.endswith(",") for one in items[:-1]):
+        return [one.strip() for one in cell.split(",")]
+    return items

@@ -1,0 +1,31 @@
+"""Prepare the config and the tokenizer of a transformers model that is to tag words."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from frostline.errors import FormatError
+from frostline.sources.padding import choose_pad_token
+
+
+def known_tags(config: Any) -> list[str]:
+    is_tagger = any(name.endswith("ForTokenClassification") for name in config.architectures or ())
+    return [config.id2label[number] for number in sorted(config.id2label)] if is_tagger else []
+
+
+def configure(hf: Any, name: str, config: Any, tags: Sequence[str]) -> Any:
+    """Give the config these tags, and return the tokenizer. One that works on bytes is told to put
+    a blank before the first word too, since a word is another token without it."""
+    if type(config) not in hf.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
+        raise FormatError(
+            f"{name} is a {config.model_type} model, which cannot tag words. Use a text encoder, "
+            "such as BERT."
+        )
+    config.id2label = dict(enumerate(tags))
+    config.label2id = {tag: number for number, tag in enumerate(tags)}
+    tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    splitter = getattr(getattr(tokenizer, "backend_tokenizer", None), "pre_tokenizer", None)
+    if getattr(splitter, "add_prefix_space", None) is False:
+        splitter.add_prefix_space = tokenizer.add_prefix_space = True  # type: ignore[union-attr]
+        tokenizer.init_kwargs["add_prefix_space"] = True
+    choose_pad_token(tokenizer, config)
+    return tokenizer

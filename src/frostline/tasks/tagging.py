@@ -1,0 +1,113 @@
+"""Tagging: a tag for each word, scored by F1 over whole entities, as conlleval counts them."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from frostline.data.transforms.tokens import NO_LABEL
+from frostline.engine.executor import Select
+from frostline.tasks.base import Summary, Task, main_output
+from frostline.tasks.scores import by_class, class_table, in_a_line, joined, metric
+
+_PREFIXED = re.compile(r"([BIESLUM])[-_](.+)")
+_NO_ENTITY = -1
+
+
+class Entity(NamedTuple):
+    start: int
+    stop: int
+    """These count words."""
+    name: str
+
+
+class TaggingTask(Task):
+    """The targets have a word's tag at its first token, and `NO_LABEL` elsewhere."""
+
+    head, needs_classes, prediction_kind = "token", True, "spans"
+
+    def selection(self, targets: Any) -> Select | None:
+        """The loss is computed within the pass, so that no work is done for the padding."""
+        return partial(self.loss, targets=targets)
+
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
+        if (logits := main_output(outputs)).ndim == 0:
+            return logits
+        rows = self.token_logits(logits, targets.shape[1]).reshape(-1, logits.shape[-1])
+        return F.cross_entropy(rows, targets.reshape(-1), ignore_index=NO_LABEL)
+
+    def token_logits(self, outputs: Any, width: int) -> Tensor:
+        """An adapter may have put tokens of its own first."""
+        logits = main_output(outputs).float()
+        return logits if logits.shape[1] == width else logits[:, -width:]
+
+    def count(self, targets: Any) -> float:
+        return int((targets != NO_LABEL).sum())
+
+    def measure(self, outputs: Any, targets: Any) -> dict[str, Any]:
+        """`truth` and `guesses` have a type, or none, for each span that is an entity in either."""
+        best, words = self.token_logits(outputs, targets.shape[1]).argmax(-1), self.count(targets)
+        truth, guesses = list[int](), list[int]()
+        for pair in zip(targets.cpu(), best.cpu(), strict=True):
+            found = (self.entities(tags[pair[0] != NO_LABEL].tolist()) for tags in pair)
+            true, guessed = ({e[:2]: self._types[e.name] for e in own} for own in found)
+            truth += [true.get(span, _NO_ENTITY) for span in true | guessed]
+            guesses += [guessed.get(span, _NO_ENTITY) for span in true | guessed]
+        loss = float(self.loss(outputs, targets)) * words if words else 0
+        sums = {"words": words, "right": int((best == targets).sum()), "loss": loss}
+        return sums | {"truth": truth, "guesses": guesses}
+
+    def summarize(self, parts: Sequence[Any], sizes: Sequence[int]) -> dict[str, float]:
+        options = {"labels": [*self._types.values()] or [0], "average": "micro", "zero_division": 0}
+        precision, recall, f1, _ = metric(
+            "precision_recall_fscore_support", *_pairs(parts), **options
+        )
+        words, right, loss = (sum(p[key] for p in parts) for key in ("words", "right", "loss"))
+        scores = {"f1": float(f1), "precision": float(precision), "recall": float(recall)}
+        return scores | {"accuracy": right / max(1, words), "loss": loss / max(1, words)}
+
+    def describe(self, parts: Sequence[Any], sizes: Sequence[int]) -> Summary:
+        (truth, guesses), scores = _pairs(parts), self.summarize(parts, sizes)
+        each = zip(self._types.items(), by_class(truth, guesses, len(self._types)), strict=True)
+        types = [{"name": name, "entities": truth.count(n), **own} for (name, n), own in each]
+        text = class_table("type", types, ("entities", "precision", "recall", "f1"))
+        count, words = sum(sizes), sum(part["words"] for part in parts)
+        data = {**scores, "images": count, "words": words, "classes": types}
+        return f"{text}\n\n{in_a_line(scores)} on {count:,} sentences with {words:,} words", data
+
+    def entities(self, tags: Sequence[int]) -> list[Entity]:
+        """An inside tag with nothing to continue begins an entity, so IOB1 needs no rule."""
+        found, is_open = list[Entity](), False
+        for at, (prefix, name) in enumerate(self._parsed[tag] for tag in tags):
+            if is_open and prefix in "IMEL" and found[-1].name == name:
+                found[-1] = found[-1]._replace(stop=at + 1)
+            elif prefix != "O":
+                found.append(Entity(at, at + 1, name))
+            is_open = prefix in "BIM"
+        return found
+
+    @cached_property
+    def _parsed(self) -> list[tuple[str, str]]:
+        """Return each tag's prefix and type. With a plain tag, each word is an entity."""
+        tags = self.classes or ()
+        if {"B", "I"} <= {*tags} <= {*"BIESLUMO"}:
+            return [(tag, "entity") for tag in tags]
+        matches = [_PREFIXED.fullmatch(tag) for tag in tags]
+        has_prefixes = sum(map(bool, matches)) >= len({*tags} - {"O"}) / 2
+        return [
+            (found[1], found[2]) if found and has_prefixes else ("O" if tag == "O" else "S", tag)
+            for tag, found in zip(tags, matches, strict=True)
+        ]
+
+    @cached_property
+    def _types(self) -> dict[str, int]:
+        names = dict.fromkeys(name for prefix, name in self._parsed if prefix != "O")
+        return {name: number for number, name in enumerate(names)}
+
+
+def _pairs(parts: Sequence[Any]) -> tuple[list[int], list[int]]:
+    """scikit-learn takes no empty lists, and a span that neither side has changes no score."""
+    return [*joined(parts, "truth"), _NO_ENTITY], [*joined(parts, "guesses"), _NO_ENTITY]
