@@ -154,7 +154,7 @@ def test_any_dataset(here, cli):
     regression = "data=mine.py:values", "data.arguments.count=12", "layers.head.out_features=3"
     arguments = [f"--set={one}" for one in regression]
     assert "computing the loss" not in trained(cli, *arguments, "--set=train.loss=mse", out="b").err
-    assert cli("eval", "b", "--json").data.keys() == {"loss", "images"}
+    assert cli("eval", "b", "--json").data.keys() == {"loss", "mae", "rmse", "r2", "images"}
     assert "mine.py:26: ZeroDivisionError" in refused(cli, "--data", "mine:broken")
     assert "is for pictures" in refused(cli, "--data", "mine:Noisy", "--set", "augment.flip=true")
 

@@ -79,7 +79,7 @@ def _entries(item: Item, labels: Sequence[Label], kind: PredictionKind) -> Itera
         entry = as_json(label, item.name)
         if kind == "spans":
             start, end = map(int, label.box or ())
-            text = str(item.text)[start:end]
+            text = label.part_of(str(item.text))
             entry |= {"box": None, "input": item.name, "text": text, "start": start, "end": end}
         yield entry
 
@@ -134,7 +134,7 @@ def _as_text(
         for label in labels:
             place = [f"{side:.0f}" for side in label.box] if label.box else [""] * len(sides)
             if kind == "spans":
-                place.append(_excerpt(str(item.text)[slice(*label.box or ())]))
+                place.append(_excerpt(label.part_of(str(item.text))))
             score = "" if label.score is None else number(label.score)
             rows.append((*start, printable(str(label.name)), score, *place))
         if not labels:

@@ -11,6 +11,7 @@ from frostline.codecs.weight_folders import weights_file
 from frostline.data.loader import Loader
 from frostline.data.requests import Item, Request
 from frostline.data.transforms.language import LanguageEncoder
+from frostline.data.transforms.words import WordEncoder
 from frostline.engine.distributed.communicator import Communicator
 from frostline.errors import FormatError
 from frostline.plan.rng import seeded
@@ -28,6 +29,9 @@ from frostline.recipes.preprocessing import IMAGE_KEYS, TEXT_KEYS
 from frostline.recipes.recipe import RUN_OPTIONS, Override, Recipe, absolute, configured_recipe
 from frostline.recipes.resolved import kept_classes, kept_padding, kept_split_column, require_same
 from frostline.recipes.summary import check_texts, marked_sample, understood
+from frostline.recipes.tagging import entity_batches
+from frostline.recipes.target_scale import fold_target_scale
+from frostline.recipes.tasks import SCALE_KEYS
 from frostline.recipes.weights import load_whole
 from frostline.run.config import TrainConfig
 from frostline.run.job import Job
@@ -50,10 +54,11 @@ from frostline.sources.registry import (
 )
 from frostline.sources.user_code import REFERENCE
 from frostline.tasks.base import Summary
+from frostline.tasks.registry import TASKS
 
 _ASSUMED_SAMPLES = 1000
 _KEYS_OF_WEIGHTS = (
-    *(*IMAGE_KEYS, *TEXT_KEYS),
+    *(*IMAGE_KEYS, *TEXT_KEYS, *SCALE_KEYS),
     *("classes", "fingerprint", "seed", "limit", "valid_limit", "inputs", "target", "split_column"),
 )
 
@@ -194,6 +199,11 @@ class RecipeExperiment(Experiment):
         elif isinstance(encoder := prepared.collator.encoder, LanguageEncoder):
             items = request.prompts()
             task, batches = prompt_batches(prepared.model, encoder, items, request, size)
+        elif isinstance(encoder, WordEncoder):
+            items = request.texts(may_be_words=True)
+            task, batches = entity_batches(
+                prepared.model, task.classes, encoder, items, request.tokens, size
+            )
         elif prepared.collator.tokenize:
             batches = text_batches(prepared, items := request.texts(), size, request.tokens)
         else:
@@ -209,6 +219,7 @@ class RecipeExperiment(Experiment):
             return replace(found, files=[network.path, *found.files])
         prepared = _with_weights(self._recipe_for(weights), weights)
         model, images, tokens = prepared.model, prepared.collator.images, prepared.collator.tokens
+        fold_target_scale(prepared)
         metadata: dict[str, Any] = {}
         if classes := prepared.task.classes:
             metadata["classes"] = list(classes)
@@ -242,7 +253,10 @@ class RecipeExperiment(Experiment):
             keys = [key for key in theirs.values if key in _KEYS_OF_WEIGHTS]
             keys += ["split"] if "split" in theirs and "valid" not in own else []
         keys = [key for key in keys if key not in own or not own.where(key).startswith("--")]
-        overrides = (Override(f"data.{k}", theirs.values[k], theirs.where(k)) for k in keys)
+        overrides = [Override(f"data.{k}", theirs.values[k], theirs.where(k)) for k in keys]
+        task = read_recipe(kept).top.table("train").get("task", str, "")
+        if task.lower() in TASKS and self._recipe.train.task is None:
+            overrides.append(Override("train.task", task, "the run"))
         return _padded(self._recipe.changed(*overrides), kept_padding(kept.parent))
 
 

@@ -16,12 +16,15 @@ from frostline.data.datasets.indexed import Numbers
 from frostline.data.loader import Loader
 from frostline.data.pipeline import Batch
 from frostline.data.transforms.language import LanguageEncoder
+from frostline.data.transforms.tokens import TokenEncoder
+from frostline.data.transforms.words import WordEncoder
 from frostline.engine.managed import ManagedEngine
 from frostline.plan.model_index import ModelIndex
 from frostline.plan.planner import Planner
 from frostline.plan.rules import Freeze, Rule
 from frostline.plan.update_rules import Autocast
 from frostline.recipes.adapters import describe_adapter
+from frostline.recipes.class_weights import with_class_weights
 from frostline.recipes.datasets import Splits, open_splits, with_reading
 from frostline.recipes.defaults import with_defaults
 from frostline.recipes.generation import AnswerSamples
@@ -34,10 +37,12 @@ from frostline.recipes.recipe import Override, Recipe
 from frostline.recipes.resolved import as_text, resolve
 from frostline.recipes.rules import RuleReader
 from frostline.recipes.summary import understood
+from frostline.recipes.tagging import entity_samples
+from frostline.recipes.target_scale import with_target_scale
 from frostline.recipes.tasks import loss_table, score_names, with_loss
 from frostline.run.batches import IndexedBatches
 from frostline.run.config import TrainConfig
-from frostline.run.evaluation import report_samples, validate
+from frostline.run.evaluation import Validation, report_samples
 from frostline.run.job import Job
 from frostline.run.samples import Sample, spread
 from frostline.sources.registry import RUN_RECIPE
@@ -59,9 +64,10 @@ def job(recipe: Recipe, config: TrainConfig, kept: Sequence[str] = ()) -> Job:
         splits = open_splits(recipe, kept)
         recipe = with_reading(recipe, splits)
         prepared = prepare(recipe, splits.classes, splits.train)
+        resumed = None if config.first_step is None else config.out
+        recipe = with_target_scale(recipe, prepared, splits.train, resumed)
         recipe = recipe.changed(Override("data.fingerprint", splits.fingerprint, "the data"))
         splits, counts = usable_splits(prepared, splits)
-        resumed = None if config.first_step is None else config.out
         recipe, chosen = with_defaults(recipe, prepared, len(splits.train), resumed)
         length = run_length(recipe, len(splits.train))
         # This finds mistakes in the rules before the wait for the data.
@@ -149,8 +155,9 @@ def _task_job(
     for loader in filter(None, (train, valid)):
         loader.check(errors)
     errors.require_none()
+    weighted = with_class_weights(recipe, prepared.task, splits.train)
     for_training = partial(
-        with_loss, prepared.task, usual=prepared.loss_name, smoothing=keys.label_smoothing
+        with_loss, weighted, usual=prepared.loss_name, smoothing=keys.label_smoothing
     )
     losses = {
         phase.get("name", str): for_training(phase if "loss" in phase else recipe["train"]).loss
@@ -163,9 +170,10 @@ def _task_job(
     sign = {"min": "-", "max": "+"}.get({"loss": "min", **task.metrics}.get(best, ""))
     assert length.epoch
     epochs = 1 if keys.patience else -(-length.total // (length.epoch * _MOST_VALIDATIONS))
-    is_counted, answers = task.count(train.example().targets) is not None, None
+    is_counted, answers = weighted.count(train.example().targets) is not None, None
     if isinstance(encoder := prepared.collator.encoder, LanguageEncoder):
         answers = AnswerSamples(prepared.model, encoder, (valid or train).dataset)
+    validation = Validation(task, valid.batches(keys.batch)) if valid else None
     return Job(
         model=module,
         rules=prepared.model.rules,
@@ -174,15 +182,16 @@ def _task_job(
         final_name="final.safetensors",
         write_final=lambda path, _: write_state(path, module.state_dict()),
         selection=task.selection,
-        batch_weight=partial(_weight, task) if is_counted else None,
+        batch_weight=partial(_weight, weighted) if is_counted else None,
         probe=prepared.example,
         planned_step=length.total,
-        validate=partial(validate, task, valid.batches(keys.batch)) if valid else None,
+        validate=validation,
+        confusion=validation.confusion if validation else lambda: None,
         validate_every=epochs * length.epoch if valid else None,
         best=sign + best if sign else keys.best,
         checkpoint_every=_CHECKPOINT_EVERY,
         before_training=answers.before_training if answers else None,
-        samples=answers or partial(_samples, task, valid or train),
+        samples=answers or partial(_samples, task, encoder, valid or train),
         sources={"model": recipe.model.source or "[layers]", "data": splits.train.source},
     )
 
@@ -217,7 +226,11 @@ def _batches(recipe: Recipe, loader: Loader, epoch_length: int, workers: int) ->
     )
 
 
-def _samples(task: Task, loader: Loader, engine: ManagedEngine) -> list[Sample]:
+def _samples(
+    task: Task, encoder: TokenEncoder | None, loader: Loader, engine: ManagedEngine
+) -> list[Sample]:
+    if isinstance(encoder, WordEncoder):
+        return entity_samples(encoder, loader.dataset, engine)
     dataset, positions = loader.dataset, spread(len(loader.dataset))
     batch, keys = loader.batch(positions), dataset.keys[positions].tolist()
     shown = {n: (dataset.read(key)[0], Path(dataset.name(key)).name) for n, key in enumerate(keys)}

@@ -18,7 +18,7 @@ from frostline.recipes.adapters import with_adapter
 from frostline.recipes.networks import kept_rules, source_of
 from frostline.recipes.preprocessing import collator_for
 from frostline.recipes.recipe import Recipe
-from frostline.recipes.tasks import task_of
+from frostline.recipes.tasks import target_names, task_of
 from frostline.recipes.weights import start_from
 from frostline.sources.base import Model, ModelSource, linear_layers
 from frostline.sources.experiment import NetworkSource
@@ -98,11 +98,12 @@ def _head_labels(recipe: Recipe, task: Task, train: IndexedDataset | None) -> Se
     if task.head == "language" or (not classes and ":" in recipe.train.loss):
         return None
     target = None if classes or train is None else train.read(int(train.keys[0]))[1]
-    if train is None and not classes and recipe.data.target:
-        target = 0.0  # A table's column has one number for each sample.
+    if columns := [] if classes else target_names(recipe):
+        target = np.zeros(len(columns))  # A table's column has one number for each sample.
     with table.running("task", "asking for the head's size"):
         size = task.output_size(target)
-    return classes if size == len(classes or ()) else numbered(size) if size else None
+    names = classes or columns or None
+    return names if size == len(names or ()) else numbered(size) if size else None
 
 
 def _load(

@@ -18,7 +18,7 @@ from frostline.sources.registry import RUN_RECIPE
 from frostline.sources.user_code import REFERENCE, relocated
 
 _ALWAYS = ("batch", "accumulate", "seed", "loss", "precision")
-_DECISIVE = {"train": ("batch", "accumulate", "task", "loss", "label_smoothing")}
+_DECISIVE = {"train": ("batch", "accumulate", "task", "loss", "label_smoothing", "class_weights")}
 _MAY_MOVE = ("train", "valid", "inputs", "target", "split_column")
 """These only say where the samples are, and the fingerprint says whether they are the same."""
 

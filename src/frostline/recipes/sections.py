@@ -11,6 +11,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 Part = Annotated[float, Field(gt=0, le=1)]
+Weight = Annotated[float, Field(ge=0)]
 Length = int | str
 
 
@@ -32,7 +33,9 @@ class DataKeys:
     train: str | None = None
     valid: str | None = None
     inputs: tuple[str, ...] | str | None = None
-    target: str | None = None
+    target: tuple[str, ...] | str | None = None
+    target_mean: float | tuple[float, ...] | None = None
+    target_std: Positive | tuple[Positive, ...] | None = None
     split_column: str | None = None
     split: Annotated[float, Field(ge=0, lt=1)] | None = None
     seed: Seed = 0
@@ -79,6 +82,7 @@ class TrainKeys:
     task: str | None = None
     loss: str = "cross_entropy"
     label_smoothing: Share = 0
+    class_weights: Literal["balanced"] | tuple[Weight, ...] | dict[str, Weight] | None = None
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     validate_every: Length | None = None
     best: str | None = None

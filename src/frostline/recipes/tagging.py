@@ -128,10 +128,7 @@ def entity_samples(
     found = predict(task, _batch(sentences), engine, 0)
     for key, (words, tags), sentence, labels in zip(keys, read, sentences, found, strict=True):
         truth = [Label(f"{' '.join(words[a:b])} ({name})") for a, b, name in task.entities(tags)]
-        guesses = [
-            Label(f"{sentence.text[slice(*one.box or ())]} ({one.name})", one.score)
-            for one in labels
-        ]
+        guesses = [Label(f"{one.part_of(sentence.text)} ({one.name})", one.score) for one in labels]
         name = Path(dataset.name(key)).name
         samples.append(
             Sample(text=sentence.text, truth=truth, predictions=guesses, source=name, kind="set")

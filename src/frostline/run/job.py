@@ -67,6 +67,8 @@ class Job:
     samples: Callable[[ManagedEngine], Sequence[Sample]] | None = None
     """This gives the report's samples. It runs once at the end, on rank 0 alone, in evaluation mode
     and without gradients. If it fails, that is a warning."""
+    confusion: Callable[[], Mapping[str, Any] | None] = lambda: None
+    """This gives the last validation's confusion matrix, which is stored with the samples."""
     network: tuple[str, bytes] | None = None
     """The run keeps a file of this name and content, which describes the model."""
     files: Mapping[str, bytes] = field(default_factory=dict)

@@ -147,7 +147,8 @@ class Loop:
                 torch.compiler.set_stance("force_eager") if is_compiled else nullcontext(),
             ):
                 if found := job.samples(engine):
-                    self._folder.write(samples.SAMPLES, samples.encode(found, engine.steps))
+                    content = samples.encode(found, engine.steps, job.confusion())
+                    self._folder.write(samples.SAMPLES, content)
         except Exception as cause:
             warn(f"The run is saved, but its report will have no sample predictions: {cause!r}.")
         self._watch.lap("validation")

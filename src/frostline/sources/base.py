@@ -89,6 +89,10 @@ class ModelSource(ABC):
         """Return whether this is a language model, which learns texts that have no labels."""
         return False
 
+    def known_tags(self) -> Sequence[str]:
+        """Return the tags that the model's head gives, in order, if it is a tagger already."""
+        return ()
+
     def relocated(self, move: Callable[[Path], str]) -> str:
         """Return the name, with any local file or folder in it replaced by `move(path)`."""
         return self.name

@@ -9,7 +9,7 @@ from typing import Any
 
 from frostline.data.transforms.images import ImagePreprocessor
 from frostline.errors import FormatError, extra, nearest, some
-from frostline.sources import padding
+from frostline.sources import padding, tagging
 from frostline.sources.base import Model, ModelSource, linear_layers, reset_head
 from frostline.sources.image_processors import read_processor, write_processor
 from frostline.sources.positions import PositionInterpolation
@@ -28,6 +28,8 @@ class TransformersSource(ModelSource):
             config = _config(hf, name, arguments)
             if self.head == "language":
                 return _language_model(hf, name, config, pretrained)
+            if self.head == "token":
+                return _tagger(hf, name, config, labels or (), pretrained)
             _require_classifier(hf, name, config)
             takes_images = type(config) in hf.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
             before = [config.id2label[number] for number in sorted(config.id2label)]
@@ -67,6 +69,12 @@ class TransformersSource(ModelSource):
         hf = extra("transformers", "transformers", f"hf:{name}")
         with _quiet(hf):
             return _generator_class(hf, _config(hf, name, {})) is not None
+
+    def known_tags(self) -> Sequence[str]:
+        name = self.relocated(str).removeprefix("hf:")
+        hf = extra("transformers", "transformers", f"hf:{name}")
+        with _quiet(hf):
+            return tagging.known_tags(_config(hf, name, {}))
 
     def relocated(self, move: Callable[[Path], str]) -> str:
         for start in (self.folder, Path()):
@@ -119,6 +127,23 @@ def _language_model(hf: Any, name: str, config: Any, pretrained: bool) -> Model:
         most_tokens=_most_tokens(module),
         decoder_inputs=partial(_decoder_inputs, module) if config.is_encoder_decoder else None,
         head=new,
+        is_pretrained=pretrained,
+        save=partial(_save, hf, PositionInterpolation(module), tokenizer),
+    )
+
+
+def _tagger(hf: Any, name: str, config: Any, tags: Sequence[str], pretrained: bool) -> Model:
+    auto, before = hf.AutoModelForTokenClassification, tagging.known_tags(config)
+    tokenizer = tagging.configure(hf, name, config, tags)
+    module, new = _pretrained(auto, name, config) if pretrained else (auto.from_config(config), [])
+    last = list(linear_layers(module))[-1:]
+    reset_head(module, [layer for layer in last if layer not in new], tags, before)
+    return Model(
+        module=module.float(),
+        tokenizer=tokenizer,
+        vocabulary=padding.vocabulary_size(config),
+        most_tokens=_most_tokens(module),
+        head=list(dict.fromkeys([*new, *last])),
         is_pretrained=pretrained,
         save=partial(_save, hf, PositionInterpolation(module), tokenizer),
     )

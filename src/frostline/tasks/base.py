@@ -26,6 +26,10 @@ class Label(NamedTuple):
     positions of an entity's start and end."""
     class_id: int = 0
 
+    def part_of(self, text: str) -> str:
+        """Return an entity's own characters."""
+        return text[slice(*map(int, self.box or (0,)))]
+
 
 Annotation = tuple[Sequence[Label], Sequence[Label]]
 """A sample's true labels, and the predictions for it with the likeliest first."""
