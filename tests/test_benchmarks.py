@@ -10,6 +10,8 @@ import pytest
     [
         "compare",
         "contender",
+        "finetuning",
+        "finetuning_trainer",
         "growth",
         "overhead",
         "pretrained",

@@ -1,12 +1,16 @@
 """The plan that `train` chooses, and that a run keeps the one that it began with."""
 
+import tomllib
 from copy import deepcopy
 from pathlib import Path
 
 import pytest
 from safetensors.torch import save_file
+from torch import nn
 
 from frostline.recipes import defaults
+from frostline.recipes.model import prepare
+from frostline.recipes.recipe import Override, open_recipe
 from tests.recipes.support import trained
 from tests.recipes.test_recipe_runs import final, net_of_mine
 
@@ -56,3 +60,82 @@ def test_freezes_of_the_users_own_are_not_kept_and_another_model_is_named(mine, 
     assert "cannot resume" in cli("train", "mine:Net", *PRETRAINED, "--resume").err
     Path("other.toml").write_text(Path("recipe.toml").read_text().partition("[train]")[0])
     assert "cannot resume" in cli("train", "other.toml", "--resume").err
+
+
+def chosen(cli, net, *arguments):
+    """Return the recipe that `init` writes."""
+    done = cli("init", net, *arguments, "--out", "chosen.toml")
+    assert done.status == 0, done.err
+    plan = tomllib.loads(Path("chosen.toml").read_text())
+    Path("chosen.toml").unlink()
+    return plan
+
+
+def test_rates_follow_the_size_of_the_features_and_of_the_weights(here, cli):
+    def rates(feature, weight):
+        net = net_of_mine()
+        nn.init.zeros_(net.top[1].weight)
+        nn.init.constant_(net.top[1].bias, feature)
+        nn.init.constant_(net.top[0].weight, weight)
+        save_file(net.state_dict(), "start.safetensors")
+        plan = chosen(cli, "mine:Net", *PRETRAINED)
+        return plan["optimize"][0]["lr"], plan["multiply"][0]["lr"]
+
+    # The head has 256 inputs.
+    assert rates(100 / 256, 0.1) == (0.01, 0.07)
+    assert rates(1000 / 256, -0.1) == (0.001, 0.7)
+    assert rates(1000 / 256, 0.01) == (0.001, 0.07)
+    assert rates(1e-6, 100) == (0.03, 1) and rates(0, 0) == (0.003, 1)
+
+
+def test_labels_are_smoothed_only_with_the_chosen_optimizer_and_cross_entropy(mine, cli):
+    def smoothing(*settings, asked=PRETRAINED):
+        sets = (f"--set={one}" for one in settings)
+        return chosen(cli, "mine:Net", *asked, *sets)["train"].get("label_smoothing")
+
+    assert (smoothing(), smoothing("train.label_smoothing=0")) == (0.1, 0)
+    assert smoothing("train.loss=binary_cross_entropy") is None
+    assert smoothing(asked=PRETRAINED[:2]) is None
+    assert "label_smoothing" not in chosen(cli, "recipe.toml", "--set=model.head=head")["train"]
+
+
+def test_a_text_model_trains_its_last_third_from_the_start(here, cli):
+    import transformers as hf
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad"]
+    sizes = {"dim": 8, "hidden_dim": 8, "n_heads": 2, "n_layers": 6, "vocab_size": len(words)}
+    hf.DistilBertModel(hf.DistilBertConfig(**sizes)).save_pretrained("bert")
+    hf.DistilBertTokenizer({word: n for n, word in enumerate(words)}).save_pretrained("bert")
+    rows = [f"{word} {n},{word}" for word in ("good", "bad") for n in range(5)]
+    Path("texts.csv").write_text("\n".join(["text,label", *rows]))
+    plan = chosen(cli, "hf:bert", "--data", "texts.csv")
+    stage = "distilbert.transformer.layer.4 | distilbert.transformer.layer.5"
+    assert plan["freeze"] == [{"select": f"~({stage} | pre_classifier | classifier)"}]
+    assert plan["multiply"][0]["select"] == stage and "on_thaw" not in plan
+    assert plan["train"]["epochs"] == 20
+
+
+@pytest.mark.parametrize(
+    ("head", "has_adapter", "samples", "batch", "epochs", "lr"),
+    [
+        ("language", False, 5, 5, 3, 5e-5),
+        ("language", False, 19_999, 8, 3, 5e-5),
+        ("language", True, 20_000, 8, 1, 1e-3),
+        ("sample", True, 1000, 32, 6, 1e-3),
+    ],
+)
+def test_adapters_and_language_models_get_only_an_optimizer(
+    mine, monkeypatch, head, has_adapter, samples, batch, epochs, lr
+):
+    settings = "data.size=8", "model.pretrained=true"
+    recipe = open_recipe(Path("mine:Net"), [*map(Override.parse, settings)])
+    prepared = prepare(recipe, ["a", "b"], None)
+    prepared.task.head = head
+    recipe.document.data |= {"adapter": {}} if has_adapter else {}
+    # This model has no adapter to describe, so the recipe is not checked again.
+    monkeypatch.setattr("frostline.recipes.recipe._checked", lambda document, _: document.data)
+    plan = defaults.with_defaults(recipe, prepared, samples)[0]
+    schedule = {"kind": "cosine", "warm_up": "3%"}
+    assert plan["optimize"] == [{"optimizer": "AdamW", "lr": lr, "schedule": schedule}]
+    assert plan["train"] == {"batch": batch, "epochs": epochs}
+    assert not plan.keys() & {"freeze", "multiply", "on_thaw"}

@@ -1,8 +1,10 @@
 """Choose what a recipe leaves open: how long to train, what to freeze, and with which optimizer.
 
-A pretrained model trains its head first, so that a random head's gradients cannot disturb what it
-knows (Kumar et al., 2022), and then also its last stage. The rest stays frozen, and so cacheable.
-Batch norm keeps its statistics: a switch to those of the batch would undo what the head has learnt.
+A pretrained image model trains its head first, so that a random head's gradients cannot disturb
+what it knows (Kumar et al., 2022), and then also its last stage. A text model's features say little
+until they are trained, so its last stage trains from the start. The rest stays frozen, and so
+cacheable. Batch norm keeps its statistics: a switch to those of the batch would undo what the head
+has learnt.
 """
 
 from collections import Counter
@@ -15,14 +17,20 @@ from frostline.plan.model_index import lineage
 from frostline.plan.rules import Freeze
 from frostline.recipes.kept_plan import CHOSEN, kept_plan, replayed
 from frostline.recipes.model import PreparedModel, trace_calls
+from frostline.recipes.rates import USUAL_RATE, head_rate, multiplier
 from frostline.recipes.recipe import Override, Recipe
 from frostline.sources.registry import RUN_RECIPE
 from frostline.tasks.classification import ClassificationTask
 
 _PLANS = ("freeze", "thaw_top_down", "freeze_bottom_up", "only_norms", "only_biases", "phase")
-_LARGEST_STAGE, _THAWED = 0.4, 0.27
+_LARGEST_STAGE, _THAWED, _THAWED_FOR_TEXTS = 0.4, 0.27, 0.35
 """These are shares of the model's tensors. By values, a convolutional net's last stage would be
 most of it."""
+_STEP_SIZE = 0.007
+"""The last stage's rate is this share of a typical weight in it."""
+_TEXT_RATE, _SMOOTHING, _MANY_SAMPLES = 0.001, 0.1, 20_000
+Choice = tuple[dict[str, Any], str]
+"""These are values by their dotted keys, and the words that tell the user of them."""
 
 
 def with_defaults(
@@ -68,47 +76,88 @@ def _may_smooth(recipe: Recipe, prepared: PreparedModel) -> bool:
     return type(prepared.task) is ClassificationTask and losses == {"cross_entropy"}
 
 
-def _choices(recipe: Recipe, prepared: PreparedModel, samples: int) -> Iterator[tuple[Any, str]]:
-    top, train, model = recipe.document.top, recipe["train"], prepared.model
-    batch = recipe.train.batch if "batch" in train else min(samples, 16 if samples < 400 else 32)
-    yield {"train.batch": batch} if "batch" not in train else {}, ""
-    if "epochs" not in train and "steps" not in train:
-        least, updates = (6 if samples < 20_000 else 4, 200) if model.is_pretrained else (10, 600)
-        epochs = max(least, min(updates // 10, 2 * round(updates * batch / samples / 2)))
-        yield {"train.epochs": epochs}, f"{epochs} epochs, in batches of {batch}"
+def _choices(recipe: Recipe, prepared: PreparedModel, samples: int) -> Iterator[Choice]:
+    yield from _length(recipe, prepared, samples)
     if _has_optimizer(recipe):
         return
-    has_plan = any(kind in top for kind in _PLANS)
-    has_plan |= any(isinstance(rule, Freeze) for rule in model.rules)
-    is_staged = model.is_pretrained and model.head and not has_plan
+    if "adapter" in recipe.document.top:
+        yield _adamw(0.001)  # PEFT has already said what trains.
+    elif prepared.task.head == "language":
+        yield _adamw(5e-5)
+    elif prepared.model.is_pretrained and prepared.model.head:
+        yield from _fine_tuning(recipe, prepared)
+    else:
+        yield _adamw(USUAL_RATE)
+
+
+def _length(recipe: Recipe, prepared: PreparedModel, samples: int) -> Iterator[Choice]:
+    train, is_language = recipe["train"], prepared.task.head == "language"
+    usual = 8 if is_language else 16 if samples < 400 else 32
+    batch = recipe.train.batch if "batch" in train else min(samples, usual)
+    yield {"train.batch": batch} if "batch" not in train else {}, ""
+    if "epochs" in train or "steps" in train:
+        return
+    if is_language:
+        epochs = 3 if samples < _MANY_SAMPLES else 1
+    else:
+        if not prepared.model.is_pretrained:
+            least, most, updates = 10, 60, 600
+        elif prepared.collator.tokens:
+            least, most, updates = 4, 20, 600
+        else:
+            least, most, updates = 6 if samples < _MANY_SAMPLES else 4, 20, 200
+        epochs = max(least, min(most, 2 * round(updates * batch / samples / 2)))
+    yield {"train.epochs": epochs}, f"{epochs} epoch{'s' * (epochs > 1)}, in batches of {batch}"
+
+
+def _adamw(lr: float, warm_up: str = "3%") -> Choice:
+    rule = {"optimizer": "AdamW", "lr": lr, "schedule": {"kind": "cosine", "warm_up": warm_up}}
+    return {"optimize": [rule]}, f"AdamW at a rate of {lr}, falling along a cosine"
+
+
+def _fine_tuning(recipe: Recipe, prepared: PreparedModel) -> Iterator[Choice]:
+    top, model, is_text = recipe.document.top, prepared.model, bool(prepared.collator.tokens)
+    lr, head = _TEXT_RATE if is_text else head_rate(prepared), " | ".join(model.head)
+    yield _adamw(lr, "10%" if is_text else "3%")
+    if _may_smooth(recipe, prepared) and "label_smoothing" not in recipe["train"]:
+        yield {"train.label_smoothing": _SMOOTHING}, f"label smoothing of {_SMOOTHING}"
+    if any(kind in top for kind in _PLANS) or any(isinstance(r, Freeze) for r in model.rules):
+        if "multiply" not in top:
+            # The user's plan may train any layer, and from the first update.
+            body = multiplier([model.module], _STEP_SIZE / 3, lr)
+            slower = {"multiply": [{"select": f"~({head})", "lr": body}]}
+            yield slower, f"all but the head at {body} times that rate"
+    elif stage := last_stage(prepared):
+        yield from _stages(recipe, prepared, stage, lr)
+    else:
+        yield {"freeze": [{"select": f"~({head})"}]}, "only the head trains"
+
+
+def _stages(
+    recipe: Recipe, prepared: PreparedModel, names: list[str], lr: float
+) -> Iterator[Choice]:
+    model, stage = prepared.model, " | ".join(names)
+    body = multiplier(map(model.module.get_submodule, names), _STEP_SIZE, lr)
+    head = ", ".join(model.head)
+    freezes = [{"select": f"~({' | '.join([*names, *model.head])})"}]
+    more: dict[str, Any] = {"multiply": [{"select": stage, "lr": body}]}
+    words = f"{', '.join(names)} too, at {body} times the rate"
+    if prepared.collator.tokens:
+        lines = f"the head trains ({head})", words
+    else:
+        lines = f"first half: only the head trains ({head})", f"second half: {words}"
+        freezes.append({"select": stage, "until": "50%"})
+        more["on_thaw"] = [{"select": stage, "warmup_steps": "10%"}]
     modules = model.module.modules()
     has_statistics = any(isinstance(m, BatchNormBase) and m.track_running_stats for m in modules)
-    lr, body = 0.003, 0.1 if has_statistics else 0.05
-    schedule = {"kind": "cosine", "warm_up": "3%"}
-    rule = {"optimizer": "AdamW", "lr": lr, "schedule": schedule}
-    yield {"optimize": [rule]}, f"AdamW at a rate of {lr}, falling along a cosine"
-    head = " | ".join(model.head)
-    if is_staged and (stage := " | ".join(last_stage(prepared))):
-        freezes = [{"select": f"~({stage} | {head})"}, {"select": stage, "until": "50%"}]
-        freezes += [{"select": "role(statistic)"}] if has_statistics else []
-        yield {"freeze": freezes}, f"first half: only the head trains ({', '.join(model.head)})"
-        more = {
-            "multiply": [{"select": stage, "lr": body}],
-            "on_thaw": [{"select": stage, "warmup_steps": "10%"}],
-        }
-        words = f"second half: {stage.replace(' |', ',')} too, at {body} times the rate"
-        yield {key: rule for key, rule in more.items() if key not in top}, words
-        yield {}, f"all else stays frozen{', as do all statistics' * has_statistics}"
-    elif is_staged:
-        yield {"freeze": [{"select": f"~({head})"}]}, "only the head trains"
-    elif model.is_pretrained and model.head and "multiply" not in top:
-        slower = {"multiply": [{"select": f"~({head})", "lr": body / 2}]}
-        yield slower, f"all but the head at {body / 2} times that rate"
+    yield {"freeze": freezes + [{"select": "role(statistic)"}] * has_statistics}, lines[0]
+    yield {key: rule for key, rule in more.items() if key not in recipe.document.top}, lines[1]
+    yield {}, f"all else stays frozen{', as do all statistics' * has_statistics}"
 
 
 def last_stage(prepared: PreparedModel) -> list[str]:
     """Return the last modules before the head, in the order of their calls, that hold about a
-    quarter of the tensors."""
+    quarter of the tensors, or a third of a text model's."""
     module, head = prepared.model.module, set(prepared.model.head)
     body = [name for name, _ in module.named_parameters() if head.isdisjoint(lineage(name))]
     sizes = Counter(outer for name in body for outer in list(lineage(name))[1:] if outer)
@@ -123,10 +172,11 @@ def last_stage(prepared: PreparedModel) -> list[str]:
         if (stage := next(inward, "")) in sizes:
             stages.setdefault(stage)
     chosen: list[str] = []
+    share = _THAWED_FOR_TEXTS if prepared.collator.tokens else _THAWED
     for stage in reversed(stages):
         held = sum(sizes[name] for name in chosen)
         is_real = any(p.ndim > 1 for n in chosen for p in module.get_submodule(n).parameters())
-        if is_real and held + sizes[stage] > _THAWED * len(body):
+        if is_real and held + sizes[stage] > share * len(body):
             return chosen
         chosen.insert(0, stage)
     return []

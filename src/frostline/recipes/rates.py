@@ -1,0 +1,60 @@
+"""Fit learning rates to a pretrained model.
+
+Adam moves each weight by about the rate, whatever the size of its gradient. So one rate cannot suit
+all models: those in common use differ tenfold in the size of their features and of their weights.
+"""
+
+from collections.abc import Iterable
+from math import isfinite
+from statistics import median
+
+import torch
+from torch import Tensor, nn
+
+from frostline.plan.model_index import lineage
+from frostline.recipes.model import PreparedModel, trace_calls
+
+USUAL_RATE = 0.003
+_SLOWEST, _FASTEST = 1e-4, 0.03
+
+
+def head_rate(prepared: PreparedModel) -> float:
+    """Return the rate at which an update can move the outputs of the head by about 1."""
+    module, head, sums = prepared.model.module, set(prepared.model.head), list[float]()
+
+    def measure(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        fan_in = layer.get_parameter("weight")[0].numel()
+        sums.extend(fan_in * x.abs().mean().item() for x in inputs[:1])
+
+    hooks = [
+        layer.register_forward_pre_hook(measure)
+        for name, layer in module.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d) and not head.isdisjoint(lineage(name))
+    ]
+    try:
+        trace_calls(module, prepared.example)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return _rounded(min(max(1 / sums[0], _SLOWEST), _FASTEST)) if _usable(sums[:1]) else USUAL_RATE
+
+
+@torch.no_grad()
+def multiplier(modules: Iterable[nn.Module], share: float, rate: float) -> float:
+    """Return the multiple of `rate` that is this share of a typical weight, but at most 1."""
+    sizes = _usable(
+        torch.linalg.vector_norm(tensor.float()).item() / tensor.numel() ** 0.5
+        for module in modules
+        for tensor in module.parameters()
+        if tensor.ndim > 1 and tensor.numel()
+    )
+    return _rounded(min(1, share * median(sizes) / rate)) if sizes else 1
+
+
+def _usable(values: Iterable[float]) -> list[float]:
+    return [value for value in values if isfinite(value) and value > 0]
+
+
+def _rounded(value: float) -> float:
+    """Keep one digit, so that the rate is easy to read and the same on every processor."""
+    return float(f"{value:.0e}")
