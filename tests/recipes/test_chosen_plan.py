@@ -96,7 +96,7 @@ def test_labels_are_smoothed_only_with_the_chosen_optimizer_and_cross_entropy(mi
     assert (smoothing(), smoothing("train.label_smoothing=0")) == (0.1, 0)
     assert smoothing("train.loss=binary_cross_entropy") is None
     assert smoothing(asked=PRETRAINED[:2]) is None
-    assert "label_smoothing" not in chosen(cli, "recipe.toml", "--set=model.head=head")["train"]
+    assert "smoothing" not in cli("check", "recipe.toml", "--set=model.head=head").out
 
 
 def test_a_text_model_trains_its_last_third_from_the_start(here, cli):
@@ -125,16 +125,14 @@ def test_a_text_model_trains_its_last_third_from_the_start(here, cli):
     ],
 )
 def test_adapters_and_language_models_get_only_an_optimizer(
-    mine, monkeypatch, head, has_adapter, samples, batch, epochs, lr
+    mine, head, has_adapter, samples, batch, epochs, lr
 ):
     settings = "data.size=8", "model.pretrained=true"
     recipe = open_recipe(Path("mine:Net"), [*map(Override.parse, settings)])
     prepared = prepare(recipe, ["a", "b"], None)
     prepared.task.head = head
     recipe.document.data |= {"adapter": {}} if has_adapter else {}
-    # This model has no adapter to describe, so the recipe is not checked again.
-    monkeypatch.setattr("frostline.recipes.recipe._checked", lambda document, _: document.data)
-    plan = defaults.with_defaults(recipe, prepared, samples)[0]
+    plan = defaults.with_defaults(recipe, prepared, samples)[0].document.data
     schedule = {"kind": "cosine", "warm_up": "3%"}
     assert plan["optimize"] == [{"optimizer": "AdamW", "lr": lr, "schedule": schedule}]
     assert plan["train"] == {"batch": batch, "epochs": epochs}
