@@ -91,7 +91,9 @@ def measure(name: str, contender: str, folder: Path, updates: int | None) -> dic
     else:
         if job.kind == "chats":
             options += ["--set", f"train.epochs={job.epochs}", "--set", f"train.batch={job.batch}"]
-        said, cost = run("frostline", "train", f"hf:{job.model}", *options, "--device=cpu", "--json")
+        said, cost = run(
+            "frostline", "train", f"hf:{job.model}", *options, "--device=cpu", "--json"
+        )
         require_same_plan(job, out)
         lines = map(json.loads, (out / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
         said["validations"] = [line["scores"][job.score] for line in lines if "scores" in line]

@@ -73,9 +73,9 @@ JOBS = {
     "clothing-dinov2": Job(
         **_CLOTHING,
         model="facebook/dinov2-small",
-        rate=0.001,
+        rate=0.0008,
         stage=(*(f"dinov2.encoder.layer.{number}" for number in (9, 10, 11)), "dinov2.layernorm"),
-        multiplier=0.1,
+        multiplier=0.2,
     ),
     "e2e": Job(
         kind="chats",
@@ -145,7 +145,9 @@ def chats(name: str, splits: list[Path]) -> Parts:
 
 def summed_losses(logits: Tensor, labels: Tensor) -> Tensor:
     """The Trainer's own `eval_loss` is a mean over batches, and the score is one over tokens."""
-    losses = F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="none")
+    losses = F.cross_entropy(
+        logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="none"
+    )
     return losses.view(len(labels), -1).sum(1)
 
 

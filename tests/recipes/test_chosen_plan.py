@@ -114,6 +114,10 @@ def test_a_text_model_trains_its_last_third_from_the_start(here, cli):
     assert plan["multiply"][0]["select"] == stage and "on_thaw" not in plan
     assert plan["train"]["epochs"] == 20
 
+    plan = chosen(cli, "hf:bert", "--data", "texts.csv", "--set=adapter.r=2")
+    assert plan["adapter"]["r"] == 2 and "freeze" not in plan
+    assert chosen(cli, "hf:bert", "--data", "texts.csv", "--set=adapter=false")["adapter"] is False
+
 
 @pytest.mark.parametrize(
     ("head", "has_adapter", "samples", "batch", "epochs", "lr"),

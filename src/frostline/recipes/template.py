@@ -71,7 +71,8 @@ def commented(recipe: Recipe, target: Path) -> tuple[str, list[str]]:
         notes, ending = [*understood(recipe, prepared, splits)[0], *chosen], _regularisers(prepared)
     values = recipe.document.data
     lines = [f"# Train with: frostline train {_one_line(target.name)}", f"format = {FORMAT}"]
-    for name in ("model", "data", "augment", "train"):
+    lines += ["adapter = false"] * recipe.declines_adapter
+    for name in ("model", "adapter", "data", "augment", "train"):
         if name in values or name in hints:
             own = _moved(recipe, values.get(name, {}), target.absolute().parent)
             lines += ["", f"[{name}]", *_keys(own), *filter(None, [hints.get(name)])]
