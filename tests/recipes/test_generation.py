@@ -142,8 +142,8 @@ def test_two_readings_and_a_misfit_model_are_errors(cli, base):
     assert "--inputs" in refused(cli, both, net=base)
     hf.BertConfig().save_pretrained("bert")
     assert "cannot write texts" in refused(cli, write_chats(), net="hf:bert")
-    error = refused(cli, write_chats(), net=save_model("small", vocab_size=100))
-    assert "tokenizer has 263 tokens" in error and "only 100" in error
+    small = cli("check", save_model("small", vocab_size=100), write_chats())
+    assert "163 new tokens" in small.out
 
 
 def test_cut_samples_are_counted_and_those_without_labels_dropped(cli, base):

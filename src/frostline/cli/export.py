@@ -10,30 +10,58 @@ from frostline.codecs.columns import table
 from frostline.codecs.tensor_files import read_model_tensors, write_state
 from frostline.codecs.weight_folders import is_index, is_run, read_index, weights_file
 from frostline.errors import FormatError, some, warn
+from frostline.export.model_card import ModelCard
 from frostline.export.onnx_file import MismatchError, write_onnx
 from frostline.export.paths import kind_of, require_free, target_for, write_folder
 from frostline.recipes.experiment import open_trained
-from frostline.sources.experiment import Exportable, NativeFormat, OnnxModel
+from frostline.sources.experiment import Exportable, OnnxModel
 from frostline.sources.registry import model_file_of
 
 
 def export(net: Path, weights: Path | None, out: Path | None, kind: str | None) -> Output:
     kind = kind_of(kind, out)
     model, weights = _open(net, weights)
+    kind = _possible(kind, model, net)
     own = model.native if kind == "native" else None
-    writer = own or NativeFormat(".safetensors", partial(_save_tensors, model.state_dict))
-    ending = ".onnx" if kind == "onnx" else writer.suffix
-    target = target_for(out, ending, net, weights)
+    ending = {"onnx": ".onnx", "adapter": ""}.get(kind, own.suffix if own else ".safetensors")
+    target = target_for(out, ending, net, weights, "adapter" if kind == "adapter" else "model")
     shards = read_index(weights) if is_index(weights) else ()
     require_free(target, not ending, (net, weights, *shards, *model.files))
-    facts = {"path": str(target), "format": kind, "weights": str(weights), "ok": True}
+    facts: dict[str, Any] = {"path": str(target), "format": kind, "weights": str(weights)}
+    facts["ok"], card = True, ModelCard(model, weights, target.resolve().name)
+    if (adapter := model.adapter) and kind == "adapter":
+        write_folder(target, lambda folder: card.write_for_adapter(folder, adapter.write(folder)))
+        base = {"base": adapter.base.source, "revision": adapter.base.revision}
+        return _written(target, facts | base, f"It is an adapter for {adapter.base}.")
+    merge = adapter.merge(kind == "native") if adapter else None
     if kind == "onnx":
         return _as_onnx(model.for_onnx(), target, facts)
+    state = merge.model.state_dict() if merge else model.state_dict
+    write = own.write if own else partial(_save_tensors, state)
     if ending:
-        writer.write(target)
+        write(target)
     else:
-        write_folder(target, writer.write)
-    return _written(target, facts)
+        write_folder(target, write, card.write_for_model)
+    if merge is None:
+        return _written(target, facts)
+    gap = facts["largest_difference"] = merge.difference(None if ending else target)
+    said = f"The adapter is merged in: the largest difference in logits is {gap:.2g}."
+    return _written(target, facts, said)
+
+
+def _possible(kind: str | None, model: Exportable, net: Path) -> str:
+    """Return the format, which by default is the one that such a model is usually shared in."""
+    usual = "adapter" if model.adapter else "native"
+    if kind == "adapter" and model.adapter is None:
+        raise FormatError(
+            f"{net}: has no adapter to export. Use --format native; or train with [adapter]."
+        )
+    if kind == "onnx" and model.is_language_model:
+        raise FormatError(
+            f"{net}: a language model needs a loop and a cache around it, which one ONNX file "
+            "does not have. Use --format native, and convert that folder with Optimum."
+        )
+    return kind or (usual if model.is_language_model else "onnx")
 
 
 def _open(net: Path, weights: Path | None) -> tuple[Exportable, Path]:

@@ -90,7 +90,7 @@ class _SafetensorsReader:
 
     def find(self, path: Path) -> tuple[Readers, Any]:
         """Return a file's readers and header, with those of a checkpoint's frozen tensors."""
-        found, about = self._find_inside(path)
+        found, about = self.find_inside(path)
         elsewhere = about.get(ELSEWHERE) if isinstance(about, dict) else None
         for place, names in elsewhere.items() if isinstance(elsewhere, dict) else ():
             other = Path(os.path.normpath(path.resolve().parent / place))
@@ -100,10 +100,10 @@ class _SafetensorsReader:
                     "checkpoint inside its run's folder, or move the whole folder."
                 )
             wanted = set(map(str, names)) if isinstance(names, list) else ()
-            found |= {n: read for n, read in self._find_inside(other)[0].items() if n in wanted}
+            found |= {n: read for n, read in self.find_inside(other)[0].items() if n in wanted}
         return found, about
 
-    def _find_inside(self, path: Path) -> tuple[Readers, Any]:
+    def find_inside(self, path: Path) -> tuple[Readers, Any]:
         file = self._file(require_file(path))
         try:
             about = json.loads((file.metadata() or {}).get("frostline", "null"))
@@ -141,6 +141,14 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], Any]:
     """Return the tensors, and the `about` that `write_safetensors` was given, if any."""
     found, about = _SafetensorsReader(low_memory=False).find(path)
     return dict(StoredTensors(found)), about
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """Return the `about` of a safetensors file of ours. That of any other file is empty."""
+    if _head(path)[8:10] != b'{"':
+        return {}
+    about = _SafetensorsReader(low_memory=True).find_inside(path)[1]
+    return about if isinstance(about, dict) else {}
 
 
 def require_finite(path: Path, tensors: Mapping[str, Tensor], kind: str = "file") -> None:

@@ -21,7 +21,8 @@ from frostline.plan.planner import Planner
 from frostline.plan.rng import Generators, as_tensor, as_text
 from frostline.tensors.digests import digest
 
-FORMAT = 2
+FORMAT = 3
+"""A checkpoint that has the whole model is still written in format 2."""
 _OPTIMIZER = f"{PRIVATE}optimizer/"
 _COPIES = f"{PRIVATE}copies/"
 _RANDOM = f"{PRIVATE}random/"
@@ -62,6 +63,8 @@ class Checkpoint:
     """The keys of the frozen parts of packed weights."""
     skips_rows: bool = False
     """Whether rows that nothing reads are left out, which changes rounding and dropout's draws."""
+    base: dict[str, Any] | None = None
+    """The `BaseRecord` of an adapter's run. It has the digests of what `model` lacks."""
 
     def write(
         self,
@@ -80,8 +83,9 @@ class Checkpoint:
         first = dict(self.generators[0])
         for device in [key for key, value in first.items() if isinstance(value, str)]:
             tensors[_RANDOM + device] = as_tensor(first.pop(device))
-        about: dict[str, Any] = {"format": FORMAT}
-        about |= {key: getattr(self, key) for key in _header_fields()}
+        about: dict[str, Any] = {"format": FORMAT if self.base else 2}
+        about |= {key: getattr(self, key) for key in _header_fields() if key != "base"}
+        about |= {"base": self.base} if self.base else {}
         about |= {"state": plain, "generators": [first, *self.generators[1:]]}
         about["sha256"] = {n: digests.get(n) or digest(tensor) for n, tensor in tensors.items()}
         about[ELSEWHERE] = elsewhere or {}

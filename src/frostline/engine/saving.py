@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from frostline.codecs.base_record import BaseRecord, digests_of
 from frostline.engine.checkpoint import Checkpoint
 from frostline.engine.checks import warn_of_extra_state
 from frostline.engine.stepper import Stepper
@@ -81,11 +82,17 @@ class Saver:
     def require_fit(self, saved: Checkpoint, path: Path) -> None:
         planner, model_index = self._planner, self._model_index
         manual, flags = planner.manual, planner.flags
+        stored = model_index.stored()
+        if saved.base:
+            base = BaseRecord.of(saved.base, path)
+            left_out = {
+                k: t for k, t in stored.items() if k in base.sha256 and k not in saved.model
+            }
+            base.require_same(base.sha256 | digests_of(left_out), path, "this model")
+            stored = {key: tensor for key, tensor in stored.items() if key not in left_out}
         # A checkpoint of the first release has no parts of packed weights.
         stored = {
-            key: tensor
-            for key, tensor in model_index.stored().items()
-            if key in saved.model or key not in model_index.packed
+            k: t for k, t in stored.items() if k in saved.model or k not in model_index.packed
         }
         saved.require_fit(path, stored, self._stepper.updater.kinds())
         if other := [
@@ -137,7 +144,7 @@ class Saver:
     def _load_tensors(self, saved: Checkpoint) -> None:
         packed = self._model_index.packed
         for name, tensor in self._model_index.stored().items():
-            if name not in packed or packed[name].is_writable:
+            if name in saved.model and (name not in packed or packed[name].is_writable):
                 storage_of(tensor).load(tensor, saved.model[name])
         for name, tensor in self._unlisted().items():
             value = saved.copies.get(_BUFFER + name)

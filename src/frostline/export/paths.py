@@ -12,12 +12,13 @@ from frostline.errors import FormatError, nearest
 from frostline.run.saved_run import AVERAGE, FROZEN, METRICS, DamagedError, SavedRun
 from frostline.sources.registry import is_model_name
 
-KINDS = ("onnx", "safetensors", "native")
+KINDS = ("onnx", "safetensors", "native", "adapter")
 _ENDINGS = {".onnx": "onnx", ".safetensors": "safetensors"}
 _ENDINGS |= {".weights": "native", ".caffemodel": "native"}
 
 
-def kind_of(asked: str | None, out: Path | None) -> str:
+def kind_of(asked: str | None, out: Path | None) -> str | None:
+    """Return None if the command leaves the format to the model."""
     if asked is not None:
         if asked.lower() not in KINDS:
             raise FormatError(
@@ -30,10 +31,12 @@ def kind_of(asked: str | None, out: Path | None) -> str:
             f"{out}: the ending {ending} names no format. Use {', '.join(_ENDINGS)}, or add "
             "--format."
         )
-    return _ENDINGS.get(ending, "onnx")
+    return _ENDINGS.get(ending)
 
 
-def target_for(out: Path | None, ending: str, net: Path, weights: Path) -> Path:
+def target_for(
+    out: Path | None, ending: str, net: Path, weights: Path, name: str = "model"
+) -> Path:
     """Return where to write. `ending` is empty for a folder. Without `out`, an existing file is
     replaced only in a run's folder."""
     if out is not None:
@@ -43,8 +46,8 @@ def target_for(out: Path | None, ending: str, net: Path, weights: Path) -> Path:
         return out
     if net.is_dir():
         is_final = weights.stem == "final" and weights.parent.samefile(net)
-        return net / f"{'model' if is_final else f'model-{weights.stem}'}{ending}"
-    stem = "model" if is_model_name(net) else net.stem
+        return net / f"{name if is_final else f'{name}-{weights.stem}'}{ending}"
+    stem = name if is_model_name(net) else net.stem
     if os.path.lexists(target := Path(f"{stem}{ending}")):
         raise FormatError(f"{target}: exists already. Give a name with --out, even to replace it.")
     return target
@@ -83,14 +86,15 @@ def _belongs_to(run: Path, place: Path) -> bool:
     }
 
 
-def write_folder(target: Path, write: Callable[[Path], None]) -> None:
+def write_folder(target: Path, *writers: Callable[[Path], None]) -> None:
     """Write a folder, which gets its name only once it is whole."""
     with writing(target):
         (place := target.resolve()).parent.mkdir(parents=True, exist_ok=True)
         beside = Path(tempfile.mkdtemp(prefix=f".{place.name}.", dir=place.parent))
         try:
             (draft := beside / place.name).mkdir()
-            write(draft)
+            for write in writers:
+                write(draft)
             draft.replace(place)
         finally:
             shutil.rmtree(beside)

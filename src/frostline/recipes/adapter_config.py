@@ -9,7 +9,7 @@ from frostline.recipes.document import Table
 
 CHOSEN = "the chosen adapter"
 LORA = {"r": 8, "lora_alpha": 16, "lora_dropout": 0.0}
-_KIND_KEYS = ("kind", "peft_type")
+KIND_KEYS = ("kind", "peft_type")
 _SET_BY_THE_RUN = (
     *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision"),
     *("task_type", "runtime_config"),
@@ -23,7 +23,7 @@ def peft_module() -> Any:
 
 def config_class(table: Table) -> Any:
     known = peft_module().PEFT_TYPE_TO_CONFIG_MAPPING
-    if all(key in table for key in _KIND_KEYS):
+    if all(key in table for key in KIND_KEYS):
         raise table.error("peft_type", "give kind or peft_type, and not both.")
     key = "peft_type" if "peft_type" in table else "kind"
     return table.choice(key, {kind.value.lower(): made for kind, made in known.items()}, "lora")
@@ -36,8 +36,8 @@ def kind_of(table: Table) -> str:
 def keywords(table: Table) -> dict[str, Any]:
     """Check and return the keys that the configuration takes."""
     fields = {f.name: f.default for f in dataclasses.fields(config_class(table)) if f.init}
-    table.require_known([*_KIND_KEYS, *fields])
-    given = table.without(*_KIND_KEYS, *_SET_BY_THE_RUN)
+    table.require_known([*KIND_KEYS, *fields])
+    given = table.without(*KIND_KEYS, *_SET_BY_THE_RUN)
     for key in given.values:
         if isinstance(fields[key], bool) and not key.startswith("init"):
             table.get(key, bool)
@@ -54,11 +54,11 @@ def takes(table: Table, key: str) -> bool:
 
 
 def as_words(values: Mapping[str, Any]) -> str:
-    """Return the keys as they would be typed, with a long list cut short."""
+    return ", ".join(f"{key} = {shown(v)}" for key, v in values.items() if key not in KIND_KEYS)
 
-    def shown(value: Any) -> str:
-        if isinstance(value, list):
-            return f"[{', '.join(map(shown, value[:8]))}{', ...' * (len(value) > 8)}]"
-        return f'"{value}"' if isinstance(value, str) else str(value).lower()
 
-    return ", ".join(f"{key} = {shown(v)}" for key, v in values.items() if key not in _KIND_KEYS)
+def shown(value: Any) -> str:
+    """Return a value as it would be typed, with a long list cut short."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(shown, value[:8]))}{', ...' * (len(value) > 8)}]"
+    return f'"{value}"' if isinstance(value, str) else str(value).lower()

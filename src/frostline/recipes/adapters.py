@@ -26,52 +26,58 @@ from frostline.recipes.adapter_config import (
     takes,
 )
 from frostline.recipes.document import Table
+from frostline.recipes.new_tokens import start_at_mean, token_layers
 from frostline.recipes.recipe import Recipe
 from frostline.sources.base import Model
+from frostline.sources.stored_types import half_layers, widen
 from frostline.tasks.base import Task
 
 _PLANS = ("freeze", "thaw_top_down", "freeze_bottom_up", "only_norms", "only_biases", "phase")
-_ALL_LINEAR = "all-linear"
+_ALL_LINEAR, _TOKEN_ROWS = "all-linear", "trainable_token_indices"
+_HEADS, _CLASSIFIERS = ("classifier", "score"), ("SEQ_CLS", "TOKEN_CLS")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def with_adapter(recipe: Recipe, model: Model, task: Task, is_blank: bool) -> Model:
-    """Add the adapter that the recipe has, or that is chosen for it, and write it out there."""
+def choose_adapter(recipe: Recipe, model: Model, task: Task, is_blank: bool) -> bool:
+    """Return whether the model gets an adapter, and write all its choices out in the recipe."""
     document = recipe.document
     if "adapter" not in document.top:
         has_plan = any(kind in document.top for kind in _PLANS) or model.rules
         is_usual = task.head == "language" and model.is_pretrained and not has_plan
         if is_blank or recipe.declines_adapter or not is_usual:
-            return model
+            return False
         document.set("adapter", {}, CHOSEN)
-    for key, value in _left_open(recipe["adapter"], model).items():
-        document.data["adapter"].setdefault(key, value)
-    table, module = recipe["adapter"], model.module
+    document.data["adapter"] = _left_open(recipe["adapter"], model) | document.data["adapter"]
+    return True
+
+
+def with_adapter(recipe: Recipe, model: Model, task: Task) -> Model:
+    table, module, kind = recipe["adapter"], model.module, task_type(model, task)
     given, names = keywords(table), [name for name, _ in module.named_modules() if name]
     for key in ("target_modules", "exclude_modules", "modules_to_save", "feedforward_modules"):
         _require_matches(table, key, given.get(key), names)
-    whole = [*model.head, *_matches(given.get("modules_to_save") or [], names)]
-    given["modules_to_save"] = [*given.get("modules_to_save", ()), *model.head] or None
-    peft = peft_module()
+    if half_layers(module) and kind_of(table) != "lora":
+        raise recipe["model"].error("storage", "only lora computes in float32 on such a base.")
+    # PEFT takes these from the file whenever it loads a classifier.
+    usual = [n for n in _HEADS if matches([n], names)] if kind in _CLASSIFIERS else []
+    saved = dict.fromkeys([*given.get("modules_to_save", ()), *usual, *model.head])
+    outermost = [name for name in saved if saved.keys().isdisjoint(list(lineage(name))[1:])]
+    given["modules_to_save"], whole = outermost or None, matches(outermost, names)
+    given |= _token_rows(table, model, whole)
     with table.running(None, f"adding the {kind_of(table)} adapter"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out|Model (has|with) `tie_word_embeddings")
         config = config_class(table)(**given)
-        config.task_type = task_type(model, task) if config.is_prompt_learning else None
-        if config.is_prompt_learning and config.task_type is None:
+        config.task_type = kind if config.is_prompt_learning else None
+        if config.is_prompt_learning and kind is None:
             raise table.error(None, "this kind is for text models of transformers. Use lora.")
-        wrapper = peft.get_peft_model(module, config)
+        wrapper = peft_module().get_peft_model(module, config)
     _train_in_place(module, whole)
-    inside = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
+    _settle(module)
+    inside = {id(tensor) for tensor in module.parameters()}
     is_inside = all(id(tensor) in inside for tensor in wrapper.parameters())
     if not is_inside or config.is_prompt_learning or given.get("alora_invocation_tokens"):
         module = _ThroughWrapper(module, wrapper)
-
-    def save(*arguments: Any) -> None:
-        wrapper.merge_and_unload()
-        assert model.save
-        model.save(*arguments)
-
-    return replace(model, module=module, adapter=wrapper, save=save if model.save else None)
+    return replace(model, module=module, adapter=wrapper)
 
 
 def task_type(model: Model, task: Task) -> str | None:
@@ -84,8 +90,10 @@ def task_type(model: Model, task: Task) -> str | None:
 
 
 def describe_adapter(recipe: Recipe, model: Model) -> list[str]:
+    count = len(model.new_rows)
+    tokens = [f"Vocabulary: {count:,} new token{'s' * (count > 1)}. The others keep their rows."]
     if model.adapter is None:
-        return []
+        return tokens if count else []
     table = recipe["adapter"]
     trained = sum(tensor.numel() for tensor in model.module.parameters() if tensor.requires_grad)
     words = ", with ".join(filter(None, (kind_of(table), as_words(table.values))))
@@ -93,7 +101,7 @@ def describe_adapter(recipe: Recipe, model: Model) -> list[str]:
     lines = [f"Adapter: {words}{head}. It has {trained:,} parameters; the base stays frozen."]
     if table.where() == CHOSEN:
         lines += ["  It was chosen for this run. To go without, add --set adapter=false."]
-    return lines
+    return tokens + lines if count else lines
 
 
 def _left_open(table: Table, model: Model) -> dict[str, Any]:
@@ -116,12 +124,15 @@ def _usual_targets(model: Model) -> str | list[str]:
     """A convolutional net has no linear layer but its head."""
     modules = model.module.named_modules()
     body = {name: m for name, m in modules if set(model.head).isdisjoint(lineage(name))}
-    if model.tokenizer is not None or any(isinstance(m, nn.Linear) for m in body.values()):
-        return _ALL_LINEAR
+    # PyTorch's attention reads the weight of its `out_proj`, and never calls that layer.
+    uncalled = [m.out_proj for m in body.values() if isinstance(m, nn.MultiheadAttention)]
+    linear = [name for name, m in body.items() if isinstance(m, nn.Linear) and m not in uncalled]
+    if model.tokenizer is not None or linear:
+        return linear if uncalled else _ALL_LINEAR
     return [name for name, m in body.items() if isinstance(m, _CONVOLUTIONS) and m.groups == 1]
 
 
-def _matches(targets: str | Iterable[str], names: Sequence[str]) -> list[str]:
+def matches(targets: str | Iterable[str], names: Sequence[str]) -> list[str]:
     """As for PEFT, one text is a regular expression, and a list has the ends of names."""
     if isinstance(targets, str):
         return [name for name in names if re.fullmatch(targets, name)]
@@ -137,8 +148,8 @@ def _require_matches(table: Table, key: str, targets: Any, names: Sequence[str])
     ends = dict.fromkeys([*(name.rpartition(".")[2] for name in names), *names])
     for target in [targets] if isinstance(targets, str) else targets:
         with table.running(key, f"reading {key}"):
-            found = _matches(target if isinstance(targets, str) else [target], names)
-        if not found and isinstance(targets, str) and _matches([target], names):
+            found = matches(target if isinstance(targets, str) else [target], names)
+        if not found and isinstance(targets, str) and matches([target], names):
             raise table.error(
                 key, f'one text is a regular expression for whole names. Write ["{target}"].'
             )
@@ -146,6 +157,29 @@ def _require_matches(table: Table, key: str, targets: Any, names: Sequence[str])
             raise table.error(
                 key, f'"{target}" matches no module. Nearest names: {nearest(target, ends)}.'
             )
+
+
+def _token_rows(table: Table, model: Model, whole: Sequence[str]) -> dict[str, Any]:
+    """Return the keyword that trains new tokens' rows, in the tables that do not train whole."""
+    if not model.new_rows:
+        return {}
+    layers = [name for name in token_layers(model.module) if name not in whole]
+    if layers and not takes(table, _TOKEN_ROWS):
+        raise table.error(None, f"{kind_of(table)} cannot train the rows of new tokens. Use lora.")
+    rows = sorted({*model.new_rows, *table.get(_TOKEN_ROWS, tuple[int, ...], ())})
+    return {_TOKEN_ROWS: dict.fromkeys(layers, rows)} if layers else {}
+
+
+def _settle(module: nn.Module) -> None:
+    """Put right what PEFT leaves to its caller."""
+    widen(parameter for parameter in module.parameters() if parameter.requires_grad)
+    layers: Iterable[Any] = module.modules()
+    for layer in layers:
+        if isinstance(layer, nn.TransformerEncoderLayer):
+            # Without a hook, its fused kernel would read the weights and pass the adapters by.
+            layer.register_forward_pre_hook(lambda *_: None)
+        for rows in getattr(layer, "trainable_tokens_delta", {}).values():
+            rows.data = start_at_mean(rows, layer.get_base_layer().weight)
 
 
 def _train_in_place(module: nn.Module, whole: Sequence[str]) -> None:

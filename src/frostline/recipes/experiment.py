@@ -15,6 +15,8 @@ from frostline.data.transforms.words import WordEncoder
 from frostline.engine.distributed.communicator import Communicator
 from frostline.errors import FormatError
 from frostline.plan.rng import seeded
+from frostline.recipes.adapter_base import base_of_weights
+from frostline.recipes.adapter_export import adapter_export
 from frostline.recipes.adapters import describe_adapter
 from frostline.recipes.datasets import named_classes, open_splits, split_to_score, with_reading
 from frostline.recipes.defaults import with_defaults
@@ -23,7 +25,7 @@ from frostline.recipes.job import job, rules_for, run_length, scoring_task, usab
 from frostline.recipes.labelled_tokens import with_labels
 from frostline.recipes.model import PreparedModel, prepare
 from frostline.recipes.moved import read_recipe
-from frostline.recipes.networks import open_network, self_trained
+from frostline.recipes.networks import open_network, self_trained, source_of
 from frostline.recipes.predicting import image_batches, text_batches, with_columns
 from frostline.recipes.preprocessing import IMAGE_KEYS, TEXT_KEYS
 from frostline.recipes.recipe import RUN_OPTIONS, Override, Recipe, absolute, configured_recipe
@@ -232,6 +234,10 @@ class RecipeExperiment(Experiment):
             model.module.state_dict(),
             partial(OnnxModel, model.module, prepared.example, *model.onnx_names, metadata),
             NativeFormat(model.suffix, lambda path: save(path, images)) if save else None,
+            adapter=adapter_export(prepared),
+            source=source.relocated(str) if (source := source_of(self._recipe)) else "",
+            classes=classes or (),
+            is_language_model=prepared.task.head == "language",
         )
 
     def _network(self) -> NetworkSource | None:
@@ -289,7 +295,8 @@ def _with_weights(recipe: Recipe, weights: Path) -> PreparedModel:
     if not is_known and recipe.data.train is not None:
         train, _, classes, _ = splits = open_splits(recipe)
         recipe = with_reading(recipe, splits)
+    kept = base_of_weights(weights)
     with seeded(0):
-        prepared = prepare(recipe, classes, train, is_blank=True)
-    load_whole(prepared.model.module.eval(), weights)
+        prepared = prepare(recipe, classes, train, is_blank=True, kept=kept)
+    load_whole(prepared.model.module.eval(), weights, kept.record if kept else None)
     return prepared

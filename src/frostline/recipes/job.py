@@ -23,6 +23,7 @@ from frostline.plan.model_index import ModelIndex
 from frostline.plan.planner import Planner
 from frostline.plan.rules import Freeze, Rule
 from frostline.plan.update_rules import Autocast
+from frostline.recipes.adapter_base import base_of_run
 from frostline.recipes.adapters import describe_adapter
 from frostline.recipes.class_weights import with_class_weights
 from frostline.recipes.datasets import Splits, open_splits, with_reading
@@ -40,6 +41,7 @@ from frostline.recipes.summary import understood
 from frostline.recipes.tagging import entity_samples
 from frostline.recipes.target_scale import with_target_scale
 from frostline.recipes.tasks import loss_table, score_names, with_loss
+from frostline.run.adapter_movement import UnmovedAdapters
 from frostline.run.batches import IndexedBatches
 from frostline.run.config import TrainConfig
 from frostline.run.evaluation import Validation, report_samples
@@ -63,7 +65,8 @@ def job(recipe: Recipe, config: TrainConfig, kept: Sequence[str] = ()) -> Job:
     else:
         splits = open_splits(recipe, kept)
         recipe = with_reading(recipe, splits)
-        prepared = prepare(recipe, splits.classes, splits.train)
+        base = None if config.first_step is None else base_of_run(config.out)
+        prepared = prepare(recipe, splits.classes, splits.train, kept=base)
         resumed = None if config.first_step is None else config.out
         recipe = with_target_scale(recipe, prepared, splits.train, resumed)
         recipe = recipe.changed(Override("data.fingerprint", splits.fingerprint, "the data"))
@@ -90,6 +93,8 @@ def job(recipe: Recipe, config: TrainConfig, kept: Sequence[str] = ()) -> Job:
         sources={**made.sources, "recipe": recipe.document.name},
         **every,
     )
+    if made.base and made.last_step:
+        made = replace(made, after_update=UnmovedAdapters(made.model, made.last_step))
     for key in ("best", "patience", "validate_every"):
         if key in train and made.validate is None:
             raise train.error(key, f"{key} needs a validation set. Give one, or remove this.")
@@ -174,13 +179,15 @@ def _task_job(
     if isinstance(encoder := prepared.collator.encoder, LanguageEncoder):
         answers = AnswerSamples(prepared.model, encoder, (valid or train).dataset)
     validation = Validation(task, valid.batches(keys.batch)) if valid else None
+    write = base.write_rest if (base := prepared.model.base) else write_state
     return Job(
         model=module,
         rules=prepared.model.rules,
         batches=_batches(recipe, train, length.epoch, workers),
         loss=losses or for_training(loss_table(recipe)).loss,
         final_name="final.safetensors",
-        write_final=lambda path, _: write_state(path, module.state_dict()),
+        write_final=lambda path, _: write(path, module.state_dict()),
+        base=base,
         selection=task.selection,
         batch_weight=partial(_weight, weighted) if is_counted else None,
         probe=prepared.example,

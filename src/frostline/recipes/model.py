@@ -14,14 +14,20 @@ from frostline.data.loader import Collator, Loader
 from frostline.engine.executor import Inputs
 from frostline.errors import FormatError, nearest
 from frostline.recipes import layers
-from frostline.recipes.adapters import with_adapter
+from frostline.recipes.adapter_base import (
+    KeptBase,
+    base_of_start,
+    with_kept_keys,
+    with_weights_and_adapter,
+)
 from frostline.recipes.networks import kept_rules, source_of
+from frostline.recipes.new_tokens import with_new_tokens
 from frostline.recipes.preprocessing import collator_for
 from frostline.recipes.recipe import Recipe
 from frostline.recipes.tasks import target_names, task_of
-from frostline.recipes.weights import start_from
 from frostline.sources.base import Model, ModelSource, linear_layers
 from frostline.sources.experiment import NetworkSource
+from frostline.sources.stored_types import widen_where_noticed
 from frostline.sources.timm import timm_preprocessor
 from frostline.tasks.base import Task, numbered
 from frostline.tensors.parts import tensor_leaves
@@ -45,17 +51,24 @@ def prepare(
     classes: Sequence[str] | None,
     train: IndexedDataset | None,
     is_blank: bool = False,
+    kept: KeptBase | None = None,
 ) -> PreparedModel:
     """Build the model, with draws from PyTorch's generator. If `is_blank`, no weights are fetched,
-    because the caller has its own."""
+    because the caller has its own. Those of an adapter need the `kept` base all the same."""
+    if kept := kept or (None if is_blank else base_of_start(recipe)):
+        recipe = with_kept_keys(recipe, kept)
+    is_fetched = not is_blank or bool(kept and not kept.record.is_copied)
     table, source, task = recipe["model"], source_of(recipe), task_of(recipe, classes)
     is_named = "task" in recipe["train"] and "loss" not in recipe["train"]
     loss_name = getattr(task, "loss_name", "") if is_named else recipe.train.loss
     labels, model = _head_labels(recipe, task, train), None
     if source is not None:
-        source.head = task.head
+        source.head, source.revision = task.head, recipe.model.revision
+        if "adapter" in recipe.document.top or task.head == "language":
+            source.storage = recipe.model.storage
         with table.running("source", f"loading {recipe.model.source}"):
-            model = _load(recipe, source, labels, is_blank)
+            model = _load(recipe, source, labels, not is_fetched)
+        model = with_new_tokens(recipe, model, task.head == "language")
         task.outputs_are_probabilities = model.gives_probabilities
     collator = collator_for(recipe, model, train, task)
     example = _example(collator, train)
@@ -68,13 +81,13 @@ def prepare(
     else:
         _trial(recipe, prepared)
     has_weights = recipe.model.weights is not None
-    if has_weights and not is_blank and not isinstance(source, NetworkSource):
-        with table.blaming("weights"):
-            start_from(model, table.path("weights"))
     is_declared = "head" in table if recipe.model.pretrained is None else recipe.model.pretrained
     if has_weights or is_declared:
         model = replace(model, is_pretrained=True)
-    model = with_adapter(recipe, model, task, is_blank)
+    widen_where_noticed(model.module, partial(_trial, recipe, prepared))
+    build = partial(_load, recipe, source, labels, is_blank) if source else None
+    model = with_weights_and_adapter(recipe, model, task, kept, is_blank, build)
+    prepared = replace(prepared, model=model)
     if collator.tokenize and _pads_to_longest(recipe, prepared):
         collator = replace(collator, pads_to_longest=True)
     return replace(prepared, model=model, collator=collator)

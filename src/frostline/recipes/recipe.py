@@ -174,6 +174,8 @@ def _require_used(recipe: Recipe) -> None:
     is_called = bool(source) and (bool(recipe.model.loader) or not is_network_file(source))
     for name, key, is_used, purpose in (
         ("model", "outputs", not source, "[layers]"),
+        ("model", "revision", is_model_name(Path(source)) or recipe.model.loader, "hf: or timm:"),
+        ("model", "storage", source or recipe.model.storage == "float32", "a source"),
         ("model", "loader", source, "a source"),
         ("model", "arguments", is_called, "timm:, hf: or a function"),
         ("model", "keep_freezes", source and not is_called, "a .cfg or a .prototxt"),

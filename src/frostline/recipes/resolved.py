@@ -38,6 +38,8 @@ def resolve(recipe: Recipe, prepared: PreparedModel | None) -> dict[str, Any]:
             found[name][key] = str(recipe[name].path(key).resolve())
     keys = [key for key in _ALWAYS if key != "loss" or not recipe.train.task]
     found["train"] |= {key: getattr(recipe.train, key) for key in (keys if prepared else ["seed"])}
+    if prepared and prepared.model.base and prepared.model.base.revision:
+        found["model"]["revision"] = prepared.model.base.revision
     if recipe.declines_adapter or (prepared and prepared.task.head == "language"):
         found.setdefault("adapter", False)
     if prepared:

@@ -18,6 +18,9 @@ Length = int | str
 @dataclass(frozen=True, kw_only=True)
 class ModelKeys:
     source: str | None = None
+    revision: str | None = None
+    storage: Literal["float32", "published"] = "float32"
+    new_tokens: tuple[str, ...] | None = None
     loader: str | None = None
     pretrained: bool | None = None
     weights: str | None = None

@@ -7,9 +7,10 @@ from typing import Any
 
 import tomlkit
 
+from frostline.recipes.adapters import describe_adapter
 from frostline.recipes.datasets import open_splits, with_reading
 from frostline.recipes.defaults import last_stage, with_defaults
-from frostline.recipes.job import rules_for, run_length
+from frostline.recipes.job import rules_for, run_length, usable_splits
 from frostline.recipes.model import PreparedModel, prepare
 from frostline.recipes.networks import own_job, self_trained, source_of
 from frostline.recipes.recipe import FORMAT, Recipe
@@ -37,6 +38,9 @@ _TRAIN = """\
 # patience = 3      # stop after this many validations without a better score
 # precision = "bfloat16"
 # tensorboard = true"""
+_ADAPTER = """\
+# modules_to_save = ["norm"]   # these train whole, beside the adapter
+# To go without an adapter, remove this table and write adapter = false at the top."""
 _FURTHER_RULES = """\
 # The file's own optimizer, schedule and freezes apply. Rules here are added to them.
 # [[freeze]]
@@ -64,11 +68,15 @@ def commented(recipe: Recipe, target: Path) -> tuple[str, list[str]]:
         splits = open_splits(recipe)
         recipe = with_reading(recipe, splits)
         prepared = prepare(recipe, splits.classes, splits.train)
+        splits, counts = usable_splits(prepared, splits)
         recipe, chosen = with_defaults(recipe, prepared, len(splits.train))
+        chosen = [*describe_adapter(recipe, prepared.model), *chosen]
+        hints |= {"adapter": _ADAPTER} if prepared.model.adapter else {}
         rules_for(recipe, run_length(recipe, len(splits.train)), prepared.model.module)
         hints["data"] = _about_data(prepared, splits.split)
         hints |= {"augment": _AUGMENT} if prepared.collator.images else {}
-        notes, ending = [*understood(recipe, prepared, splits)[0], *chosen], _regularisers(prepared)
+        notes = [*understood(recipe, prepared, splits, counts)[0], *chosen]
+        ending = _regularisers(prepared)
     values = recipe.document.data
     lines = [f"# Train with: frostline train {_one_line(target.name)}", f"format = {FORMAT}"]
     lines += ["adapter = false"] * recipe.declines_adapter
@@ -98,7 +106,7 @@ def _about_data(prepared: PreparedModel, split: float | None) -> str:
 
 
 def _regularisers(prepared: PreparedModel) -> str:
-    if not (stage := " | ".join(last_stage(prepared))):
+    if prepared.model.adapter or not (stage := " | ".join(last_stage(prepared))):
         return ""
     return f"# [[stochastic_depth]]\n# select = {_text(stage)}\n# survival = 0.8"
 

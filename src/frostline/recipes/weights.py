@@ -1,33 +1,54 @@
 """Put a file's tensors into a recipe's model, whatever prefix a wrapper gave their names."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from torch import Tensor, nn
 
+from frostline.codecs.base_record import BaseRecord
 from frostline.codecs.tensor_files import read_model_tensors
+from frostline.codecs.weight_folders import adapter_config, weights_file
 from frostline.errors import FormatError, some, warn
 from frostline.plan.model_index import lineage
 from frostline.proof.prefixes import align
 from frostline.sources.base import Model
+from frostline.tensors.parts import flatten
 from frostline.tensors.storage import address
 
 
-def start_from(model: Model, path: Path) -> None:
-    """Load starting weights. The head may be absent from the file, or have another size there."""
+def start_from(model: Model, path: Path) -> bool:
+    """Load starting weights, and return whether they fill all but the head. That may be absent
+    from the file, or have another size there."""
+    if adapter_config(weights_file(path)):
+        raise FormatError(
+            f"{path}: is an adapter as PEFT stores it. Give the run that trained it; or merge it "
+            "into its base with PEFT, and give the result."
+        )
     fitting, lacking = _fitting(model.module, path)
-    if lacking := [key for key in lacking if set(model.head).isdisjoint(lineage(key))]:
+    if lacking := _outside(model.head, lacking):
         warn(f"{path} has nothing that fits {some(lacking)}, which keep their initial values.")
     model.module.load_state_dict(fitting, strict=False)
+    return not lacking
 
 
-def load_whole(module: nn.Module, path: Path) -> None:
+def load_whole(
+    module: nn.Module, path: Path, base: BaseRecord | None = None, may_lack: Sequence[str] = ()
+) -> None:
+    """With a `base`, the module has that base's tensors already."""
     fitting, lacking = _fitting(module, path)
-    if lacking:
+    if base and not base.is_copied:
+        state = module.state_dict()
+        lacking = [k for k in lacking if not flatten({k: state[k]}).keys() <= base.sha256.keys()]
+    if lacking := _outside(may_lack, lacking):
         raise FormatError(
             f"{path}: has nothing that fits {some(lacking)}. Give the run's folder, or the "
             "recipe and data that these weights were trained with."
         )
     module.load_state_dict(fitting, strict=False)
+
+
+def _outside(modules: Sequence[str], keys: list[str]) -> list[str]:
+    return [key for key in keys if set(modules).isdisjoint(lineage(key))]
 
 
 def _fitting(module: nn.Module, path: Path) -> tuple[dict[str, Tensor], list[str]]:

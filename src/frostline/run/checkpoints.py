@@ -8,11 +8,13 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from frostline.codecs.base_record import BaseRecord
 from frostline.codecs.tensor_files import write_safetensors
 from frostline.codecs.weight_folders import CHECKPOINTS
 from frostline.engine.checkpoint import Checkpoint
@@ -58,9 +60,14 @@ class CheckpointManager:
         since = math.inf if self.trouble_since is None else self.trouble_since
         return next((n for n in self.names[::-1] if self.files[n]["step"] <= since), None)
 
-    def save(self, saved: Checkpoint, state: Mapping[str, Any]) -> dict[str, Any]:
+    def save(
+        self, saved: Checkpoint, state: Mapping[str, Any], base: BaseRecord | None = None
+    ) -> dict[str, Any]:
         """Write a checkpoint and its newly frozen tensors. Return the rest of its ledger entry."""
         name, digests = checkpoint_name(saved.steps), state["frozen"] | state["free"]
+        if base:
+            rest = {k: t for k, t in saved.model.items() if not base.supplies(k, digests[k])}
+            saved = replace(saved, model=rest, base=base.as_data())
         stored_in = {
             (key, entry["frozen"][key]): file
             for file, entry in self.files.items()

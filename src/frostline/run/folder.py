@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from frostline import __version__
+from frostline.codecs.base_record import BASE
 from frostline.codecs.files import replacing, writing
 from frostline.codecs.tensor_files import write_safetensors
 from frostline.codecs.weight_folders import LEDGER, RECORD
@@ -76,6 +77,7 @@ class RunFolder:
     def begin(self) -> None:
         files = {RECORD: json.dumps(self._record(), indent=1).encode(), METRICS: b""}
         files |= dict([self._job.network] if self._job.network else []) | dict(self._job.files)
+        files |= {BASE: self._job.base.as_text()} if self._job.base else {}
         for name, content in files.items():
             self.write(name, content)
         digests = {name: file_digest(self.path / name) for name in files if name != METRICS}
@@ -96,7 +98,8 @@ class RunFolder:
         if checkpoint_name(self._engine.steps) not in self.checkpoints.files:
             logged = self.append(METRICS, b"", sync=True)
             saved, entry = self._engine.checkpoint(**run_state, metrics=logged)
-            self._ledger.add("checkpoint", **entry, **self.checkpoints.save(saved, entry))
+            stored = self.checkpoints.save(saved, entry, self._job.base)
+            self._ledger.add("checkpoint", **entry, **stored)
 
     def is_best(self, score: Score) -> bool:
         best = self.checkpoints.best
@@ -113,7 +116,8 @@ class RunFolder:
         name, steps = self._job.final_name, self._engine.steps
         entry = self._engine.integrity.full_entry(steps)
         if self._engine.planner.averages:
-            write_safetensors(pending_path(self.path / AVERAGE), self._engine.averaged_tensors())
+            write = self._job.base.write_rest if self._job.base else write_safetensors
+            write(pending_path(self.path / AVERAGE), self._engine.averaged_tensors())
             self._publish(AVERAGE, "files", step=steps, frozen={}, free={})
         self._job.write_final(pending_path(self.path / name), steps)
         self._publish(name, "end", **entry, interrupted=is_interrupted)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from frostline.codecs.base_record import BaseRecord
 from frostline.data.pipeline import Batch
 from frostline.engine.executor import Select
 from frostline.engine.managed import ManagedEngine
@@ -73,6 +74,8 @@ class Job:
     """The run keeps a file of this name and content, which describes the model."""
     files: Mapping[str, bytes] = field(default_factory=dict)
     """The run keeps these files too."""
+    base: BaseRecord | None = None
+    """The run keeps this record in place of a copy of its adapter's base."""
     notes: Sequence[str] = ()
     """The user is told these before the run starts."""
     facts: Mapping[str, Any] = field(default_factory=dict)

@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from frostline.codecs.base_record import BaseRecord
 from frostline.codecs.tensor_files import read_model_tensors
 from frostline.codecs.weight_folders import CHECKPOINTS, LEDGER, RECORD
 from frostline.engine.managed import ManagedEngine
 from frostline.errors import FormatError, some
 from frostline.plan.optimizers import SGD
-from frostline.plan.rows import look_up
+from frostline.plan.rows import look_up, split_key
 from frostline.plan.rules import Freeze, Optimize
 from frostline.proof import ledger
 from frostline.proof.ledger import Entry
@@ -54,6 +55,8 @@ class Verdict:
     skipped: dict[str, int] = field(default_factory=dict)
     """This and `phases` count updates, by skipped branch and by phase."""
     resumed: int = 0
+    not_stored: str = ""
+    """This says which tensors were not read again, since an adapter's run has no copy of them."""
 
     @property
     def ok(self) -> bool:
@@ -126,6 +129,7 @@ def _check_files(folder: Path, history: SavedRun, reopen: Reopen, verdict: Verdi
         verdict.breaches += found.breaches
         verdict.damage += found.damage
         verdict.probe = found.probe or verdict.probe
+        verdict.not_stored = found.not_stored or verdict.not_stored
     verdict.finished = verdict.state == "finished"
     final = record["final"]
     if final and final not in files and (folder / final).exists():
@@ -181,6 +185,18 @@ def _summarise(entries: list[Entry], verdict: Verdict) -> None:
         verdict.probe = "held during the run"
 
 
+def _check_left_out(
+    name: str, entry: Entry, base: BaseRecord, tensors: Mapping[str, Tensor], found: Verdict
+) -> None:
+    """A file may lack only the tensors for which the ledger has the base's own digests."""
+    digests = entry["frozen"] | entry["free"]
+    absent = [key for key in digests if key not in tensors and not split_key(key)]
+    if lost := [key for key in absent if not base.supplies(key, digests[key])]:
+        found.damage.append(f"{name} lacks {some(lost)}, which the base does not supply")
+    if absent:
+        found.not_stored = f"{len(absent)} tensors of {base}"
+
+
 def _check_file(
     folder: Path, name: str, entry: Entry, record: dict[str, Any], reopen: Reopen
 ) -> Verdict:
@@ -196,6 +212,8 @@ def _check_file(
             model, tensors, probe = reopen(folder / record["network"], path)
         else:
             tensors = read_model_tensors(path)
+            if base := BaseRecord.in_weights(path):
+                _check_left_out(name, entry, base, tensors, found)
     except (FormatError, OSError) as cause:
         found.damage.append(
             f"{name} cannot be read: {cause}" if path.exists() else f"{name} is missing"

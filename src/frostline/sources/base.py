@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from frostline.codecs.base_record import BaseRecord
 from frostline.data.transforms.images import ImagePreprocessor
 from frostline.plan.rules import Rule
 from frostline.tasks.base import Head
@@ -53,6 +54,18 @@ class Model:
     """These name the inputs and the outputs, where the model's code does not."""
     adapter: Any = None
     """This is the `PeftModel` around the module, once a recipe has added its adapter."""
+    base: BaseRecord | None = None
+    """This says what the adapter was added to."""
+    is_published: bool = False
+    """If so, the source gives the same values every time, but for the head."""
+    revision: str | None = None
+    """The weights are those of this commit on the hub."""
+    new_rows: Sequence[int] = ()
+    """These rows of the embedding are those of new tokens."""
+    save_inputs: Callable[[Path, ImagePreprocessor | None], None] | None = None
+    """This writes only the tokenizer or the preprocessing, as `save` does."""
+    load_saved: Callable[[Path], nn.Module] | None = None
+    """This loads what `save` wrote, in float32."""
 
     @property
     def token_limit(self) -> int | None:
@@ -70,6 +83,9 @@ class ModelSource(ABC):
 
     head: Head = "sample"
     """The task needs this kind of head. It is set before `load` is called."""
+    revision: str | None = None
+    storage: str | None = None
+    """These two are set likewise, from the recipe's `[model]`."""
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
+from frostline.codecs.base_record import BaseRecord
 from frostline.data.pipeline import LoadBatch
 from frostline.data.requests import Item, Request
 from frostline.engine.executor import Inputs, Select
@@ -65,6 +66,21 @@ class NativeFormat(NamedTuple):
     write: Callable[[Path], None]
 
 
+class Merge(NamedTuple):
+    model: nn.Module
+    difference: Callable[[Path | None], float]
+    """This gives the largest change in a logit. It takes the folder that the model was saved to."""
+
+
+class AdapterExport(NamedTuple):
+    base: BaseRecord
+    write: Callable[[Path], Mapping[str, Any]]
+    """This fills a folder for PEFT, and returns the arguments that loading the base needs."""
+    merge: Callable[[bool], Merge]
+    """This merges the adapter into the model that the other formats then write. It is told whether
+    it may round the result to the type that the base is stored in."""
+
+
 @dataclass(frozen=True)
 class Exportable:
     state_dict: Mapping[str, Any]
@@ -72,6 +88,11 @@ class Exportable:
     native: NativeFormat | None = None
     files: Sequence[Path] = ()
     """The model was also read from these files, so an export must not replace them."""
+    adapter: AdapterExport | None = None
+    source: str = ""
+    classes: Sequence[str] = ()
+    """This and `source` are for the model card."""
+    is_language_model: bool = False
 
 
 class Experiment(ABC):

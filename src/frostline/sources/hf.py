@@ -3,14 +3,18 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from frostline.data.transforms.images import ImagePreprocessor
 from frostline.errors import FormatError, extra, nearest, some
 from frostline.sources import padding, tagging
 from frostline.sources.base import Model, ModelSource, linear_layers, reset_head
+from frostline.sources.hf_files import ModelFiles, commit_of, name_and_revision
 from frostline.sources.image_processors import read_processor, write_processor
 from frostline.sources.positions import PositionInterpolation
 
@@ -22,14 +26,34 @@ class TransformersSource(ModelSource):
     def load(
         self, labels: Sequence[str] | None, pretrained: bool, arguments: Mapping[str, Any]
     ) -> Model:
-        name = self.relocated(str).removeprefix("hf:")
+        name, revision = name_and_revision(self.relocated(str), self.revision)
         hf = extra("transformers", "transformers", f"hf:{name}")
         with _quiet(hf):
-            config = _config(hf, name, arguments)
+            config = _config(hf, name, revision, arguments)
+            files = ModelFiles(name, commit_of(hf, name, revision), self.storage)
+        model = self._build(hf, files, config, labels, pretrained)
+        return replace(
+            model,
+            is_published=pretrained,
+            revision=files.revision,
+            save_inputs=partial(_save_inputs, model.tokenizer),
+            load_saved=partial(_load_saved, hf, type(model.module)) if model.tokenizer else None,
+        )
+
+    def _build(
+        self,
+        hf: Any,
+        files: ModelFiles,
+        config: Any,
+        labels: Sequence[str] | None,
+        pretrained: bool,
+    ) -> Model:
+        name = files.name
+        with _quiet(hf):
             if self.head == "language":
-                return _language_model(hf, name, config, pretrained)
+                return _language_model(hf, files, config, pretrained)
             if self.head == "token":
-                return _tagger(hf, name, config, labels or (), pretrained)
+                return _tagger(hf, files, config, labels or (), pretrained)
             _require_classifier(hf, name, config)
             takes_images = type(config) in hf.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
             before = [config.id2label[number] for number in sorted(config.id2label)]
@@ -39,19 +63,21 @@ class TransformersSource(ModelSource):
             auto, tokenizer = hf.AutoModelForImageClassification, None
             if not takes_images:
                 auto = hf.AutoModelForSequenceClassification
-                tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+                tokenizer = files.tokenizer(hf)
                 padding.choose_pad_token(tokenizer, config)
             module, new = (
-                _pretrained(auto, name, config) if pretrained else (auto.from_config(config), [])
+                _pretrained(auto, files, config) if pretrained else (auto.from_config(config), [])
             )
-            ignores_padding = bool(tokenizer) and padding.hide_padding(tokenizer, module.float())
+            ignores_padding = bool(tokenizer) and padding.hide_padding(
+                tokenizer, files.computing(module)
+            )
         layers = linear_layers(module)
         last = [n for n, layer in layers.items() if layer.out_features == config.num_labels][-1:]
         if labels and not set(last) & set(new):
             reset_head(module, last, labels, before)
         positions = PositionInterpolation(module)
         return Model(
-            module=module.float(),
+            module=files.computing(module),
             read_images=partial(_read_images, hf, name) if takes_images else None,
             resize=positions.enable,
             tokenizer=tokenizer,
@@ -65,16 +91,16 @@ class TransformersSource(ModelSource):
         )
 
     def can_generate(self) -> bool:
-        name = self.relocated(str).removeprefix("hf:")
+        name, revision = name_and_revision(self.relocated(str), self.revision)
         hf = extra("transformers", "transformers", f"hf:{name}")
         with _quiet(hf):
-            return _generator_class(hf, _config(hf, name, {})) is not None
+            return _generator_class(hf, _config(hf, name, revision, {})) is not None
 
     def known_tags(self) -> Sequence[str]:
-        name = self.relocated(str).removeprefix("hf:")
+        name, revision = name_and_revision(self.relocated(str), self.revision)
         hf = extra("transformers", "transformers", f"hf:{name}")
         with _quiet(hf):
-            return tagging.known_tags(_config(hf, name, {}))
+            return tagging.known_tags(_config(hf, name, revision, {}))
 
     def relocated(self, move: Callable[[Path], str]) -> str:
         for start in (self.folder, Path()):
@@ -83,8 +109,8 @@ class TransformersSource(ModelSource):
         return self.name
 
 
-def _config(hf: Any, name: str, arguments: Mapping[str, Any]) -> Any:
-    config = hf.AutoConfig.from_pretrained(name, trust_remote_code=False)
+def _config(hf: Any, name: str, revision: str | None, arguments: Mapping[str, Any]) -> Any:
+    config = hf.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     for key, value in arguments.items():
         if not hasattr(config, key):
             raise FormatError(f"its config has no {key}. Nearest: {nearest(key, vars(config))}.")
@@ -112,16 +138,16 @@ def _generator_class(hf: Any, config: Any) -> Any:
     return hf.AutoModelForCausalLM if is_decoder else None
 
 
-def _language_model(hf: Any, name: str, config: Any, pretrained: bool) -> Model:
+def _language_model(hf: Any, files: ModelFiles, config: Any, pretrained: bool) -> Model:
     if (auto := _generator_class(hf, config)) is None:
         raise FormatError(
-            f"{name} is a {config.model_type} model, which cannot write texts. Use a language "
-            "model, or give data with labels."
+            f"{files.name} is a {config.model_type} model, which cannot write texts. Use a "
+            "language model, or give data with labels."
         )
-    tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    module, new = _pretrained(auto, name, config) if pretrained else (auto.from_config(config), [])
+    tokenizer = files.tokenizer(hf)
+    module, new = _pretrained(auto, files, config) if pretrained else (auto.from_config(config), [])
     return Model(
-        module=module.float(),
+        module=files.computing(module),
         tokenizer=tokenizer,
         vocabulary=padding.vocabulary_size(config),
         most_tokens=_most_tokens(module),
@@ -132,14 +158,16 @@ def _language_model(hf: Any, name: str, config: Any, pretrained: bool) -> Model:
     )
 
 
-def _tagger(hf: Any, name: str, config: Any, tags: Sequence[str], pretrained: bool) -> Model:
+def _tagger(
+    hf: Any, files: ModelFiles, config: Any, tags: Sequence[str], pretrained: bool
+) -> Model:
     auto, before = hf.AutoModelForTokenClassification, tagging.known_tags(config)
-    tokenizer = tagging.configure(hf, name, config, tags)
-    module, new = _pretrained(auto, name, config) if pretrained else (auto.from_config(config), [])
+    tokenizer = tagging.configure(hf, files.name, config, tags)
+    module, new = _pretrained(auto, files, config) if pretrained else (auto.from_config(config), [])
     last = list(linear_layers(module))[-1:]
     reset_head(module, [layer for layer in last if layer not in new], tags, before)
     return Model(
-        module=module.float(),
+        module=files.computing(module),
         tokenizer=tokenizer,
         vocabulary=padding.vocabulary_size(config),
         most_tokens=_most_tokens(module),
@@ -158,11 +186,9 @@ def _decoder_inputs(module: Any, labels: Any) -> Any:
     return shifted.masked_fill(shifted < 0, module.config.pad_token_id)
 
 
-def _pretrained(auto: Any, name: str, config: Any) -> tuple[Any, list[str]]:
+def _pretrained(auto: Any, files: ModelFiles, config: Any) -> tuple[Any, list[str]]:
     """Return the model, and those of its modules that the file had nothing for."""
-    module, found = auto.from_pretrained(
-        name, config=config, ignore_mismatched_sizes=True, output_loading_info=True
-    )
+    module, found = files.model(auto, config)
     unfit = sorted(key if isinstance(key, str) else key[0] for key in found["mismatched_keys"])
     if lost := [key for key in unfit if key.startswith(f"{module.base_model_prefix}.")]:
         raise FormatError(
@@ -204,10 +230,19 @@ def _save(
 ) -> None:
     with _quiet(hf):
         positions.for_export(images.channels if images else 0).save_pretrained(folder)
-        if tokenizer:
-            tokenizer.save_pretrained(folder)
-        if images:
-            write_processor(folder, images)
+        _save_inputs(tokenizer, folder, images)
+
+
+def _save_inputs(tokenizer: Any, folder: Path, images: ImagePreprocessor | None) -> None:
+    if tokenizer:
+        tokenizer.save_pretrained(folder)
+    if images:
+        write_processor(folder, images)
+
+
+def _load_saved(hf: Any, kind: Any, folder: Path) -> Any:
+    with _quiet(hf):
+        return kind.from_pretrained(folder, dtype=torch.float32)
 
 
 @contextmanager

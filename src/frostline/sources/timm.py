@@ -27,7 +27,14 @@ class TimmSource(ModelSource):
         if ":" not in name and not timm.is_model(name):
             raise FormatError(f"timm has no {name}. Nearest: {nearest(name, timm.list_models())}.")
         sized = {"num_classes": len(labels)} if labels else {}
-        module = timm.create_model(name, pretrained=pretrained, **{**sized, **arguments})
+        given = {**sized, **arguments}
+        if self.revision and ":" in name:
+            name = f"{name.partition('@')[0]}@{self.revision}"
+        elif self.revision and pretrained:
+            repository = (timm.get_pretrained_cfg(name).hf_hub_id or "").partition("@")[0]
+            overlay = {"hf_hub_id": f"{repository}@{self.revision}"}
+            given["pretrained_cfg_overlay"] = given.get("pretrained_cfg_overlay", {}) | overlay
+        module = timm.create_model(name, pretrained=pretrained, **given)
         last = module.get_classifier()
         parts = last if isinstance(last, tuple) else (last,)
         head = [n for n, inner in module.named_modules() if any(inner is part for part in parts)]
@@ -60,8 +67,21 @@ class TimmSource(ModelSource):
             resize=resize if hasattr(module, "set_input_size") else None,
             head=head,
             is_pretrained=pretrained,
+            is_published=pretrained,
+            revision=_commit(config) if pretrained else None,
             save=save,
         )
+
+
+def _commit(config: Mapping[str, Any]) -> str | None:
+    """Return the commit that timm has just fetched, if its weights are from the hub."""
+    if config.get("file") or not config.get("hf_hub_id"):
+        return None
+    repository, _, revision = config["hf_hub_id"].partition("@")
+    cached = extra("huggingface_hub", "timm", repository).try_to_load_from_cache
+    files = ("model.safetensors", "pytorch_model.bin")
+    found = (cached(repository, file, revision=revision or None) for file in files)
+    return next((Path(path).parent.name for path in found if isinstance(path, str)), None)
 
 
 def timm_preprocessor(module: nn.Module, given: Mapping[str, Any]) -> ImagePreprocessor | None:
