@@ -181,7 +181,7 @@ def test_schedules(here, text, wanted):
         ("epochs = 4", 'validate_every = "2 days"', 11, "is not a length"),
         ("epochs = 4", 'loss = "mse"\nlabel_smoothing = 0.1', 12, "only for cross_entropy"),
         ("epochs = 4", "validate_every = 0", 11, "must be above 0"),
-        ("epochs = 4", 'best = "top5"', 11, "one of top1, loss"),
+        ("epochs = 4", 'best = "top5"', 11, "one of top1, f1, loss"),
         ("[train]", "[trian]", 10, 'The nearest is "train"'),
         ("lr = 0.05", "lr = 0,05", 16, "decimal point"),
         ("lr = 0.05", "lr = nan", 16, "finite"),
