@@ -27,11 +27,17 @@ PHRASES = [
     (["met", "\u200b", "in"], ["O", "O", "O"]),
     (["."], ["O"]),
 ]
-SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+SIZES = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "max_position_embeddings": 24}
-SIZES |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-SGD = 'optimize=[{optimizer="SGD", lr=0.5}]'
-QUICK = '--set=optimize=[{optimizer="Adam", lr=0.02}]', "--set=train.validate_every=100%"
+SIZES |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "initializer_range": 0.05}
+SGD = 'optimizer = "SGD"\nlr = 0.5'
+
+
+def recipe(net, steps, optimizer='optimizer = "Adam"\nlr = 0.005\nschedule = { kind = "cosine" }'):
+    """Return a recipe in which everything trains."""
+    train = f'steps = {steps}\nbatch = 8\nvalidate_every = "100%"' if steps > 1 else "steps = 1"
+    Path("r.toml").write_text(f'model = "{net}"\n[train]\n{train}\n[[optimize]]\n{optimizer}')
+    return "r.toml"
 
 
 def save_bert(folder, auto=hf.AutoModel, labels=("a", "b")):
@@ -70,16 +76,11 @@ def page(cli):
     return Path("run/report.html").read_text()
 
 
-def updated(rank, folder, name, *more):
-    """Return the weights after one update of a tagger, and of a classifier with class weights."""
+def weights_after(rank, folder, net, out, *settings):
     os.chdir(folder)
-    found = []
-    for net, own in (("tagger", []), ("classifier", ["train.class_weights=balanced"])):
-        settings = "train.steps=1", "data.split=0", SGD, "multiply=[]", *own, *more
-        paths = {"net": f"hf:{net}", "data": f"{net}.jsonl", "out": f"{net}-{name}"}
-        train(TrainConfig(**{k: Path(v) for k, v in paths.items()}, settings=settings, device="cpu"))
-        found.append(load_file(f"{net}-{name}/final.safetensors"))
-    return found
+    settings = "data.split=0", *settings
+    train(TrainConfig(net=Path(net), out=Path(out), settings=settings, device="cpu"))
+    return load_file(f"{out}/final.safetensors")
 
 
 def test_an_update_is_the_mean_over_words_or_weights_however_it_is_divided(here):
@@ -101,11 +102,21 @@ def test_an_update_is_the_mean_over_words_or_weights_however_it_is_divided(here)
     classifier = hf.AutoModelForSequenceClassification.from_pretrained("classifier")
     weights = torch.tensor([8 / 12, 8 / 4])
     F.cross_entropy(classifier(**batch).logits, torch.tensor(labels), weights).backward()
-    wanted = [{n: p - 0.5 * p.grad for n, p in m.named_parameters()} for m in (tagger, classifier)]
 
-    parts = updated(0, here, "parts", "train.batch=2", "train.accumulate=4")
-    for found in (parts, results(2, updated, here, "ranks", "train.batch=8")[0]):
+    for name, model in (("tagger", tagger), ("classifier", classifier)):
+        settings = [f"data={name}.jsonl", "train.batch=2", "train.accumulate=4"]
+        settings += ["train.class_weights=balanced"] * (model is classifier)
+        found = weights_after(0, here, recipe(f"hf:{name}", 1, SGD), f"{name}-run", *settings)
+        wanted = {key: value - 0.5 * value.grad for key, value in model.named_parameters()}
         torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-6)
+
+
+def test_class_weights_count_across_ranks(here):
+    settings = "train.class_weights=[1, 3, 9]", "train.steps=2", "layers.conv.norm=false"
+    settings += ("optimize.optimizer=SGD",)
+    ranks = results(2, weights_after, here, "recipe.toml", "ranks", *settings)[0]
+    alone = weights_after(0, here, "recipe.toml", "alone", *settings)
+    torch.testing.assert_close(ranks, alone, rtol=1e-5, atol=1e-6)
 
 
 def test_class_weights_belong_to_the_run_and_the_report_has_the_matrix(here, cli):
@@ -127,8 +138,7 @@ def test_class_weights_belong_to_the_run_and_the_report_has_the_matrix(here, cli
 
 def test_multilabel(here, cli):
     rows = [{"text": " ".join(["met", *own]), "labels": own} for own in colour_sets()]
-    options = write_lines("d.jsonl", rows), *QUICK, "--set=train.steps=60", "--set=multiply=[]"
-    done = trained(cli, *options, net=save_bert("bert"))
+    done = trained(cli, write_lines("d.jsonl", rows), net=recipe(save_bert("bert"), 70))
     assert "Task: multilabel" in done.err
     assert done.data["f1"] == run(cli, "eval", "run", "--json").data["map"] == 1
     Path("d.jsonl").unlink()
@@ -157,10 +167,9 @@ def test_prices_and_years_are_learnt_and_given_in_their_own_units(here, cli):
         {"text": " ".join(["met", *own]), "price": 3e5 + 1e5 * len(own), "year": 1990 + 20 * ("red" in own)}
         for own in colour_sets()
     ]
-    options = write_lines("d.jsonl", rows), "--target=price,year", *QUICK
-    options += "--set=train.steps=80", "--set=multiply=[]"
-    trained(cli, *options, "--steps=2", net=save_bert("bert"))
-    done = trained(cli, *options, "--resume", net="hf:bert")
+    options = write_lines("d.jsonl", rows), "--target=price,year"
+    trained(cli, *options, "--steps=2", net=recipe(save_bert("bert"), 70))
+    done = trained(cli, *options, "--resume", net="r.toml")
     assert done.data["r2"] > 0.9
     assert run(cli, "eval", "run", "--json").data["mae"] == pytest.approx(done.data["mae"])
     (found,) = run(cli, "predict", "run", "--text=met red blue", "--json").data
@@ -169,7 +178,7 @@ def test_prices_and_years_are_learnt_and_given_in_their_own_units(here, cli):
     assert found["values"] == pytest.approx({one["label"]: one["score"] for one in wanted}, 1e-5)
     assert '<td class="n">1990</td>' in page(cli)
     again = run(cli, "check", "hf:out", *options).out
-    assert "The loss is of targets less" in done.err and "The loss is of" not in again
+    assert "standardised" in done.err and "standardised" not in again
 
 
 def test_an_onnx_file_gives_the_targets_own_units(here, cli):
@@ -177,6 +186,9 @@ def test_an_onnx_file_gives_the_targets_own_units(here, cli):
     Path("d.csv").write_text("\n".join(["image,year", *lines]))
     trained(cli, "--data=d.csv", "--task=regress", "--set=data.mean=0", "--set=data.std=1")
     (found,) = run(cli, "predict", "run", "photos/red/0.png", "--json").data
+    run(cli, "export", "run", "--out=m.safetensors")
+    (again,) = run(cli, "predict", "run", found["input"], "--weights=m.safetensors", "--json").data
+    assert again["score"] == pytest.approx(found["score"], 1e-5)
     run(cli, "export", "run", "--out=m.onnx")
     session = onnxruntime.InferenceSession("m.onnx")
     pixels = picture(0, [0, 0]).transpose(2, 0, 1)[None].astype(np.float32) / 255
@@ -189,7 +201,7 @@ def test_tag(here, cli):
     done = run(cli, "check", net, data, "--set=data.tokens=8")
     assert "[[ann/B-P]] [[bo/I-P]] ##b" in done.out or "[[rome/B-L]]" in done.out
     assert "are cut to 8 tokens, the first at" in done.err
-    done = trained(cli, data, *QUICK, "--set=train.steps=15", "--set=multiply=[]", net=net)
+    done = trained(cli, data, net=recipe(net, 25))
     scores = run(cli, "eval", "run", "--json").data
     assert done.data["f1"] == scores["f1"] == 1
     assert {one["name"] for one in scores["classes"]} == {"L", "P"}
@@ -206,6 +218,14 @@ def test_tag(here, cli):
     found = run(cli, "predict", "run", "d.jsonl", "--json").data
     assert {one["text"] for one in found} == {"ann bob", "rome"}
     assert "ann bob (P)" in page(cli) and "✗ truth" not in page(cli)
+
+
+def test_a_tagger_keeps_its_head_for_the_same_tags_in_another_order(here, cli):
+    net = save_bert("tagger", hf.AutoModelForTokenClassification, TAGS)
+    options = write_lines("d.jsonl", sentences()), f"--set=data.classes={TAGS[::-1]}"
+    trained(cli, *options, "--freeze=classifier", net=recipe(net, 1))
+    before, after = load_file("tagger/model.safetensors"), load_file("run/final.safetensors")
+    assert torch.equal(after["classifier.weight"], before["classifier.weight"].flip(0))
 
 
 def test_a_tokenizer_of_bytes_gets_a_blank_before_each_word(here, cli):

@@ -43,7 +43,7 @@ def understood(
     lines = [f"Task: {task}{_inputs(train)}{_targets(train, classes)}.", _sets(splits)]
     if isinstance(prepared.task, RegressionTask) and (scale := prepared.task.scale):
         mean, std = (some(f"{value:g}" for value in own) for own in scale)
-        lines.append(f"The loss is of targets less {mean}, divided by {std}. The scores are not.")
+        lines.append(f"Targets: standardised for the loss (mean {mean}; deviation {std}).")
     if encoder := prepared.collator.encoder:
         cut, dropped = sum(one.cut for one in counts), sum(one.dropped for one in counts)
         lines.append(
@@ -165,9 +165,8 @@ def _targets(train: IndexedDataset, classes: Sequence[str] | None) -> str:
         return f" to {len(classes):,} {unit}{column}: {names}"
     if train.values is None:
         return f" to the answers{column}" if train.columns and train.columns.target else ""
-    return (
-        f" to the numbers{column}, which run from {train.values.min():g} to {train.values.max():g}"
-    )
+    spans = (f"{own.min():g} to {own.max():g}" for own in np.atleast_2d(train.values.T))
+    return f" to the numbers{column}, which run from {some(spans)}"
 
 
 def _sets(splits: Splits) -> str:

@@ -20,7 +20,7 @@ from frostline.recipes.recipe import Override, Recipe
 from frostline.recipes.tasks import SCALE_KEYS, loss_names, target_scale
 from frostline.run.samples import spread
 from frostline.sources.registry import RUN_RECIPE
-from frostline.tasks.regression import RegressionTask
+from frostline.tasks.regression import RegressionTask, TargetScale
 
 _LARGEST, _NARROWEST, _MOST_READ = 5, 0.1, 256
 
@@ -64,6 +64,20 @@ def fold_target_scale(prepared: PreparedModel) -> None:
         task.scale = None
 
 
+def unscale_an_export(prepared: PreparedModel, weights: Path) -> None:
+    """Weights that a run did not write itself may be an export, with the scale folded in."""
+    task, is_own = prepared.task, weights.stem == "final" or weights.parent.name == "checkpoints"
+    if isinstance(task, RegressionTask) and task.scale and not is_own:
+        task.scale = None if _has_own_units(prepared, task.scale) else task.scale
+
+
+def _has_own_units(prepared: PreparedModel, scale: TargetScale) -> bool:
+    """Return whether an output is too large for a standardised one, and suits the targets."""
+    outputs = _outputs(prepared)
+    mean, std = scale.like(outputs)
+    return bool((outputs.abs() > ((outputs - mean) / std).abs().clamp(min=_LARGEST)).any())
+
+
 def _kept(folder: Path) -> dict[str, list[float]]:
     if not (folder / RUN_RECIPE).is_file():
         return {}
@@ -80,9 +94,8 @@ def _chosen(prepared: PreparedModel, train: IndexedDataset) -> dict[str, list[fl
         return {}
     if (layer := _output_layer(prepared)) is None or len(layer.weight) != len(mean):
         return {}
-    outputs = _outputs(prepared).cpu().numpy().reshape(-1, len(mean))
-    if (abs(outputs) > np.maximum(_LARGEST, abs(outputs - mean))).any():
-        return {}  # It has been trained in these units.
+    if _has_own_units(prepared, TargetScale(mean.tolist(), std.tolist())):
+        return {}
     if layer.bias is None:
         if (abs(mean) > _LARGEST * std).any():
             warn(

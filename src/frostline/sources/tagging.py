@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import nn
+
 from frostline.errors import FormatError
 from frostline.sources.padding import choose_pad_token
 
@@ -10,6 +13,16 @@ from frostline.sources.padding import choose_pad_token
 def known_tags(config: Any) -> list[str]:
     is_tagger = any(name.endswith("ForTokenClassification") for name in config.architectures or ())
     return [config.id2label[number] for number in sorted(config.id2label)] if is_tagger else []
+
+
+@torch.no_grad()
+def fit_head(layer: nn.Linear, tags: Sequence[str], before: Sequence[str]) -> None:
+    """A head of the right size is kept if it is for the same tags, in whichever order."""
+    if sorted(tags) != sorted(before):
+        layer.reset_parameters()
+        return
+    for tensor in layer.parameters():
+        tensor.copy_(tensor[[before.index(tag) for tag in tags]])
 
 
 def configure(hf: Any, name: str, config: Any, tags: Sequence[str]) -> Any:

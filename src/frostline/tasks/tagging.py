@@ -71,8 +71,12 @@ class TaggingTask(Task):
 
     def describe(self, parts: Sequence[Any], sizes: Sequence[int]) -> Summary:
         (truth, guesses), scores = _pairs(parts), self.summarize(parts, sizes)
-        each = zip(self._types.items(), by_class(truth, guesses, len(self._types)), strict=True)
-        types = [{"name": name, "entities": truth.count(n), **own} for (name, n), own in each]
+        each = zip(self._types.items(), by_class(truth, guesses, len(self._types) or 1), strict=False)
+        types = [
+            {"name": name, "entities": truth.count(n), **own}
+            for (name, n), own in each
+            if n in truth or n in guesses
+        ]
         text = class_table("type", types, ("entities", "precision", "recall", "f1"))
         count, words = sum(sizes), sum(part["words"] for part in parts)
         data = {**scores, "images": count, "words": words, "classes": types}

@@ -30,7 +30,8 @@ def looks_like_conll(path: Path, has_any_tags: bool) -> bool:
     sentences = list(_sentences(lines if len(start) < 16384 else lines[:-1]))
     rows = [cells for sentence in sentences for _, cells in sentence]
     widths = Counter(map(len, rows)).most_common(1)
-    if len(sentences) < 2 or widths[0][0] < 2 or widths[0][1] < 0.8 * len(rows):
+    least = 1 if has_any_tags and path.suffix.lower() not in (".tsv", ".tab") else 2
+    if len(sentences) < least or widths[0][0] < 2 or widths[0][1] < 0.8 * len(rows):
         return False
     is_json = rows[0][0].startswith(('{"', "[{"))
     return not is_json and (has_any_tags or _tag_column(rows, widths[0][0]) is not None)

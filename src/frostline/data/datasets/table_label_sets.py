@@ -13,6 +13,7 @@ from frostline.data.datasets.table_targets import class_lists
 from frostline.errors import FormatError, warn
 
 _SEPARATORS = "|;,"
+_MAY_LIST = re.compile(r"[][{}()|;,]")
 _AMOUNT = re.compile(r"\D{0,2}\d{1,3}(,\d{3})+(\.\d+)?\D{0,2}")
 _FLAGS = {"0": False, "0.": False, "0.0": False, "false": False, "no": False}
 _FLAGS |= {"1": True, "1.": True, "1.0": True, "true": True, "yes": True}
@@ -20,18 +21,24 @@ _RARE = 0.1
 _CHOICE = "Choose with --task classify or --task multilabel."
 
 
+def is_flag(value: Any) -> bool:
+    return _flag(value) is not None
+
+
 def holds_flags(table: DataTable, column: str) -> bool:
     values = table.sample(column)
-    return bool(values) and all(_flag(value) is not None for value in values)
+    return bool(values) and all(map(is_flag, values))
 
 
 def holds_label_sets(table: DataTable, column: str, known: Collection[str]) -> bool:
     """A separator shows a list if the same labels recur in other combinations. Otherwise it is
     part of a class's name, as in `Food, drink`."""
+    if not any(_MAY_LIST.search(str(value)) for value in table.sample(column)):
+        return False
     texts = Counter[str]()
     for (value,) in table.rows([column]):
         if (listed := as_list(value)) is not None and len(listed) != 1 and str(value) not in known:
-            return all(isinstance(one, str | int) or _flag(one) is not None for one in listed)
+            return all(isinstance(one, str | int) or is_flag(one) for one in listed)
         if isinstance(value, str) and value.strip() not in known:
             texts[value.strip()] += 1
     words = [text for text in texts if not NUMBER.fullmatch(text) and not _AMOUNT.fullmatch(text)]
@@ -81,18 +88,18 @@ def label_sets(table: DataTable, columns: Sequence[str], known: Sequence[str]) -
             else:
                 yield [] if value is None or value != value else [value]
 
-    if not (width := _multi_hot_width(lists())) or (stored and len(stored) != width):
+    if not (width := _multi_hot_width(lists(), bool(stored))):
         return class_lists(table, column, lists(), known)
     if known and len(known) != width:
         raise FormatError(
             f'{table.source}: "{column}" has a 0 or 1 for each of {width} labels, but there are '
             f"{len(known)} classes. Make them agree."
         )
-    names = stored or known or [str(number) for number in range(width)]
+    names = stored if stored and len(stored) == width else known or [str(number) for number in range(width)]
     return class_lists(table, column, _marked(table, [column] * width, lists()), known, names)
 
 
-def _multi_hot_width(lists: Iterator[list[Any]]) -> int | None:
+def _multi_hot_width(lists: Iterator[list[Any]], has_names: bool) -> int | None:
     """A list of class numbers has none twice, and the lists differ in length."""
     widths, has_repeats = Counter[int](), False
     for listed in lists:
@@ -101,7 +108,7 @@ def _multi_hot_width(lists: Iterator[list[Any]]) -> int | None:
         widths[len(flags)] += 1
         has_repeats |= len(set(flags)) < len(flags)
     width = widths.most_common(1)[0][0]
-    return width if width > 1 and (has_repeats or len(widths) == 1) else None
+    return width if width > 1 and (has_repeats or (len(widths) == 1 and not has_names)) else None
 
 
 def _marked(

@@ -32,8 +32,9 @@ _FEW_VALUES, _LONGEST_LABEL, _MOST_FAULTS = 20, 1000, 1000
 class TargetColumn:
     """Holds each spelling once, and for each row the number of its spelling."""
 
-    def __init__(self, table: DataTable, column: str) -> None:
-        self._table, self._column = table, column
+    def __init__(self, table: DataTable, column: str, is_listed: bool = False) -> None:
+        """If the rows are the items of lists, a rare or odd label is usual, and gets no warning."""
+        self._table, self._column, self._is_listed = table, column, is_listed
         spellings, codes, errors, faults = dict[str, int](), array("q"), ErrorList(), 0
         for number, (value,) in enumerate(table.rows([column])):
             if text := self._spelling(value, number):
@@ -129,7 +130,7 @@ class TargetColumn:
                 "rows, which is too few samples to learn them. Check it, or choose with --target."
             )
         spelt = [names[text] for text in self._spellings]
-        if not known:
+        if not known and not self._is_listed:
             self._note_doubtful(spelt, counts)
         return spelt, self._codes
 
@@ -175,6 +176,7 @@ class TargetColumn:
             raise FormatError(
                 f'{self._table.place(number)}: "{self._column}" holds a {type(value).__name__}, '
                 "where a class or a number should be. Choose another column with --target."
+                + " For several labels, use --task multilabel." * isinstance(value, list)
             )
         if value is None or (isinstance(value, float) and math.isnan(value)):
             return ""
@@ -216,7 +218,7 @@ def class_lists(
         place=lambda number: table.place(int(np.searchsorted(bounds, number, "right")) - 1),
         class_names={column: names} if names else table.class_names,
     )
-    found = TargetColumn(flat, column).dataset(lambda _: None, known)
+    found = TargetColumn(flat, column, is_listed=True).dataset(lambda _: None, known)
     return ClassLists(found if found.classes else found.numbered_as(known), bounds)
 
 

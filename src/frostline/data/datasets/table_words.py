@@ -1,5 +1,6 @@
 """Read a table as sentences: a list of words in each row, and a list with a tag for each word."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,11 +12,13 @@ from frostline.codecs.tables.table import DataTable
 from frostline.data.datasets.chats import whole_characters
 from frostline.data.datasets.columns import Columns, find_column, named_columns
 from frostline.data.datasets.indexed import WORDS, IndexedDataset
+from frostline.data.datasets.table_label_sets import is_flag
 from frostline.data.datasets.table_targets import class_lists
 from frostline.errors import FormatError, some
 
 _WORDS, _TEXTS = ("tokens", "words"), ("text", "sentence")
 _TAGS = ("ner_tags", "tags", "labels", "ner", "label", "pos_tags", "upos", "pos")
+_WITH_COMMAS = re.compile(r"\s*[^\s,]+(,\s*[^\s,]+)+\s*")
 _TRIALS, _MOST_FAULTS = 50, 1000
 
 
@@ -28,10 +31,12 @@ def holds_tags(table: DataTable, asked: Columns) -> bool:
     fitting = [len(_items(a)) for a, b in rows if len(_items(a)) == len(_tags(b))]
     if all(as_list(cell) is not None for cell in rows[0]) and find_column(table, "ner_tags"):
         return True
-    # Short texts may have as many words as their labels do by chance, but those do not repeat.
+    # Short texts may have as many words as their labels do by chance, but those do not repeat,
+    # unless they are multi-hot.
     has_repeats = any(len({*map(str, _tags(b))}) < len(_tags(b)) for _, b in rows)
-    is_listed = as_list(rows[0][0]) is not None
-    return len(fitting) > len(rows) / 2 and max(fitting) > 1 and (is_listed or has_repeats)
+    are_flags = all(is_flag(tag) for _, b in rows for tag in _tags(b))
+    is_sure = as_list(rows[0][0]) is not None or (has_repeats and not are_flags)
+    return len(fitting) > len(rows) / 2 and max(fitting) > 1 and is_sure
 
 
 def from_word_table(table: DataTable, asked: Columns, known: Sequence[str]) -> IndexedDataset:
@@ -106,8 +111,6 @@ def _items(cell: Any) -> list[Any]:
 
 
 def _tags(cell: Any) -> list[Any]:
-    has_commas = isinstance(cell, str) and as_list(cell) is None and cell.strip(" ,") != ""
-    items = _items(cell)
-    if has_commas and "," in cell and all(one.endswith(",") for one in items[:-1]):
-        return [one.strip() for one in cell.split(",")]
-    return items
+    """Tags may also have commas between them."""
+    is_joined = isinstance(cell, str) and as_list(cell) is None and _WITH_COMMAS.fullmatch(cell)
+    return _items(cell.replace(",", " ") if is_joined else cell)
