@@ -92,7 +92,9 @@ def test_an_update_is_the_mean_over_words_or_weights_however_it_is_divided(here)
     write_lines("classifier.jsonl", ({"text": text, "label": "ab"[n]} for text, n in each))
 
     words = hf.AutoTokenizer.from_pretrained("tagger")
-    batch = words([r["tokens"] for r in rows], is_split_into_words=True, padding=True, return_tensors="pt")
+    batch = words(
+        [r["tokens"] for r in rows], is_split_into_words=True, padding=True, return_tensors="pt"
+    )
     tags = torch.full_like(batch["input_ids"], -100)
     for n, row in enumerate(rows):
         for word in set(own := batch.word_ids(n)) - {None}:
@@ -138,7 +140,8 @@ def test_class_weights_belong_to_the_run_and_the_report_has_the_matrix(here, cli
 
 def test_multilabel(here, cli):
     rows = [{"text": " ".join(["met", *own]), "labels": own} for own in colour_sets()]
-    done = trained(cli, write_lines("d.jsonl", rows), net=recipe(save_bert("bert"), 70))
+    data = write_lines("d.jsonl", rows)
+    done = trained(cli, data, "--valid=d.jsonl", net=recipe(save_bert("bert"), 70))
     assert "Task: multilabel" in done.err
     assert done.data["f1"] == run(cli, "eval", "run", "--json").data["map"] == 1
     Path("d.jsonl").unlink()
@@ -164,10 +167,14 @@ def test_multilabel_on_images(here, cli):
 
 def test_prices_and_years_are_learnt_and_given_in_their_own_units(here, cli):
     rows = [
-        {"text": " ".join(["met", *own]), "price": 3e5 + 1e5 * len(own), "year": 1990 + 20 * ("red" in own)}
+        {
+            "text": " ".join(["met", *own]),
+            "price": 3e5 + 1e5 * len(own),
+            "year": 1990 + 20 * ("red" in own),
+        }
         for own in colour_sets()
     ]
-    options = write_lines("d.jsonl", rows), "--target=price,year"
+    options = write_lines("d.jsonl", rows), "--valid=d.jsonl", "--target=price,year"
     trained(cli, *options, "--steps=2", net=recipe(save_bert("bert"), 70))
     done = trained(cli, *options, "--resume", net="r.toml")
     assert done.data["r2"] > 0.9
@@ -211,7 +218,9 @@ def test_tag(here, cli):
     wanted = exported(cli, "token-classification", aggregation_strategy="first")(text)
     assert [one["text"] for one in found] == ["Ann  Bob", "Rome"]
     for ours, theirs in zip(found, wanted, strict=True):
-        assert [ours[k] for k in ("label", "start", "end")] == [theirs[k] for k in ("entity_group", "start", "end")]
+        assert [ours[k] for k in ("label", "start", "end")] == [
+            theirs[k] for k in ("entity_group", "start", "end")
+        ]
         assert ours["score"] == pytest.approx(float(theirs["score"]), abs=1e-5)
     found = run(cli, "predict", "run", "--text", f"{text}\n" * 30, "--text=", "--json").data
     assert [one["text"] for one in found] == ["Ann  Bob", "Rome"] * 30

@@ -40,7 +40,9 @@ def test_label_sets():
     truth = torch.tensor([[1.0, 0, 0], [0, 1, 0], [1, 1, 0], [0, 0, 0]])
     data = task.describe(*measured(task, logits, truth))[1]
     assert column(data, "f1") == [1 / 2, 1, 0] and column(data, "ap") == [(1 + 2 / 3) / 2, 1, 0]
-    assert [data[key] for key in ("f1", "f1_micro", "map")] == pytest.approx([3 / 4, 3 / 4, 11 / 12])
+    assert [data[key] for key in ("f1", "f1_micro", "map")] == pytest.approx(
+        [3 / 4, 3 / 4, 11 / 12]
+    )
     assert [[one.name for one in own] for own in task.predict(logits, 0.5)] == [
         *(["a"], ["a", "b"], ["b"], [])
     ]

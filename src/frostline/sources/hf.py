@@ -162,10 +162,11 @@ def _tagger(
     hf: Any, files: ModelFiles, config: Any, tags: Sequence[str], pretrained: bool
 ) -> Model:
     auto, before = hf.AutoModelForTokenClassification, tagging.known_tags(config)
-    tokenizer = tagging.configure(hf, files.name, config, tags)
+    tokenizer = tagging.configure(hf, files, config, tags)
     module, new = _pretrained(auto, files, config) if pretrained else (auto.from_config(config), [])
     last = list(linear_layers(module))[-1:]
-    reset_head(module, [layer for layer in last if layer not in new], tags, before)
+    if last[0] not in new:
+        tagging.fit_head(module.get_submodule(last[0]), tags, before)
     return Model(
         module=files.computing(module),
         tokenizer=tokenizer,

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from frostline.errors import FormatError
+from frostline.sources.hf_files import ModelFiles
 from frostline.sources.padding import choose_pad_token
 
 
@@ -25,17 +26,17 @@ def fit_head(layer: nn.Linear, tags: Sequence[str], before: Sequence[str]) -> No
         tensor.copy_(tensor[[before.index(tag) for tag in tags]])
 
 
-def configure(hf: Any, name: str, config: Any, tags: Sequence[str]) -> Any:
+def configure(hf: Any, files: ModelFiles, config: Any, tags: Sequence[str]) -> Any:
     """Give the config these tags, and return the tokenizer. One that works on bytes is told to put
     a blank before the first word too, since a word is another token without it."""
     if type(config) not in hf.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
         raise FormatError(
-            f"{name} is a {config.model_type} model, which cannot tag words. Use a text encoder, "
-            "such as BERT."
+            f"{files.name} is a {config.model_type} model, which cannot tag words. Use a text "
+            "encoder, such as BERT."
         )
     config.id2label = dict(enumerate(tags))
     config.label2id = {tag: number for number, tag in enumerate(tags)}
-    tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer = files.tokenizer(hf)
     splitter = getattr(getattr(tokenizer, "backend_tokenizer", None), "pre_tokenizer", None)
     if getattr(splitter, "add_prefix_space", None) is False:
         splitter.add_prefix_space = tokenizer.add_prefix_space = True  # type: ignore[union-attr]

@@ -71,7 +71,9 @@ class TaggingTask(Task):
 
     def describe(self, parts: Sequence[Any], sizes: Sequence[int]) -> Summary:
         (truth, guesses), scores = _pairs(parts), self.summarize(parts, sizes)
-        each = zip(self._types.items(), by_class(truth, guesses, len(self._types) or 1), strict=False)
+        each = zip(
+            self._types.items(), by_class(truth, guesses, len(self._types) or 1), strict=False
+        )
         types = [
             {"name": name, "entities": truth.count(n), **own}
             for (name, n), own in each

@@ -95,7 +95,11 @@ def label_sets(table: DataTable, columns: Sequence[str], known: Sequence[str]) -
             f'{table.source}: "{column}" has a 0 or 1 for each of {width} labels, but there are '
             f"{len(known)} classes. Make them agree."
         )
-    names = stored if stored and len(stored) == width else known or [str(number) for number in range(width)]
+    names = (
+        stored
+        if stored and len(stored) == width
+        else known or [str(number) for number in range(width)]
+    )
     return class_lists(table, column, _marked(table, [column] * width, lists()), known, names)
 
 

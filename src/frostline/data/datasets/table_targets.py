@@ -176,7 +176,8 @@ class TargetColumn:
             raise FormatError(
                 f'{self._table.place(number)}: "{self._column}" holds a {type(value).__name__}, '
                 "where a class or a number should be. Choose another column with --target."
-                + " For several labels, use --task multilabel." * isinstance(value, list)
+                + " For several labels, use --task multilabel."
+                * isinstance(value, list)
             )
         if value is None or (isinstance(value, float) and math.isnan(value)):
             return ""
