@@ -29,11 +29,11 @@ PHRASES = [
 ]
 SIZES = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "max_position_embeddings": 24}
-SIZES |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "initializer_range": 0.05}
+SIZES |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "initializer_range": 0.1}
 SGD = 'optimizer = "SGD"\nlr = 0.5'
 
 
-def recipe(net, steps, optimizer='optimizer = "Adam"\nlr = 0.005\nschedule = { kind = "cosine" }'):
+def recipe(net, steps, optimizer='optimizer = "Adam"\nlr = 0.002\nschedule = { kind = "cosine" }'):
     """Return a recipe in which everything trains."""
     train = f'steps = {steps}\nbatch = 8\nvalidate_every = "100%"' if steps > 1 else "steps = 1"
     Path("r.toml").write_text(f'model = "{net}"\n[train]\n{train}\n[[optimize]]\n{optimizer}')
@@ -141,7 +141,7 @@ def test_class_weights_belong_to_the_run_and_the_report_has_the_matrix(here, cli
 def test_multilabel(here, cli):
     rows = [{"text": " ".join(["met", *own]), "labels": own} for own in colour_sets()]
     data = write_lines("d.jsonl", rows)
-    done = trained(cli, data, "--valid=d.jsonl", net=recipe(save_bert("bert"), 70))
+    done = trained(cli, data, "--valid=d.jsonl", net=recipe(save_bert("bert"), 100))
     assert "Task: multilabel" in done.err
     assert done.data["f1"] == run(cli, "eval", "run", "--json").data["map"] == 1
     Path("d.jsonl").unlink()
