@@ -1,7 +1,9 @@
 """Read `[adapter]` as one of PEFT's configurations, and choose the table where it is left out."""
 
 import dataclasses
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from frostline.errors import extra
@@ -19,6 +21,14 @@ _SET_BY_THE_RUN = (
 
 def peft_module() -> Any:
     return extra("peft", "transformers", "An adapter")
+
+
+@contextmanager
+def without_peft_notes() -> Iterator[None]:
+    """Silence what PEFT says of ties and of transposed layers, both of which are dealt with."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*(fan_in_fan_out|tie_word_emb|tied|tying)")
+        yield
 
 
 def config_class(table: Table) -> Any:

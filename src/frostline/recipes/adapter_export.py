@@ -1,7 +1,6 @@
 """Export an adapter as PEFT stores it, or merged into its base."""
 
 import copy
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -16,10 +15,11 @@ from frostline.codecs.tensor_files import write_safetensors
 from frostline.errors import FormatError, some, warn
 from frostline.plan.packed import can_train
 from frostline.proof.names import split_adapter, usual_spelling
-from frostline.recipes.adapter_config import peft_module
-from frostline.recipes.adapters import matches, task_type
+from frostline.recipes.adapter_config import peft_module, without_peft_notes
+from frostline.recipes.adapters import matches, task_type, train_in_place
 from frostline.recipes.model import PreparedModel, trace_calls
 from frostline.sources.experiment import AdapterExport, Merge
+from frostline.sources.hf_files import name_and_revision
 from frostline.sources.stored_types import half_layers, in_float32, is_quantised, widen
 from frostline.tasks.base import main_output
 from frostline.tensors.parts import flatten
@@ -45,21 +45,19 @@ def _write_adapter(prepared: PreparedModel, folder: Path) -> dict[str, Any]:
     tensors = peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False)
     prefix = "base_model." if config.is_prompt_learning else "base_model.model."
     names = [name for name, _ in inner.named_modules()]
-    for name in matches(config.modules_to_save or [], names):
+    for name in matches(getattr(config, "modules_to_save", None) or [], names):
         tensors |= inner.get_submodule(name).state_dict(prefix=f"{prefix}{name}.")
     _require_all_saved(prepared, {usual_spelling(key.removeprefix(prefix)) for key in tensors})
     if model.new_rows:  # transformers would draw the new entries of a head's bias at random.
-        head = inner.get_output_embeddings()
-        name = next((name for name, layer in inner.named_modules() if layer is head), "")
-        state = head.state_dict(prefix=f"{prefix}{name}.") if name else {}
+        last = inner.get_output_embeddings()
+        name = next((name for name, layer in inner.named_modules() if layer is last), "")
+        state = last.state_dict(prefix=f"{prefix}{name}.") if name else {}
         tensors |= {key: tensor for key, tensor in state.items() if key.endswith(".bias")}
     is_named = base.source.startswith("hf:") and not (base.weights or base.is_copied)
     if base.weights or base.is_copied:
         needed = base.weights or "the run's own files"
         warn(f"The adapter fits only the base in {needed}. For a whole model, use --format native.")
-    config.base_model_name_or_path = base.source[3:].partition("@")[0] if is_named else None
-    if is_named and Path(base.source[3:]).is_dir():
-        config.base_model_name_or_path = base.source[3:]
+    config.base_model_name_or_path = name_and_revision(base.source, None)[0] if is_named else None
     config.revision, config.inference_mode = base.revision, True
     config.task_type = task_type(model, prepared.task)
     for key, value in vars(config).items():
@@ -70,11 +68,12 @@ def _write_adapter(prepared: PreparedModel, folder: Path) -> dict[str, Any]:
     if model.save_inputs:
         model.save_inputs(folder, prepared.collator.images)
     if prepared.task.head == "language" or not is_named:
-        return {}
+        return {"dtype": "float32"} if is_named else {}
     padding = (
         {"pad_token_id": inner.config.get_text_config().pad_token_id} if model.tokenizer else {}
     )
-    return {"num_labels": inner.config.num_labels, "ignore_mismatched_sizes": True, **padding}
+    head = {"num_labels": inner.config.num_labels, "ignore_mismatched_sizes": True}
+    return {"dtype": "float32", **head, **padding}
 
 
 def _require_all_saved(prepared: PreparedModel, saved: set[str]) -> None:
@@ -93,19 +92,18 @@ def _merge(prepared: PreparedModel, may_round: bool) -> Merge:
     model, wanted = prepared.model, _logits(prepared.model.module, prepared)
     wrapper, config = model.adapter, model.adapter.peft_config["default"]
     inner = wrapper.get_base_model()
-    if model.module is not inner and (config.is_prompt_learning or config.is_adaption_prompt):
+    if config.is_prompt_learning or config.is_adaption_prompt:
         raise FormatError(
-            f"A {config.peft_type.value.lower()} adapter adds tokens of its own, so it cannot be "
+            f"{config.peft_type.value.lower()} adds tokens of its own, so this adapter cannot be "
             "merged into weights. Use --format adapter."
         )
     halves = {layer.weight.dtype for layer in half_layers(inner)}
     is_exact = not is_quantised(inner)
-    _dequantise(inner)
+    wrapper = wrapper if is_exact else _on_plain_layers(wrapper)
     widen(inner.parameters())
     tied = _untie(inner)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*(tie_word_embeddings|[Tt]ied|tying)")
+        with without_peft_notes():
             wrapper.merge_and_unload()
     except (NotImplementedError, ValueError) as cause:
         raise FormatError(
@@ -143,6 +141,18 @@ def _logits(module: nn.Module, prepared: PreparedModel) -> Tensor:
 
 def _difference(prepared: PreparedModel, wanted: Tensor, module: nn.Module) -> float:
     return float((_logits(module, prepared) - wanted).abs().max())
+
+
+def _on_plain_layers(wrapper: Any) -> Any:
+    """Return the same adapter on a dequantised base. PEFT would merge into the quantised one."""
+    config, state = wrapper.peft_config["default"], wrapper.get_base_model().state_dict()
+    own = {key: tensor for key, tensor in state.items() if split_adapter(key)}
+    _dequantise(model := wrapper.unload())
+    with without_peft_notes():
+        plain = peft_module().get_peft_model(model, config)
+    train_in_place(model, ())
+    model.load_state_dict(own, strict=False)
+    return plain
 
 
 def _dequantise(model: Any) -> None:

@@ -24,6 +24,7 @@ from frostline.recipes.adapter_config import (
     kind_of,
     peft_module,
     takes,
+    without_peft_notes,
 )
 from frostline.recipes.document import Table
 from frostline.recipes.new_tokens import start_at_mean, token_layers
@@ -58,20 +59,19 @@ def with_adapter(recipe: Recipe, model: Model, task: Task) -> Model:
         _require_matches(table, key, given.get(key), names)
     if half_layers(module) and kind_of(table) != "lora":
         raise recipe["model"].error("storage", "only lora computes in float32 on such a base.")
-    # PEFT takes these from the file whenever it loads a classifier.
-    usual = [n for n in _HEADS if matches([n], names)] if kind in _CLASSIFIERS else []
-    saved = dict.fromkeys([*given.get("modules_to_save", ()), *usual, *model.head])
-    outermost = [name for name in saved if saved.keys().isdisjoint(list(lineage(name))[1:])]
-    given["modules_to_save"], whole = outermost or None, matches(outermost, names)
-    given |= _token_rows(table, model, whole)
-    with table.running(None, f"adding the {kind_of(table)} adapter"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out|Model (has|with) `tie_word_embeddings")
-        config = config_class(table)(**given)
-        config.task_type = kind if config.is_prompt_learning else None
-        if config.is_prompt_learning and kind is None:
+    saved = _trained_whole(model, given.get("modules_to_save", ()), kind)
+    if saved and not takes(table, "modules_to_save"):
+        raise table.error(None, f"{kind_of(table)} has no place for a new head. Use lora.")
+    given |= {"modules_to_save": saved} if saved else {}
+    whole, made = matches(saved, names), config_class(table)
+    if issubclass(made, peft_module().PromptLearningConfig):
+        if kind is None:
             raise table.error(None, "this kind is for text models of transformers. Use lora.")
-        wrapper = peft_module().get_peft_model(module, config)
-    _train_in_place(module, whole)
+        given["task_type"] = kind
+    given |= _token_rows(table, model, whole)
+    with table.running(None, f"adding the {kind_of(table)} adapter"), without_peft_notes():
+        wrapper = peft_module().get_peft_model(module, config := made(**given))
+    train_in_place(module, whole)
     _settle(module)
     inside = {id(tensor) for tensor in module.parameters()}
     is_inside = all(id(tensor) in inside for tensor in wrapper.parameters())
@@ -159,6 +159,22 @@ def _require_matches(table: Table, key: str, targets: Any, names: Sequence[str])
             )
 
 
+def _trained_whole(model: Model, asked: Sequence[str], kind: str | None) -> list[str]:
+    """Return the value of `modules_to_save`. What is tied to such a module trains with it."""
+    modules = dict(model.module.named_modules())
+    # PEFT takes these from the file whenever it loads a classifier.
+    usual = [name for name in _HEADS if kind in _CLASSIFIERS and matches([name], list(modules))]
+    found = matches(saved := [*asked, *usual, *model.head], list(modules))
+    trained = {id(tensor) for name in found for tensor in modules[name].parameters()}
+    saved += [
+        name
+        for name, module in modules.items()
+        if name not in found and not trained.isdisjoint(map(id, module.parameters(recurse=False)))
+        if set(found).isdisjoint(lineage(name))
+    ]
+    return [n for n in dict.fromkeys(saved) if set(saved).isdisjoint(list(lineage(n))[1:])]
+
+
 def _token_rows(table: Table, model: Model, whole: Sequence[str]) -> dict[str, Any]:
     """Return the keyword that trains new tokens' rows, in the tables that do not train whole."""
     if not model.new_rows:
@@ -182,7 +198,7 @@ def _settle(module: nn.Module) -> None:
             rows.data = start_at_mean(rows, layer.get_base_layer().weight)
 
 
-def _train_in_place(module: nn.Module, whole: Sequence[str]) -> None:
+def train_in_place(module: nn.Module, whole: Sequence[str]) -> None:
     for name, inner in list(module.named_modules()):
         if isinstance(inner, peft_module().utils.ModulesToSaveWrapper):
             module.set_submodule(name, inner.original_module)

@@ -30,7 +30,7 @@ class _WidenedProduct(torch.autograd.Function):
 class HalfLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if self.weight.dtype not in HALVES or torch.is_autocast_enabled(input.device.type):
-            return super().forward(input)
+            return super().forward(input.float())
         return _WidenedProduct.apply(input.float(), self.weight, self.bias)
 
 
