@@ -230,7 +230,10 @@ def _save(
     images: ImagePreprocessor | None,
 ) -> None:
     with _quiet(hf):
-        positions.for_export(images.channels if images else 0).save_pretrained(folder)
+        model = positions.for_export(images.channels if images else 0)
+        # A model that was dequantised for a merge cannot go back to its file's layout.
+        is_as_loaded = not getattr(model, "is_quantized", False) or hasattr(model, "hf_quantizer")
+        model.save_pretrained(folder, save_original_format=is_as_loaded)
         _save_inputs(tokenizer, folder, images)
 
 
