@@ -95,7 +95,7 @@ def plain_loss(model):
     ids=lambda settings: settings[0][:24],
 )
 def test_peft_gives_the_loss_that_the_run_ended_with(cli, settings):
-    save_model()
+    save_model(initializer_range=0.3)
     done = trained_with_scores(cli, *settings)
     assert cli("export", "run").status == 0
     Path("run/adapter").rename("adapter")
