@@ -86,7 +86,10 @@ def test_train_verify_score_and_predict(here, cli):
     assert cli("eval", "recipe.toml", "--weights", done.data["best"], "--json").data["images"] == 6
     other = draw_classes(Path("other"), 4, ["red"], seed=1)
     scored = cli("eval", "run", "--data", other, "--json").data
-    assert (scored["top1"], scored["classes"][2]) == (1, {"name": "red", "images": 4, "top1": 1})
+    assert (scored["top1"], scored["classes"][2]) == (
+        1,
+        {"name": "red", "images": 4, "top1": 1, "precision": 1, "recall": 1, "f1": 1},
+    )
     assert cli("eval", "run", "--data", "photos", "--json").data["images"] == 6
     shutil.rmtree("photos")
     (found,) = cli("predict", "run", "other/red/0.png", "--thresh", 0.9, "--json").data

@@ -307,7 +307,7 @@ def _conll_files(path: Path, reading: _Reading) -> list[Path]:
     """Return a CoNLL file of any ending, or those of a folder to train on and to validate on."""
     found = folders.entries(path) if path.is_dir() else [path]
     is_asked = reading.kind == "tags"
-    if not (is_asked or reading.may_be_lists) or len(found) > _MOST_FILES:
+    if reading.kind == "answers" or len(found) > _MOST_FILES:
         return []
     others = (".csv", ".json", ".jsonl", ".parquet", ".arrow", ".gz", ".md", *IMAGE_ENDINGS)
     texts = (one for one in found if one.is_file() and one.suffix.lower() not in others)

@@ -34,8 +34,9 @@ def configure(hf: Any, files: ModelFiles, config: Any, tags: Sequence[str]) -> A
             f"{files.name} is a {config.model_type} model, which cannot tag words. Use a text "
             "encoder, such as BERT."
         )
-    config.id2label = dict(enumerate(tags))
-    config.label2id = {tag: number for number, tag in enumerate(tags)}
+    if tags:
+        config.id2label = dict(enumerate(tags))
+        config.label2id = {tag: number for number, tag in enumerate(tags)}
     tokenizer = files.tokenizer(hf)
     splitter = getattr(getattr(tokenizer, "backend_tokenizer", None), "pre_tokenizer", None)
     if getattr(splitter, "add_prefix_space", None) is False:

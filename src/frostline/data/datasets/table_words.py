@@ -31,12 +31,14 @@ def holds_tags(table: DataTable, asked: Columns) -> bool:
     fitting = [len(_items(a)) for a, b in rows if len(_items(a)) == len(_tags(b))]
     if all(as_list(cell) is not None for cell in rows[0]) and find_column(table, "ner_tags"):
         return True
-    # Short texts may have as many words as their labels do by chance, but those do not repeat,
-    # unless they are multi-hot.
-    has_repeats = any(len({*map(str, _tags(b))}) < len(_tags(b)) for _, b in rows)
-    are_flags = all(is_flag(tag) for _, b in rows for tag in _tags(b))
-    is_sure = as_list(rows[0][0]) is not None or (has_repeats and not are_flags)
-    return len(fitting) > len(rows) / 2 and max(fitting) > 1 and is_sure
+    if len(fitting) <= len(rows) / 2 or max(fitting) < 2:
+        return False
+    if as_list(rows[0][0]) is not None:
+        return True
+    # A text may also be as long as its translation, its labels or its multi-hot list.
+    lists = [[*map(str, _tags(cell))] for _, cell in rows]
+    has_repeats, seen = any(len({*own}) < len(own) for own in lists), set[str]().union(*lists)
+    return has_repeats and (tags.lower() in _TAGS or "O" in seen) and not all(map(is_flag, seen))
 
 
 def from_word_table(table: DataTable, asked: Columns, known: Sequence[str]) -> IndexedDataset:
