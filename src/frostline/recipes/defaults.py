@@ -26,7 +26,7 @@ _PLANS = ("freeze", "thaw_top_down", "freeze_bottom_up", "only_norms", "only_bia
 _LARGEST_STAGE, _THAWED, _THAWED_FOR_TEXTS = 0.4, 0.27, 0.35
 """These are shares of the model's tensors. By values, a convolutional net's last stage would be
 most of it."""
-_STEP_SIZE = 0.007
+_STEP_SIZE = 0.0072
 """The last stage's rate is this share of a typical weight in it."""
 _TEXT_RATE, _SMOOTHING, _MANY_SAMPLES = 0.001, 0.1, 20_000
 Choice = tuple[dict[str, Any], str]
