@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import tomllib
 from pathlib import Path
@@ -10,6 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from frostline.cli.train import train
+from frostline.run.config import TrainConfig
+from tests.parallel.ranks import results
 from tests.recipes.adapters import (
     QUICK,
     answer_briefly,
@@ -144,6 +148,23 @@ def test_a_run_keeps_to_its_commit_when_the_hub_moves_on(cli, monkeypatch):
     assert f"--base hf:own/tiny@{'a' * 40}" in Path("adapter/README.md").read_text()
     close(logits(by_peft()), logits(run_model()))
     assert "another base" in cli("export", f"hf:own/tiny@{'b' * 40}", "--weights=run").err
+
+
+def train_in_parts(rank, folder):
+    os.chdir(folder)
+    given = {
+        "net": Path("hf:base"),
+        "data": Path("chats.jsonl"),
+        "settings": QUICK,
+        "device": "cpu",
+    }
+    for out, steps, resume in (("whole", None, False), ("run", 2, False), ("run", None, True)):
+        train(TrainConfig(**given, out=Path(out), steps=steps, resume=resume))
+
+
+def test_two_processes_resume_to_the_same_bytes(tmp_path):
+    results(2, train_in_parts, tmp_path)
+    assert final("run") == final("whole") and "resume" in [entry["event"] for entry in ledger()]
 
 
 def test_float16_trains_float32_adapters_and_resumes_to_the_same_bytes(cli):

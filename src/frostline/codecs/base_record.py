@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from frostline.codecs.tensor_files import read_header, write_safetensors
-from frostline.codecs.weight_folders import read_config, weights_file
+from frostline.codecs.weight_folders import weights_file
 from frostline.errors import FormatError, some
 from frostline.tensors.digests import digest
 from frostline.tensors.parts import flatten
@@ -65,10 +65,6 @@ class BaseRecord:
     def in_weights(cls, path: Path) -> "BaseRecord | None":
         header = read_header(path := weights_file(path))
         return cls.of(header["base"], path) if header.get("base") else None
-
-    @classmethod
-    def in_run(cls, folder: Path) -> "BaseRecord | None":
-        return cls.of(read_config(path), path) if (path := folder / BASE).is_file() else None
 
     def supplies(self, key: str, sha256: str | None) -> bool:
         """Return whether a file may leave this tensor out, since the base has its very bytes."""

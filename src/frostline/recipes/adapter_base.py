@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from frostline.codecs.base_record import BaseRecord, digests_of
+from frostline.codecs.base_record import BASE, BaseRecord, digests_of
+from frostline.codecs.weight_folders import read_config
 from frostline.engine.distributed.communicator import Communicator
 from frostline.errors import FormatError
 from frostline.plan.model_index import lineage
@@ -38,8 +39,8 @@ def base_of_weights(path: Path) -> KeptBase | None:
 
 
 def base_of_run(folder: Path) -> KeptBase | None:
-    record = Communicator.join().run_on_main("starting a run", partial(BaseRecord.in_run, folder))
-    return KeptBase(record, folder) if record else None
+    data = Communicator.join().run_on_main("starting a run", partial(read_config, folder / BASE))
+    return KeptBase(BaseRecord.of(data, folder / BASE), folder) if data else None
 
 
 def base_of_start(recipe: Recipe) -> KeptBase | None:
@@ -47,9 +48,7 @@ def base_of_start(recipe: Recipe) -> KeptBase | None:
     if recipe.model.weights is None:
         return None
     with recipe["model"].blaming("weights"):
-        path = recipe["model"].path("weights")
-        record = BaseRecord.in_weights(path)
-    return KeptBase(record, path) if record else None
+        return base_of_weights(recipe["model"].path("weights"))
 
 
 def with_kept_keys(recipe: Recipe, kept: KeptBase) -> Recipe:
