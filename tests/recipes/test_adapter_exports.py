@@ -161,6 +161,7 @@ def test_new_tokens_train_only_their_own_rows(cli, is_tied, adapter):
         old, new = base.get_parameter(table), merged.get_parameter(table)
         assert bits(new[:263]) == bits(old) and (new[263:] - old.mean(0)).abs().amax(1).min() > 1e-3
     assert config()["tie_word_embeddings"] is is_tied
+    assert cli("verify", "run", "--base=hf:base").status == 0
     close(logits(merged, WITH_NEW), wanted)
     assert hf.AutoTokenizer.from_pretrained("native").convert_tokens_to_ids("<b>") == 264
     if adapter == "true":

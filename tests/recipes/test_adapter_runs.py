@@ -125,6 +125,7 @@ def test_a_run_has_no_copy_of_its_base_and_resumes_to_the_same_bytes(cli):
     shutil.rmtree("base")
     done = cli("verify", "run", "--json")
     assert done.status == 0 and done.data["not_stored"].startswith("12 tensors of hf:")
+    assert "only their digests" in cli("verify", "run").out
     assert "does not exist" in cli("eval", "run").err
     assert cli("predict", "hf:copy", "--weights=run", "--text=a", "--new-tokens=1").status == 0
 

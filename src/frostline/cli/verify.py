@@ -60,6 +60,8 @@ def _verify_run(folder: Path) -> Output:
             ("  probe", v.probe),
             ("  files", f"{len(v.files)} read again, all as the ledger recorded them"),
         ]
+        if v.not_stored:
+            rows.append(("  not read", f"{v.not_stored}: the run has only their digests"))
         rows += [("  resumed", f"{v.resumed} time{'s' * (v.resumed > 1)}")] if v.resumed else []
         for label, counts in (("  phases", v.phases), ("  skipped", v.skipped)):
             if counts:

@@ -37,7 +37,14 @@ class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[m
             self._hide_from_ddp(model)
 
     def on_train_begin(
-        self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, **more: Any
+        self,
+        args: Any,
+        state: Any,
+        control: Any,
+        model: Any,
+        optimizer: Any,
+        train_dataloader: Any = None,
+        **_: Any,
     ) -> None:
         _require_whole_parameters(args)
         enforcer = CallbackEnforcer(model, self.rules, state.global_step, _is_replicated(args))
@@ -51,7 +58,7 @@ class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[m
             facts = self._describe(
                 "transformers",
                 model,
-                more.get("train_dataloader"),
+                train_dataloader,
                 seed=args.seed,
                 last_step=state.max_steps,
                 processes=args.world_size,

@@ -132,6 +132,10 @@ def _match(key: str, sha256: str, published: Tensor, files: RunFiles) -> tuple[S
         return "new", f"a head of {count} rows, where the published one has {len(published)}"
     if values is not None:
         return "different", found.describe()
+    if count and count > len(published):  # Under an adapter, a table grows by rows of zeros.
+        zeros = published.new_zeros(count - len(published), *published.shape[1:])
+        if any(digest(cast) == sha256 for cast in _casts(torch.cat([published, zeros]))):
+            return "same", f"the {len(published)} published rows, and {len(zeros)} new rows"
     if is_resized:
         return "not_compared", (
             f"it has {count} rows, not {len(published)}, and the run keeps only their joint digest"

@@ -19,7 +19,8 @@ _SPELLINGS = [
 ]
 _ADAPTER = re.compile(
     r"(?:^|\.)((?:(?:rand|vb|de|gra)?lora|ia3|hada|lokr|b?oft|vera|fourierft|hra|bone|miss|shira|"
-    r"c3a|road|poly|waveft|ln_tuning|adaption|trainable_tokens)_\w+|prompt_(?:encoder|embeddings))"
+    r"c3a|road|poly|waveft|ln_tuning|adaption|trainable_tokens)_\w+|prompt_(?:encoder|embeddings)|"
+    r"ranknum)"
     r"(?:\.|$)"
 )
 # A language model's head is left out: it is pretrained, and tuning does not draw it anew.

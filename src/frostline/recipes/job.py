@@ -199,7 +199,8 @@ def _task_job(
         checkpoint_every=_CHECKPOINT_EVERY,
         before_training=answers.before_training if answers else None,
         samples=answers or partial(_samples, task, encoder, valid or train),
-        sources={"model": recipe.model.source or "[layers]", "data": splits.train.source},
+        sources={"model": recipe.model.source or "[layers]", "data": splits.train.source}
+        | ({"valid_fingerprint": f"{splits.valid.fingerprint:014x}"} if splits.valid else {}),
     )
 
 

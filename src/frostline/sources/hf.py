@@ -1,8 +1,7 @@
 """`hf:NAME`: a model of transformers with its processor or tokenizer, and a new head."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from frostline.data.transforms.images import ImagePreprocessor
 from frostline.errors import FormatError, extra, nearest, some
 from frostline.sources import padding, tagging
 from frostline.sources.base import Model, ModelSource, linear_layers, reset_head
-from frostline.sources.hf_files import ModelFiles, commit_of, name_and_revision
+from frostline.sources.hf_files import ModelFiles, commit_of, name_and_revision, quiet
 from frostline.sources.image_processors import read_processor, write_processor
 from frostline.sources.positions import PositionInterpolation
 
@@ -28,7 +27,7 @@ class TransformersSource(ModelSource):
     ) -> Model:
         name, revision = name_and_revision(self.relocated(str), self.revision)
         hf = extra("transformers", "transformers", f"hf:{name}")
-        with _quiet(hf):
+        with quiet(hf):
             config = _config(hf, name, revision, arguments)
             files = ModelFiles(name, commit_of(hf, name, revision), self.storage)
         model = self._build(hf, files, config, labels, pretrained)
@@ -49,7 +48,7 @@ class TransformersSource(ModelSource):
         pretrained: bool,
     ) -> Model:
         name = files.name
-        with _quiet(hf):
+        with quiet(hf):
             if self.head == "language":
                 return _language_model(hf, files, config, pretrained)
             if self.head == "token":
@@ -93,13 +92,13 @@ class TransformersSource(ModelSource):
     def can_generate(self) -> bool:
         name, revision = name_and_revision(self.relocated(str), self.revision)
         hf = extra("transformers", "transformers", f"hf:{name}")
-        with _quiet(hf):
+        with quiet(hf):
             return _generator_class(hf, _config(hf, name, revision, {})) is not None
 
     def known_tags(self) -> Sequence[str]:
         name, revision = name_and_revision(self.relocated(str), self.revision)
         hf = extra("transformers", "transformers", f"hf:{name}")
-        with _quiet(hf):
+        with quiet(hf):
             return tagging.known_tags(_config(hf, name, revision, {}))
 
     def relocated(self, move: Callable[[Path], str]) -> str:
@@ -202,7 +201,7 @@ def _pretrained(auto: Any, files: ModelFiles, config: Any) -> tuple[Any, list[st
 
 
 def _read_images(hf: Any, name: str, given: Mapping[str, Any]) -> ImagePreprocessor | None:
-    with _quiet(hf):
+    with quiet(hf):
         return read_processor(name, given)
 
 
@@ -229,7 +228,7 @@ def _save(
     folder: Path,
     images: ImagePreprocessor | None,
 ) -> None:
-    with _quiet(hf):
+    with quiet(hf):
         model = positions.for_export(images.channels if images else 0)
         # A model that was dequantised for a merge cannot go back to its file's layout.
         is_as_loaded = not getattr(model, "is_quantized", False) or hasattr(model, "hf_quantizer")
@@ -245,20 +244,5 @@ def _save_inputs(tokenizer: Any, folder: Path, images: ImagePreprocessor | None)
 
 
 def _load_saved(hf: Any, kind: Any, folder: Path) -> Any:
-    with _quiet(hf):
+    with quiet(hf):
         return kind.from_pretrained(folder, dtype=torch.float32)
-
-
-@contextmanager
-def _quiet(hf: Any) -> Iterator[None]:
-    """Silence transformers, which would warn at length of the head that is replaced on purpose."""
-    logging = hf.utils.logging
-    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if has_bars:
-            logging.enable_progress_bar()

@@ -2,6 +2,8 @@
 
 import copy
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,3 +67,18 @@ def _compute_buffers_again(auto: Any, module: Any) -> None:
     for name, buffer in twin.named_buffers():
         if name not in stored:
             module.get_buffer(name).data = buffer
+
+
+@contextmanager
+def quiet(hf: Any) -> Iterator[None]:
+    """Silence transformers, which would warn at length of the head that is replaced on purpose."""
+    logging = hf.utils.logging
+    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if has_bars:
+            logging.enable_progress_bar()

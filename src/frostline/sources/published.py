@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
 from importlib.util import find_spec
@@ -17,6 +16,7 @@ from frostline.codecs.tensor_files import open_model_tensors
 from frostline.codecs.weight_folders import read_config, weights_file
 from frostline.errors import FormatError, extra, warn
 from frostline.proof.names import is_added, pair_names
+from frostline.sources.hf_files import quiet
 from frostline.sources.timm import TimmSource
 
 # A repository often has its weights in several formats. Only the first that it has is fetched.
@@ -147,7 +147,7 @@ def _load_transformers(file: Path) -> Mapping[str, Tensor]:
     # The config's own type may be narrower than the file's, and would round it.
     types = {tensor.dtype for tensor in stored.values() if tensor.is_floating_point()}
     try:
-        with _quiet(hf):
+        with quiet(hf):
             kind = getattr(hf, (config.get("architectures") or [""])[0], hf.AutoModel)
             module, found = kind.from_pretrained(
                 file.parent,
@@ -168,14 +168,3 @@ def _load_transformers(file: Path) -> Mapping[str, Tensor]:
 
 def _first_line(cause: Exception) -> str:
     return str(cause).strip().partition("\n")[0] or type(cause).__name__
-
-
-@contextmanager
-def _quiet(hf: Any) -> Iterator[None]:
-    logging = hf.utils.logging
-    level = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)

@@ -89,7 +89,7 @@ class _PageBuilder:
     def summary(self) -> Markup:
         run, figures = self._run, {}
         if run.updates:
-            figures["updates"] = f"{len(run.updates):,}"
+            figures["updates"] = f"{run.step_range[1] - run.step_range[0]:,}"
             figures["last loss"] = f"{run.updates[-1]['loss']:.4g}"
         figures |= {"wild updates held back": f"{len(run.spikes):,}"} if run.spikes else {}
         figures |= {name: f"{s[max(s)]:.4g}" for name, s in list(run.scores.items())[:2]}
