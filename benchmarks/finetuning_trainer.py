@@ -84,7 +84,7 @@ JOBS = {
         valid="e2e/testset_w_refs.csv",
         epochs=1,
         batch=8,
-        rate=0.001,
+        rate=0.002,
     ),
 }
 Parts = tuple[nn.Module, list[list[Any]], Callable[..., Any]]

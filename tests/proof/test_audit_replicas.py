@@ -49,7 +49,7 @@ def _late_freeze(rank, enforced):
             optimizer.zero_grad()
             F.cross_entropy(wrapped(x), y).backward()
             optimizer.step()
-    enforcer.check()
+    enforcer.check(step + 1)
     return len(found.frozen), state(model.stem)
 
 

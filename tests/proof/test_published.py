@@ -107,7 +107,8 @@ def test_a_downcast_is_not_the_published_model(cli, llama):
     with torch.no_grad():
         llama.get_parameter(QUERY).add_(1e-5)
     llama.save_pretrained("wide")
-    fit(llama.bfloat16(), fl.Freeze("model.layers.0"))
+    with pytest.warns(fl.FrostlineWarning, match="rotary"):
+        fit(llama.bfloat16(), fl.Freeze("model.layers.0"))
     status, _, names = verified(cli, "hf:wide")
     assert (status, names["different"]) == (1, {QUERY})
     assert "rounded to bfloat16" in cli("verify", "run", "--base", "wide").out

@@ -3,6 +3,7 @@
 import tomllib
 from copy import deepcopy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import save_file
@@ -10,6 +11,7 @@ from torch import nn
 
 from frostline.recipes import defaults
 from frostline.recipes.model import prepare
+from frostline.recipes.rates import adapter_rate
 from frostline.recipes.recipe import Override, open_recipe
 from tests.recipes.support import trained
 from tests.recipes.test_recipe_runs import final, net_of_mine
@@ -141,3 +143,10 @@ def test_adapters_and_language_models_get_only_an_optimizer(
     assert plan["optimize"] == [{"optimizer": "AdamW", "lr": lr, "schedule": schedule}]
     assert plan["train"] == {"batch": batch, "epochs": epochs}
     assert not plan.keys() & {"freeze", "multiply", "on_thaw"}
+
+
+@pytest.mark.parametrize(("width", "rate"), [(16, 0.002), (576, 0.002), (4096, 0.0002)])
+def test_a_wider_language_model_gets_a_slower_lora(width, rate):
+    layer = nn.ModuleDict({"q": nn.ModuleDict({"lora_A": nn.Linear(width, 2, bias=False)})})
+    task, model = SimpleNamespace(head="language"), SimpleNamespace(module=layer)
+    assert adapter_rate(SimpleNamespace(task=task, model=model)) == rate

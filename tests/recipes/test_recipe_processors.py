@@ -132,7 +132,11 @@ def test_an_export_has_no_processor_if_none_can_give_what_the_run_used(here, cli
     save_vit(made("ViT", {"size": square(16)}))
     trained(cli, *ONE_STEP, "--set=data.bgr=true", net="hf:vit")
     assert "bgr = true" in cli("export", "run", "--format", "native", "--out", "out").err
-    assert {file.name for file in Path("out").iterdir()} == {"config.json", "model.safetensors"}
+    assert {file.name for file in Path("out").iterdir()} == {
+        "config.json",
+        "model.safetensors",
+        "README.md",
+    }
 
 
 @pytest.mark.parametrize("size", [(32, 32), (24, 40)])

@@ -17,7 +17,7 @@ from frostline.plan.model_index import lineage
 from frostline.plan.rules import Freeze
 from frostline.recipes.kept_plan import CHOSEN, kept_plan, replayed
 from frostline.recipes.model import PreparedModel, trace_calls
-from frostline.recipes.rates import USUAL_RATE, head_rate, multiplier
+from frostline.recipes.rates import USUAL_RATE, adapter_rate, head_rate, multiplier
 from frostline.recipes.recipe import Override, Recipe
 from frostline.sources.registry import RUN_RECIPE
 from frostline.tasks.classification import ClassificationTask
@@ -81,7 +81,7 @@ def _choices(recipe: Recipe, prepared: PreparedModel, samples: int) -> Iterator[
     if _has_optimizer(recipe):
         return
     if "adapter" in recipe.document.top:
-        yield _adamw(0.001)  # PEFT has already said what trains.
+        yield _adamw(adapter_rate(prepared))  # PEFT has already said what trains.
     elif prepared.task.head == "language":
         yield _adamw(5e-5)
     elif prepared.model.is_pretrained and prepared.model.head:

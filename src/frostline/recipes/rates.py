@@ -16,6 +16,17 @@ from frostline.recipes.model import PreparedModel, trace_calls
 
 USUAL_RATE = 0.003
 _SLOWEST, _FASTEST = 1e-4, 0.03
+_ADAPTER_RATE, _FASTEST_ADAPTER = 0.001, 0.002
+
+
+def adapter_rate(prepared: PreparedModel) -> float:
+    """An update moves LoRA's output by the rate times the layer's width, so a language model gets
+    about 1 divided by its width. With a new head, or another adapter, that says little."""
+    module = prepared.model.module
+    widths = [p.shape[-1] for name, p in module.named_parameters() if ".lora_A." in name]
+    if prepared.task.head != "language" or not widths:
+        return _ADAPTER_RATE
+    return _rounded(min(1 / median(widths), _FASTEST_ADAPTER))
 
 
 def head_rate(prepared: PreparedModel) -> float:
