@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 from itertools import product
 from pathlib import Path
 
@@ -16,9 +17,10 @@ from safetensors.torch import load_file
 
 from frostline.cli.train import train
 from frostline.run.config import TrainConfig
+from frostline.tasks.tagging import TaggingTask
 from tests.parallel.ranks import results
 from tests.recipes.language import tokenizer, write_lines
-from tests.recipes.support import COLOURS, picture, refused, trained
+from tests.recipes.support import COLOURS, picture, refused, sets_of, trained
 
 TAGS = ["O", "B-P", "I-P", "B-L", "I-L"]
 VOCABULARY = "[PAD] [UNK] [CLS] [SEP] [MASK] ann bo ##b rome in met . red green blue".split()  # noqa: SIM905
@@ -203,6 +205,43 @@ def test_an_onnx_file_gives_the_targets_own_units(here, cli):
     pixels = picture(0, [0, 0]).transpose(2, 0, 1)[None].astype(np.float32) / 255
     (value,) = session.run(None, {session.get_inputs()[0].name: pixels})
     assert 1800 < found["score"] < 2100 and value.item() == pytest.approx(found["score"], 1e-5)
+
+
+def test_a_list_of_tiny_numbers_is_a_target_and_any_file_of_weights_gives_its_units(here, cli):
+    rows = [{"text": t, "y": [1e-6 * len(own), 3e-6 * len(t)]} for t, own in colour_sets()]
+    options = write_lines("d.jsonl", rows), "--valid=d.jsonl", "--target=y"
+    trained(cli, *options, "--steps=1", net=recipe(save_bert("bert"), 2))
+    done = trained(cli, *options, "--resume", net="r.toml")
+    assert f"{done.data['mae']:.3g}\nrmse" in run(cli, "eval", "run", "--data=d.jsonl").out
+    wanted = exported(cli, "text-classification", top_k=None)([rows[0]["text"]])[0]
+    wanted = {one["label"]: one["score"] for one in wanted}
+    assert set(wanted) == {"y[0]", "y[1]"}
+    shutil.copy("run/final.safetensors", "copy.safetensors")
+    shutil.copy("out/model.safetensors", "final.safetensors")
+    for weights in ("out", "copy.safetensors", "final.safetensors", done.data["best"]):
+        found = run(cli, "predict", "run", "d.jsonl", "--weights", weights, "--json").data
+        if weights == done.data["best"]:
+            assert all(0 < value < 1e-3 for value in found[0]["values"].values())
+        else:
+            assert found[0]["values"] == pytest.approx(wanted, 1e-4)
+    write_lines("d.jsonl", [*rows, {"text": "red", "y": [1.5]}])
+    assert 'd.jsonl:9: "y" lists 1 numbers' in refused(
+        cli, *options, "--task=regress", net="r.toml"
+    )
+
+
+def test_targets_that_float32_cannot_tell_apart_get_a_warning(here, cli):
+    rows = [{"image": f"photos/red/{n}.png", "label": 1.7e9 + 3.3 * n} for n in range(4)]
+    done = run(cli, "check", "recipe.toml", write_lines("d.jsonl", rows))
+    assert "Subtract 1700000000 from them" in done.err
+
+
+def test_tags_may_come_first_and_have_small_letters(here):
+    Path("d.txt").write_text("B-P\tann\nO\tmet\n\nO\tin\nB-L\trome\n")
+    train, _, classes, _ = sets_of("data=d.txt", "data.split=0")
+    words, tags = train.read(1)
+    assert (words, [classes[tag] for tag in tags]) == (["in", "rome"], ["O", "B-L"])
+    assert TaggingTask(["o", "b-per", "i-per"]).entities([1, 2, 0]) == [(0, 2, "per")]
 
 
 def test_tag(here, cli):

@@ -25,6 +25,7 @@ from frostline.data.datasets.split_column import divide, find_split_column
 from frostline.data.datasets.splits import Part, choose_sets, find_splits
 from frostline.data.datasets.table_chats import is_for_generation, paragraph_table
 from frostline.data.datasets.table_targets import TargetKind
+from frostline.data.datasets.table_vectors import with_vector_columns
 from frostline.data.datasets.table_words import holds_tags, word_column
 from frostline.data.datasets.tables import from_table, listed_kind
 from frostline.data.datasets.torch_dataset import from_torch_dataset
@@ -355,6 +356,8 @@ def _divided(table: DataTable, reading: _Reading) -> Pair:
 
 def _from_table(table: DataTable, reading: _Reading) -> IndexedDataset:
     columns, kind = reading.columns, reading.kind
+    if kind in (None, "numbers"):
+        table, columns = with_vector_columns(table, columns, kind == "numbers")
     is_tagged = reading.may_be_lists and holds_tags(table, columns)
     if is_tagged or (not kind and is_for_generation(table, columns, reading.can_generate)):
         kind = "tags" if is_tagged else "answers"
@@ -385,6 +388,8 @@ def _validation(
     """Read a table that came with the training set, unless it is one to predict on."""
     reading = _following(reading, train)
     target = reading.columns.target
+    if reading.kind == "numbers":
+        table, _ = with_vector_columns(table, reading.columns, is_regression=True)
     if (train.kind and not target) or has_targets(table, target or ""):
         return _from_table(table, reading)
     warn(f"{table.source}: has no labels, so it is not used to validate on.")

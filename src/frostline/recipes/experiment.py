@@ -32,7 +32,7 @@ from frostline.recipes.recipe import RUN_OPTIONS, Override, Recipe, absolute, co
 from frostline.recipes.resolved import kept_classes, kept_padding, kept_split_column, require_same
 from frostline.recipes.summary import check_texts, marked_sample, understood
 from frostline.recipes.tagging import entity_batches
-from frostline.recipes.target_scale import fold_target_scale, unscale_an_export
+from frostline.recipes.target_scale import fold_target_scale, follow_weights
 from frostline.recipes.tasks import SCALE_KEYS
 from frostline.recipes.weights import load_whole
 from frostline.run.config import TrainConfig
@@ -299,5 +299,5 @@ def _with_weights(recipe: Recipe, weights: Path) -> PreparedModel:
     with seeded(0):
         prepared = prepare(recipe, classes, train, is_blank=True, kept=kept)
     load_whole(prepared.model.module.eval(), weights, kept.record if kept else None)
-    unscale_an_export(prepared, weights)
+    follow_weights(prepared, weights)
     return prepared

@@ -11,7 +11,6 @@ from pydantic import Field
 from torch import nn
 
 from frostline.codecs.error_list import ErrorList
-from frostline.codecs.tensor_files import write_state
 from frostline.data.datasets.indexed import Numbers
 from frostline.data.loader import Loader
 from frostline.data.pipeline import Batch
@@ -39,7 +38,7 @@ from frostline.recipes.resolved import as_text, resolve
 from frostline.recipes.rules import RuleReader
 from frostline.recipes.summary import understood
 from frostline.recipes.tagging import entity_samples
-from frostline.recipes.target_scale import with_target_scale
+from frostline.recipes.target_scale import with_target_scale, write_scaled
 from frostline.recipes.tasks import loss_table, score_names, with_loss
 from frostline.run.adapter_movement import UnmovedAdapters
 from frostline.run.batches import IndexedBatches
@@ -179,7 +178,7 @@ def _task_job(
     if isinstance(encoder := prepared.collator.encoder, LanguageEncoder):
         answers = AnswerSamples(prepared.model, encoder, (valid or train).dataset)
     validation = Validation(task, valid.batches(keys.batch)) if valid else None
-    write = base.write_rest if (base := prepared.model.base) else write_state
+    write = base.write_rest if (base := prepared.model.base) else partial(write_scaled, prepared)
     return Job(
         model=module,
         rules=prepared.model.rules,

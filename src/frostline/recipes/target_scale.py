@@ -4,12 +4,15 @@ An optimizer moves a weight by about its rate, so a new head would never reach s
 export has the scale folded into its last layer, so targets are scaled only where that is possible.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from frostline.codecs.tensor_files import read_header, write_safetensors
 from frostline.data.datasets.indexed import IndexedDataset
 from frostline.engine.distributed.communicator import Communicator
 from frostline.errors import warn
@@ -19,10 +22,13 @@ from frostline.recipes.model import PreparedModel, trace_calls
 from frostline.recipes.recipe import Override, Recipe
 from frostline.recipes.tasks import SCALE_KEYS, loss_names, target_scale
 from frostline.run.samples import spread
+from frostline.run.saved_run import AVERAGE
 from frostline.sources.registry import RUN_RECIPE
 from frostline.tasks.regression import RegressionTask, TargetScale
+from frostline.tensors.parts import flatten
 
 _LARGEST, _NARROWEST, _MOST_READ = 5, 0.1, 256
+_IN_HEADER = "target_scale"
 
 
 def with_target_scale(
@@ -64,11 +70,22 @@ def fold_target_scale(prepared: PreparedModel) -> None:
         task.scale = None
 
 
-def unscale_an_export(prepared: PreparedModel, weights: Path) -> None:
-    """Weights that a run did not write itself may be an export, with the scale folded in."""
-    task, is_own = prepared.task, weights.stem == "final" or weights.parent.name == "checkpoints"
-    if isinstance(task, RegressionTask) and task.scale and not is_own:
-        task.scale = None if _has_own_units(prepared, task.scale) else task.scale
+def write_scaled(prepared: PreparedModel, path: Path, state: Mapping[str, Any]) -> None:
+    """Write a run's final weights, with any scale in the header, so that a copy keeps it."""
+    task = prepared.task
+    scale = task.scale if isinstance(task, RegressionTask) else None
+    write_safetensors(path, flatten(state), scale and {_IN_HEADER: scale._asdict()})
+
+
+def follow_weights(prepared: PreparedModel, weights: Path) -> None:
+    """Only a run's own files give standardised values. An export has the scale folded in."""
+    if not isinstance(task := prepared.task, RegressionTask):
+        return
+    header = read_header(weights)
+    if _IN_HEADER in header:
+        task.scale = TargetScale(**header[_IN_HEADER])
+    elif not header and weights.name != AVERAGE:
+        task.scale = None
 
 
 def _has_own_units(prepared: PreparedModel, scale: TargetScale) -> bool:

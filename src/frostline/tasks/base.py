@@ -11,6 +11,7 @@ from frostline.codecs.columns import table
 from frostline.data.pipeline import Batch
 from frostline.engine.executor import Select
 from frostline.errors import PlanError
+from frostline.tasks.scores import shown
 
 REPORT_THRESHOLD = 0.25
 """A run's report shows the predictions that score above this."""
@@ -156,7 +157,7 @@ def numbered_outputs(values: Tensor) -> list[list[Label]]:
 
 
 def scores_table(scores: Mapping[str, float], count: int, unit: str) -> Summary:
-    rows = [(name, f"{value:.4f}") for name, value in scores.items()]
+    rows = [(name, shown(float(value))) for name, value in scores.items()]
     return f"{table(rows, '<>')}\n\nOn {count:,} {unit}.", {**scores, "images": count}
 
 

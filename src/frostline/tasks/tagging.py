@@ -13,7 +13,7 @@ from frostline.engine.executor import Select
 from frostline.tasks.base import Summary, Task, main_output
 from frostline.tasks.scores import by_class, class_table, in_a_line, joined, metric
 
-_PREFIXED = re.compile(r"([BIESLUM])[-_](.+)")
+_PREFIXED = re.compile(r"([BIESLUM])[-_](.+)", re.IGNORECASE)
 _NO_ENTITY = -1
 
 
@@ -102,9 +102,12 @@ class TaggingTask(Task):
         if {"B", "I"} <= {*tags} <= {*"BIESLUMO"}:
             return [(tag, "entity") for tag in tags]
         matches = [_PREFIXED.fullmatch(tag) for tag in tags]
-        has_prefixes = sum(map(bool, matches)) >= len({*tags} - {"O"}) / 2
+        has_prefixes = sum(map(bool, matches)) >= len({*tags} - {"O", "o"}) / 2
+        outside = ("O", "o") if has_prefixes else ("O",)
         return [
-            (found[1], found[2]) if found and has_prefixes else ("O" if tag == "O" else "S", tag)
+            (found[1].upper(), found[2])
+            if found and has_prefixes
+            else ("O" if tag in outside else "S", tag)
             for tag, found in zip(tags, matches, strict=True)
         ]
 

@@ -46,8 +46,10 @@ def read_conll(path: Path, store: RowStore) -> None:
     width = max(2, Counter(map(len, rows)).most_common(1)[0][0])
     is_numbered = width > 2 and all(re.match(r"1\b", one[0][1][0]) for one in head)
     names, tags = [str(number + 1) for number in range(width)], _tag_column(rows, width)
-    names[tags or (3 if is_numbered and width == _CONLLU_COLUMNS else -1)] = "tags"
-    names[is_numbered] = "tokens"
+    if tags is None:
+        tags = 3 if is_numbered and width == _CONLLU_COLUMNS else -1
+    names[tags] = "tags"
+    names[is_numbered or tags == 0] = "tokens"
     store.use_columns(names, path)
     with open_text(path) as text:
         store.add(f"{path}:", _rows(path, _sentences(text.lines()), width, is_numbered))
@@ -89,7 +91,9 @@ def _sentences(lines: Iterable[str]) -> Iterator[list[_Line]]:
 
 def _tag_column(rows: Sequence[list[str]], width: int) -> int | None:
     """Return the last column that has the tags of entities."""
-    for at in range(width - 1, 0, -1):
-        if sum(bool(_TAG.fullmatch(row[at])) for row in rows if at < len(row)) > 0.8 * len(rows):
+    for at in reversed(range(width)):
+        tags = [row[at] for row in rows if at < len(row) and _TAG.fullmatch(row[at])]
+        # A table's first column may have the likes of `S-12`, so there some tags must be `O`.
+        if len(tags) > 0.8 * len(rows) and (at or "O" in tags):
             return at
     return None

@@ -86,7 +86,14 @@ class TargetColumn:
             if "," in text and self._table.delimiter != ";" and len(text.partition(",")[2]) == 3:
                 self._refuse(text, "whose comma could mark decimals or thousands. Write it without")
             values.append(float(value or 0))
-        return np.array(values, np.float32)[self._codes]
+        rounded = np.array(values, np.float32)
+        if len({*values}) > 1 and abs(rounded - np.array(values)).max() > 0.01 * np.std(values):
+            warn(
+                f'{self._table.source}: the numbers in "{self._column}" differ only in digits that '
+                "a model's 32-bit numbers do not hold, so they are rounded, and the scores will "
+                f"mislead. Subtract {min(values):.15g} from them."
+            )
+        return rounded[self._codes]
 
     def dataset(self, read: Callable[[int], Any], known: Sequence[str]) -> IndexedDataset:
         """Return the rows with their classes. `known` has those that labels may stand for."""
