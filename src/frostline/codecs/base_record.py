@@ -1,8 +1,10 @@
 """Record the base that an adapter was trained on, so that its files need no copy of it."""
 
+import hashlib
 import json
+import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,15 @@ from torch import Tensor
 
 from frostline.codecs.tensor_files import read_header, write_safetensors
 from frostline.codecs.weight_folders import weights_file
-from frostline.errors import FormatError, some
+from frostline.errors import FormatError, some, warn
 from frostline.tensors.digests import digest
 from frostline.tensors.parts import flatten
 
 BASE, FORMAT = "base.json", 1
+_SETTINGS = (
+    *("config.json", "chat_template.jinja", "tokenizer.json", "tokenizer_config.json"),
+    *("tokenizer.model", "vocab.txt", "vocab.json", "merges.txt"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +38,8 @@ class BaseRecord:
     """If so, the base cannot be built again, as a random one cannot, and the files hold it."""
     sha256: dict[str, str]
     """These are the digests of the base's tensors, under the names that the run has for them."""
+    files: dict[str, str] = field(default_factory=dict)
+    """A folder has no commit, so these are the digests of its config and its tokenizer's files."""
 
     def __str__(self) -> str:
         revision = f" (revision {self.revision})" if self.revision else ""
@@ -87,6 +95,22 @@ class BaseRecord:
                 f"now differs from it in {len(other)} of {len(self.sha256)} tensors, such as "
                 f"{some(other, 2)}. Put that base back, or name a copy of it as the model."
             )
+
+    def warn_of_edits(self, files: Mapping[str, str], holder: Path, name: str) -> None:
+        """Saving a model again rewrites these files harmlessly, so a change is not refused."""
+        names = self.files | dict(files) if self.files and files else {}
+        if edited := [key for key in names if files.get(key) != self.files.get(key)]:
+            warn(
+                f"{holder}: since its adapter was trained, {some(edited)} changed in {name}, so "
+                "the model may now give other results. Undo the change, unless it is meant."
+            )
+
+
+def settings_of(source: str) -> dict[str, str]:
+    """Return the digests of the files that go with the weights of `hf:FOLDER`."""
+    paths = (Path(source.removeprefix("hf:"), name) for name in _SETTINGS)
+    found = filter(os.path.isfile, paths) if source.startswith("hf:") else ()
+    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in found}
 
 
 def digests_of(tensors: Mapping[str, Tensor]) -> dict[str, str]:

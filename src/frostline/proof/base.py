@@ -24,7 +24,7 @@ from frostline.tensors.digests import digest
 Status = Literal["same", "different", "new", "not_compared"]
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_ROWS = re.compile(r"(?:^Embedding\(|\bout_features=)(\d+)")
+_ROWS = re.compile(r"(?:^\w*Embedding\(|\bout_features=)(\d+)")
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,8 @@ def hold(digests: Digests, base: Mapping[str, Tensor], files: RunFiles) -> list[
     # A quantised weight has parts, such as `weight.absmax` or `SCB`, that a plain one lacks.
     lone = (name for name in digests.names if name not in pairs)
     quantised = {re.sub(r"\.(weight\..+|SCB)$", ".weight", name) for name in lone}
+    # A module that is shared prints only under its first name.
+    owners = {sha256: key for key, sha256 in reversed(digests.first.items())}
     for key, first in digests.first.items():
         name, is_frozen = _whole(key), key in digests.frozen
         status: Status
@@ -96,7 +98,8 @@ def hold(digests: Digests, base: Mapping[str, Tensor], files: RunFiles) -> list[
         else:
             published = look_up(key, {name: base[pairs[name]]})
             assert published is not None
-            each = [_match(key, d, published, files) for d in digests.frozen.get(key, [first])]
+            held = digests.frozen.get(key, [first])
+            each = [_match(key, owners[first], sha256, published, files) for sha256 in held]
             status, note = next((found for found in each if found[0] != "same"), each[0])
             if status == "different" and name in quantised:
                 status, note = "not_compared", "quantised in the run"
@@ -115,7 +118,9 @@ def shows_descent(findings: Iterable[Finding], base: Mapping[str, Tensor]) -> bo
     return any(name is not None and is_varied(base[name]) for name in same)
 
 
-def _match(key: str, sha256: str, published: Tensor, files: RunFiles) -> tuple[Status, str]:
+def _match(
+    key: str, owner: str, sha256: str, published: Tensor, files: RunFiles
+) -> tuple[Status, str]:
     if not published.numel() and split_key(key):
         return "new", "rows that the published model does not have"
     for cast in _casts(published):
@@ -123,7 +128,7 @@ def _match(key: str, sha256: str, published: Tensor, files: RunFiles) -> tuple[S
             found = compare_one(key, published, cast, statistic=False)
             return "same" if found.status == "same" else "different", found.note
     values, rows = files.values(key, sha256), split_key(key)
-    count = len(rows[1].index) if rows else files.rows(key)
+    count = len(rows[1].index) if rows else files.rows(key) or files.rows(owner)
     is_resized = count not in (None, len(torch.atleast_1d(published)))
     found = compare_one(key, published, values, statistic=False)
     if found.shared_rows and not found.changed:

@@ -100,6 +100,8 @@ def _compare_mismatched(name: str, a: Tensor, b: Tensor, statistic: bool) -> Dif
         if found.status != "same" and compare_one(name, a.to(b.dtype), b, False).status == "same":
             return replace(found, status="changed", factor=None, note=f"rounded to {after}")
         return replace(found, note=", ".join(filter(None, (note, found.note))))
+    if a.shape[:-1] == b.shape[:-1] == (1,):  # BART keeps its bias for each token in one row.
+        a, b = a[0], b[0]
     if not (a.ndim and b.ndim and a.shape[1:] == b.shape[1:]):
         return mismatch
     rows = min(len(a), len(b))

@@ -28,6 +28,8 @@ _HEAD = re.compile(
     r"(?:[^.\d][^.]*\.)*(?!lm_head)(?:\w+_)?(?:classifier|heads?|score|fc|qa_outputs)(?:_dist)?"
     r"(?:\.[^.]+){1,3}"
 )
+# BERT's pooler belongs to its classifier, so a masked language model is published without one.
+_POOLER = re.compile(r"(?:\w+\.)*pooler(?:\.dense)?\.(?:weight|bias)")
 _DERIVED = (".position_ids", ".inv_freq", "_inv_freq", ".masked_bias", ".num_batches_tracked")
 
 REPLACED = ".original_module."
@@ -58,7 +60,8 @@ def is_head(name: str) -> bool:
 
 def is_added(name: str) -> bool:
     """Return whether this is a head's or an adapter's, which a published model need not have."""
-    return is_head(name) or split_adapter(name) is not None
+    is_pooler = bool(_POOLER.fullmatch(_in_use(name)))
+    return is_head(name) or is_pooler or split_adapter(name) is not None
 
 
 def is_derived(name: str) -> bool:

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from frostline.codecs.base_record import BASE, BaseRecord, digests_of
+from frostline.codecs.base_record import BASE, BaseRecord, digests_of, settings_of
 from frostline.codecs.weight_folders import read_config
 from frostline.engine.distributed.communicator import Communicator
 from frostline.errors import FormatError
@@ -107,17 +107,20 @@ def with_weights_and_adapter(
             is_copied = _digests(build(), model) != before
     made = with_adapter(recipe, model, task)
     keys = {key: usual_spelling(key) for key in flatten(made.module.state_dict())}
+    name = source.relocated(str) if source else "[layers]"
     record = BaseRecord(
-        source=source.relocated(str) if source else "[layers]",
+        source=name,
         revision=model.revision,
         weights=str(weights.resolve()) if weights else None,
         model=_model_keys(recipe),
         adapter=_adapter_keys(recipe),
         is_copied=is_copied,
         sha256={key: before[usual] for key, usual in keys.items() if usual in before},
+        files=settings_of(name),
     )
     if kept:
         kept.record.require_same(record.sha256, kept.holder, str(record))
+        kept.record.warn_of_edits(record.files, kept.holder, name)
     if kept and kept.holder.is_dir():  # A run keeps its record, even if its base was moved.
         record = kept.record
     elif kept and is_copied:
