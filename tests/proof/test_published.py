@@ -203,7 +203,7 @@ def test_lora_on_embeddings_and_on_transposed_layers(cli, hf, peft):
 
 
 def test_an_adapter_that_is_not_worked_out_is_never_a_pass(cli, peft, llama):
-    config = peft.IA3Config(target_modules=["q_proj"], feedforward_modules=[])
+    config = peft.LoHaConfig(target_modules=["q_proj"])
     peft.get_peft_model(llama, config).save_pretrained("adapter")
     done = cli("diff", "hf:base", "adapter", "--frozen", QUERY, "--json")
     assert (done.status, done.data["breaches"], done.data["not_compared"]) == (1, [], [QUERY])

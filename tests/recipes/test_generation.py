@@ -73,6 +73,7 @@ def lines(row):
 FORMS = {
     "messages": lines(lambda p, a: {"id": p, "source": "web", "messages": turns(p, a)}),
     "sharegpt": lines(lambda p, a: {"conversations": sharegpt(p, a)}),
+    "bare lists": lines(turns),
     "parts": lines(lambda p, a: {"messages": in_parts(p, a)}),
     "completions": lines(lambda p, a: {"prompt": p, "completion": a}),
     "alpaca": lines(lambda p, a: {"instruction": p, "input": "", "output": a, "text": p + a}),

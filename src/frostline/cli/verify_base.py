@@ -1,6 +1,8 @@
 """The part of `verify` that `--base` adds."""
 
 import os
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -92,7 +94,8 @@ def weights_against(tuned: Weights, base: Weights) -> Output:
         "moved": (moved, "changed by the adapter" if found.adapter else "with other values"),
         "new": (_having(findings, "new"), "not in the published model"),
     }
-    lines = [title, *doubts, *_rounded(moved), *_details(unknown), *_rows(groups), *found.notes]
+    lines = [title, *doubts, *_rounded(moved), *_details(unknown), *_rows(groups)]
+    lines += [*_kinds(moved), *found.notes]
     lines.append("No ledger says what was meant to be frozen. To check that, use diff --frozen.")
     return _output(base, verdict, lines, findings)
 
@@ -147,6 +150,13 @@ def _rounded(different: Sequence[Finding]) -> list[str]:
 def _details(findings: Sequence[Finding]) -> list[str]:
     lines = [f"  {f.name}: {f.note}" for f in findings[:_MOST_SHOWN]]
     return lines + [f"  and {len(findings) - _MOST_SHOWN} more"] * (len(findings) > _MOST_SHOWN)
+
+
+def _kinds(moved: Sequence[Finding]) -> list[str]:
+    """The rarest come first, so that one stray tensor is not lost among the adapted layers."""
+    kinds = Counter(re.sub(r"\.\d+\.", ".*.", finding.name) for finding in moved)
+    rarest = (f"{kind} ({kinds[kind]})" for kind in sorted(kinds, key=kinds.__getitem__))
+    return [f"  What moved: {some(rarest, 2 * _MOST_SHOWN)}"] if len(moved) > 2 else []
 
 
 def _rows(groups: dict[str, tuple[list[Finding], str]]) -> list[str]:

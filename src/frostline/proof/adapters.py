@@ -20,6 +20,7 @@ from frostline.proof.names import REPLACED, pair_names, split_adapter, usual_spe
 
 _LINEAR, _EMBEDDING = ("lora_A", "lora_B"), ("lora_embedding_A", "lora_embedding_B")
 _MAGNITUDE, _BIAS, _TOKENS = "lora_magnitude_vector", "lora_B.bias", "trainable_tokens_delta"
+_IA3 = "ia3_l"
 # With these, PEFT changes the base itself as it loads the adapter.
 _CHANGES_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
 
@@ -116,6 +117,8 @@ class Adapter:
         if _TOKENS in own and (rows := self._token_rows(layer)):
             _require_fit(own[_TOKENS].shape == (len(rows), *weight.shape[1:]))
             return "trainable tokens", {name: partial(_with_rows, rows, own[_TOKENS])}
+        if own.keys() == {_IA3} and weight.ndim == 2:
+            return "IA3", self._scalings(own[_IA3], name, model)
         if own.keys() == set(_EMBEDDING):
             (a, b), is_turned = (own[part] for part in _EMBEDDING), True
         elif own.keys() - {_MAGNITUDE, _BIAS} == set(_LINEAR):
@@ -134,6 +137,18 @@ class Adapter:
             _require_fit((bias := name.removesuffix("weight") + "bias") in model)
             changes[bias] = partial(torch.add, own[_BIAS] * scale)
         return f"{'DoRA' if _MAGNITUDE in own else 'LoRA'} of rank {len(a)}", changes
+
+    def _scalings(
+        self, factors: Tensor, name: str, model: Mapping[str, Tensor]
+    ) -> dict[str, Merge]:
+        """IA3 has a row of factors for a layer's inputs, or a column for its outputs."""
+        is_turned, shape = bool(self._config.get("fan_in_fan_out")), model[name].shape
+        laid = factors.T if is_turned else factors
+        _require_fit(laid.shape in ((shape[0], 1), (1, shape[1])))
+        changes: dict[str, Merge] = {name: partial(torch.mul, laid)}
+        if (bias := name.removesuffix("weight") + "bias") in model and factors.shape[1] == 1:
+            changes[bias] = partial(torch.mul, factors.flatten())
+        return changes
 
     def _scale(self, layer: str, rank: int) -> float:
         alpha = _for_layer(layer, self._config.get("alpha_pattern") or {})

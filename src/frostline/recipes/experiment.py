@@ -80,6 +80,11 @@ def open_trained(
     net: Path, weights: Path | None, inputs: Sequence[str] = (), target: str | None = None
 ) -> tuple[Experiment, Path]:
     """Return the experiment and its weights. A run's folder stands for both."""
+    if weights is None and str(net).startswith(("hf:", "timm:")):
+        raise FormatError(
+            f"{net}: has no trained weights from frostline. Give the folder of the run that "
+            "trained it, or add --weights FILE. An export is for its own library to load."
+        )
     if weights is None and not net.is_dir():
         raise FormatError(
             f"{net}: describes a network but has no trained weights, so it would run with random "

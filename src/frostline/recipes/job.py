@@ -17,6 +17,7 @@ from frostline.data.pipeline import Batch
 from frostline.data.transforms.language import LanguageEncoder
 from frostline.data.transforms.tokens import TokenEncoder
 from frostline.data.transforms.words import WordEncoder
+from frostline.engine.executor import Inputs
 from frostline.engine.managed import ManagedEngine
 from frostline.plan.model_index import ModelIndex
 from frostline.plan.planner import Planner
@@ -50,7 +51,7 @@ from frostline.sources.registry import RUN_RECIPE
 from frostline.tasks.base import Task
 
 _INTERVALS = ("validate_every", "checkpoint_every")
-_MOST_VALIDATIONS, _CHECKPOINT_EVERY = 10, 500
+_MOST_VALIDATIONS, _CHECKPOINT_EVERY, _PROBED_TOKENS = 10, 500, 8
 
 
 def job(recipe: Recipe, config: TrainConfig, kept: Sequence[str] = ()) -> Job:
@@ -189,7 +190,7 @@ def _task_job(
         base=base,
         selection=task.selection,
         batch_weight=partial(_weight, weighted) if is_counted else None,
-        probe=prepared.example,
+        probe=_probe(prepared),
         planned_step=length.total,
         validate=validation,
         confusion=validation.confusion if validation else lambda: None,
@@ -201,6 +202,13 @@ def _task_job(
         sources={"model": recipe.model.source or "[layers]", "data": splits.train.source}
         | ({"valid_fingerprint": f"{splits.valid.fingerprint:014x}"} if splits.valid else {}),
     )
+
+
+def _probe(prepared: PreparedModel) -> Inputs:
+    """A language model's logits are so large that a few tokens must do."""
+    if prepared.task.head != "language":
+        return prepared.example
+    return prepared.example.map(lambda tokens: tokens[:1, :_PROBED_TOKENS])
 
 
 def _weight(task: Task, batch: Batch, *_: Any) -> float:

@@ -13,7 +13,12 @@ from frostline.codecs.tables.table import MOST_ROW_BYTES, Row, RowStore, too_lon
 from frostline.errors import FormatError, some
 
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
-_CHARACTERS_AT_ONCE = 2**20
+_CHAT = re.compile(
+    r'\[ *\{ *("content" *: *"([^"\\]|\\.)*+" *, *)?"(role|from)" *: *"(system|user|human)"',
+    re.IGNORECASE,
+)
+"""A list that starts so is one chat, and not the table's rows."""
+_CHARACTERS_AT_ONCE, _LOOKAHEAD = 2**20, 2**14
 _GROWTH = 16  # JSON takes up to this many times its size once it is parsed.
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -22,7 +27,9 @@ def read_json(path: Path, store: RowStore) -> None:
     """Add the file's rows. The columns are all the keys that any row has."""
     is_lines = ".json" not in map(str.lower, path.suffixes)
     with open_text(path) as text:
-        values = _values(path, text, MOST_ROW_BYTES if is_lines else memory_limit() / _GROWTH)
+        values = _values(
+            path, text, MOST_ROW_BYTES if is_lines else memory_limit() / _GROWTH, is_lines
+        )
         head = list(islice(values, 2))
         is_whole = len(head) == 1 and not is_lines and not head[0][2]
         found: Iterator[tuple[int, Any]]
@@ -41,6 +48,8 @@ def _rows(
     for line, value in values:
         if isinstance(value, str) and known <= {"1"}:  # A list of texts has one column.
             value = {"1": value}
+        if isinstance(value, list) and _CHAT.match(json.dumps(value[:1])):
+            value = {"messages": value}
         if not isinstance(value, dict):
             raise FormatError(
                 f"{prefix}{line}: {json.dumps(value)[:40]} is no JSON object. Write each row with "
@@ -56,14 +65,21 @@ def _rows(
         yield line, [*map(value.get, columns)]
 
 
-def _values(path: Path, text: TextStream, most: float) -> Iterator[tuple[int, Any, bool]]:
+def _values(
+    path: Path, text: TextStream, most: float, is_lines: bool
+) -> Iterator[tuple[int, Any, bool]]:
     """Yield each value's line, the value, and whether it is in a list. The first may have `most`
     characters, since it may be the whole table."""
     buffer, at, line, is_listed, has_ended = "", 0, 1, False, False
     while True:
         start = _BETWEEN_ROWS.match(buffer, at).end()  # type: ignore[union-attr]
         line, at = line + buffer.count("\n", at, start), start
-        if buffer[at : at + 1] == "[]"[is_listed]:
+        if len(buffer) - at < _LOOKAHEAD and not has_ended:  # A chat's start must be seen whole.
+            more = text.read(_CHARACTERS_AT_ONCE)
+            buffer, at, has_ended = buffer[at:] + more, 0, not more
+            continue
+        is_chat = is_lines and _CHAT.match(buffer, at)
+        if buffer[at : at + 1] == "[]"[is_listed] and not is_chat:
             is_listed, at, most = not is_listed, at + 1, MOST_ROW_BYTES
             continue
         try:
