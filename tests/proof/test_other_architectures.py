@@ -78,7 +78,7 @@ def test_an_edit_beside_the_bases_weights_is_named(cli):
 
 
 def test_one_stray_tensor_is_named_before_the_many_that_moved(cli):
-    save_model()
+    language.save_model()
     model = hf.AutoModelForCausalLM.from_pretrained("base")
     for name, tensor in model.named_parameters():
         tensor.data += "mlp" in name or name == "model.norm.weight"
