@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 from frostline.cli.train import train
 from frostline.run.config import TrainConfig
+from frostline.run.report.page import short_count
 from tests.parallel.ranks import results
 from tests.recipes.language import (
     CHATML,
@@ -227,7 +228,12 @@ def test_a_run_scores_and_answers_as_its_export_does_in_transformers(cli, kind, 
     assert first["before"] == plain_answer(before, words, prompts[0], 48)
     assert first["answer"] == plain_answer(model, words, prompts[0], 48)
     assert cli("report", "run").status == 0
-    assert f"<dd>{pairs[0][1]}</dd>" in Path("run/report.html").read_text()
+    page, count = (
+        Path("run/report.html").read_text(),
+        cli("check", "run", "--json").data["parameters"],
+    )
+    assert page.index(f"<dd>{pairs[0][1]}</dd>") < page.rindex("How far each layer moved")
+    assert f"of {short_count(count)} parameters" in page
     if kind != "t5":
         assert "only 255 fit" in cli("predict", "run", "--text", "x" * 300).err
 

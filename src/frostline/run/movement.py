@@ -73,11 +73,15 @@ class LayerMovement:
         else:
             holders = self._weights.keys() | self._statistics.keys()
             layers = [{"name": n} for n, m in modules.items() if n in holders or not submodules(m)]
+        counted = set[int]()
         for layer in layers:
             name = layer["name"]
             layer["kind"] = type(modules[name]).__name__ if name in modules else "function"
-            weights = self._model_index.tensors(self._weights.get(name, ()))
-            layer["parameters"] = sum(tensor.numel() for _, tensor in weights)
+            weights = [t for _, t in self._model_index.tensors(self._weights.get(name, ()))]
+            layer["parameters"] = sum(tensor.numel() for tensor in weights)
+            if tied := sum(tensor.numel() for tensor in weights if id(tensor) in counted):
+                layer["tied"] = tied
+            counted.update(map(id, weights))
         return {"graph": self._in_graph, "layers": layers}
 
     def before_update(self, plan: Plan) -> dict[str, Any]:

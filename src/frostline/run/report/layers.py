@@ -30,6 +30,12 @@ class LayerInfo:
     reads: Sequence[str] = ()
     tensors: list[str] = field(default_factory=list)
     state: str = "empty"
+    tied: int = 0
+    """This many of its parameters also belong to an earlier layer."""
+
+    @property
+    def own_parameters(self) -> int:
+        return (self.parameters or 0) - self.tied
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,11 @@ def read_layers(run: RunData, breaches: Sequence[str]) -> list[LayerInfo]:
     header = run.stats[0] if run.stats else {}
     found = {
         str(x["name"]): LayerInfo(
-            str(x["name"]), x["kind"], int(x["parameters"]), x.get("reads", ())
+            str(x["name"]),
+            x["kind"],
+            int(x["parameters"]),
+            x.get("reads", ()),
+            tied=int(x.get("tied", 0)),
         )
         for x in header.get("layers", ())
     }

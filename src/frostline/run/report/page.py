@@ -55,11 +55,11 @@ def page(folder: Path, verdict: Verdict) -> Page:
     parts = {
         "The summary": builder.summary,
         "Curves": builder.curves,
+        "Confusion matrix": builder.confusion,
+        "Sample predictions": builder.samples,
         "How far each layer moved": builder.movement,
         "The network": builder.network,
         "Where the time went": builder.time,
-        "Confusion matrix": builder.confusion,
-        "Sample predictions": builder.samples,
         "The run": builder.facts,
     }
     sections = {title: builder.render_or_explain(title, make) for title, make in parts.items()}
@@ -94,8 +94,8 @@ class _PageBuilder:
         figures |= {"wild updates held back": f"{len(run.spikes):,}"} if run.spikes else {}
         figures |= {name: f"{s[max(s)]:.4g}" for name, s in list(run.scores.items())[:2]}
         found = self._layers()
-        if total := sum(layer.parameters or 0 for layer in found):
-            held = sum(layer.parameters or 0 for layer in found if layer.state == "frozen")
+        if total := sum(layer.own_parameters for layer in found):
+            held = sum(layer.own_parameters for layer in found if layer.state == "frozen")
             figures[f"of {short_count(total)} parameters always frozen"] = f"{held / total:.0%}"
         if seconds := sum(self._seconds().values()):
             figures["time" if run.stats else "time in updates"] = _duration(seconds)
