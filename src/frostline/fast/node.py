@@ -110,19 +110,27 @@ def materialize(node: Node, value: Tensor) -> Tensor:
     if lazy is None:
         return value
     # While autograd, C++ or a weak reference holds the lazy tensor, it forwards to the value.
-    if lazy.requires_grad or use_count(lazy) != 1 or weakref.getweakrefs(lazy):
+    is_held = lazy.requires_grad or use_count(lazy) != 1 or weakref.getweakrefs(lazy)
+    if is_held or not turn_into(lazy, value, _OWN_ATTRIBUTES):
         lazy.trace_value = value
         return value
-    return turn_into(lazy, value, _OWN_ATTRIBUTES)
-
-
-def turn_into(lazy: Tensor, value: Tensor, dropped: tuple[str, ...]) -> Tensor:
-    """Make `lazy` the value, in place. It keeps its attributes, apart from those `dropped`."""
-    attributes = {key: kept for key, kept in vars(lazy).items() if key not in dropped}
-    vars(lazy).clear()
-    torch.utils.swap_tensors(lazy, value)
-    vars(lazy).update(attributes)
     return lazy
+
+
+def turn_into(lazy: Tensor, value: Tensor, dropped: tuple[str, ...]) -> bool:
+    """Make `lazy` the value, in place, and return whether that was possible. It keeps its
+    attributes, apart from those `dropped`."""
+    before = [(tensor, type(tensor), dict(vars(tensor))) for tensor in (lazy, value)]
+    vars(lazy).clear()
+    try:
+        torch.utils.swap_tensors(lazy, value)
+    except RuntimeError:
+        # A weak reference in C++, such as the profiler's, shows only once the classes are swapped.
+        for tensor, kind, attributes in before:
+            tensor.__class__, tensor.__dict__ = kind, attributes
+        return False
+    vars(lazy).update({key: kept for key, kept in before[0][2].items() if key not in dropped})
+    return True
 
 
 def _computed(tensor: Tensor) -> Tensor:

@@ -101,7 +101,8 @@ def materialize(node: RowNode, value: Tensor) -> Tensor:
     if lazy is None:
         return value
     # While autograd or a weak reference holds either, the lazy tensor forwards to the value.
-    if use_count(lazy) != 1 or use_count(value) != 1 or weakref.getweakrefs(lazy):
+    is_held = use_count(lazy) != 1 or use_count(value) != 1 or weakref.getweakrefs(lazy)
+    if is_held or not turn_into(lazy, value, _OWN_ATTRIBUTES):
         lazy.row_value = value
         return value
-    return turn_into(lazy, value, _OWN_ATTRIBUTES)
+    return lazy
