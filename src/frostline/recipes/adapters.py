@@ -29,11 +29,11 @@ from frostline.recipes.adapter_config import (
 from frostline.recipes.document import Table
 from frostline.recipes.new_tokens import start_at_mean, token_layers
 from frostline.recipes.recipe import Recipe
+from frostline.recipes.rules import FREEZING_KINDS
 from frostline.sources.base import Model
 from frostline.sources.stored_types import half_layers, widen
 from frostline.tasks.base import Task
 
-_PLANS = ("freeze", "thaw_top_down", "freeze_bottom_up", "only_norms", "only_biases", "phase")
 _ALL_LINEAR, _TOKEN_ROWS = "all-linear", "trainable_token_indices"
 _HEADS, _CLASSIFIERS = ("classifier", "score"), ("SEQ_CLS", "TOKEN_CLS")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -43,7 +43,7 @@ def choose_adapter(recipe: Recipe, model: Model, task: Task, is_blank: bool) -> 
     """Return whether the model gets an adapter, and write all its choices out in the recipe."""
     document = recipe.document
     if "adapter" not in document.top:
-        has_plan = any(kind in document.top for kind in _PLANS) or model.rules
+        has_plan = any(kind in document.top for kind in FREEZING_KINDS) or model.rules
         is_usual = task.head == "language" and model.is_pretrained and not has_plan
         if is_blank or recipe.declines_adapter or not is_usual:
             return False

@@ -19,10 +19,10 @@ from frostline.recipes.kept_plan import CHOSEN, kept_plan, replayed
 from frostline.recipes.model import PreparedModel, trace_calls
 from frostline.recipes.rates import USUAL_RATE, adapter_rate, head_rate, multiplier
 from frostline.recipes.recipe import Override, Recipe
+from frostline.recipes.rules import FREEZING_KINDS
 from frostline.sources.registry import RUN_RECIPE
 from frostline.tasks.classification import ClassificationTask
 
-_PLANS = ("freeze", "thaw_top_down", "freeze_bottom_up", "only_norms", "only_biases", "phase")
 _LARGEST_STAGE, _THAWED, _THAWED_FOR_TEXTS = 0.4, 0.27, 0.35
 """These are shares of the model's tensors. By values, a convolutional net's last stage would be
 most of it."""
@@ -121,7 +121,9 @@ def _fine_tuning(recipe: Recipe, prepared: PreparedModel) -> Iterator[Choice]:
     yield _adamw(lr, "10%" if is_text else "3%")
     if _may_smooth(recipe, prepared) and "label_smoothing" not in recipe["train"]:
         yield {"train.label_smoothing": _SMOOTHING}, f"label smoothing of {_SMOOTHING}"
-    if any(kind in top for kind in _PLANS) or any(isinstance(r, Freeze) for r in model.rules):
+    if any(kind in top for kind in FREEZING_KINDS) or any(
+        isinstance(r, Freeze) for r in model.rules
+    ):
         if "multiply" not in top:
             # The user's plan may train any layer, and from the first update.
             body = multiplier([model.module], _STEP_SIZE / 3, lr)

@@ -19,6 +19,15 @@ from frostline.recipes.lengths import RunLength
 from frostline.recipes.schedules import rate
 from frostline.sources.user_code import keywords_of, takes_any_keyword
 
+FREEZING_KINDS = (
+    "freeze",
+    "thaw_top_down",
+    "freeze_bottom_up",
+    "only_norms",
+    "only_biases",
+    "phase",
+)
+"""With any of these, a recipe has its own plan of what trains."""
 KINDS: dict[str, Callable[..., Rules]] = {
     "freeze": Freeze,
     "thaw_top_down": presets.thaw_top_down,
