@@ -38,7 +38,15 @@ if TYPE_CHECKING:
     )
     from frostline.plan.rules import Freeze, Optimize
     from frostline.plan.selectors import role, select, upto
-    from frostline.plan.update_rules import EMA, Autocast, Clip, LossScale, Multiply, OnThaw
+    from frostline.plan.update_rules import (
+        EMA,
+        Autocast,
+        Clip,
+        FrozenPrecision,
+        LossScale,
+        Multiply,
+        OnThaw,
+    )
     from frostline.proof.audit.contexts import assert_frozen, audit
     from frostline.run.fit import fit
     from frostline.run.observers import Observer
@@ -66,6 +74,7 @@ __all__ = [
     "FrostlineError",
     "FrostlineWarning",
     "FrozenChangedError",
+    "FrozenPrecision",
     "Graph",
     "LossScale",
     "ModelSource",
@@ -126,7 +135,15 @@ _HOMES = {
     ),
     "plan.rules": ("Freeze", "Optimize"),
     "plan.selectors": ("role", "select", "upto"),
-    "plan.update_rules": ("EMA", "Autocast", "Clip", "LossScale", "Multiply", "OnThaw"),
+    "plan.update_rules": (
+        "EMA",
+        "Autocast",
+        "Clip",
+        "FrozenPrecision",
+        "LossScale",
+        "Multiply",
+        "OnThaw",
+    ),
     "proof.audit.contexts": ("assert_frozen", "audit"),
     "run.fit": ("fit",),
     "run.observers": ("Observer",),

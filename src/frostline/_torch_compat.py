@@ -214,6 +214,15 @@ convolution_pointwise: Any = _find_onednn("torch:ops.mkldnn._convolution_pointwi
 convolution_pointwise_: Any = _find_onednn("torch:ops.mkldnn._convolution_pointwise_")
 reorder_linear_weight: Any = _find_onednn("torch:ops.mkldnn._reorder_linear_weight")
 linear_pointwise: Any = _find_onednn("torch:ops.mkldnn._linear_pointwise.default")
+onednn_has_bfloat16: Any = _find_onednn("torch:ops.mkldnn._is_mkldnn_bf16_supported")
+
+# Only FrozenPrecision needs these, so the fast path stays on without them.
+_INT8_KERNELS = "qlinear_prepack", "qlinear_pointwise", "qconv_prepack", "qconv_pointwise"
+has_int8_kernels = all(hasattr(torch.ops.onednn, name) for name in _INT8_KERNELS)
+_int8_kernels: list[Any] = [
+    has_int8_kernels and getattr(torch.ops.onednn, name).default for name in _INT8_KERNELS
+]
+qlinear_prepack, qlinear_pointwise, qconv_prepack, qconv_pointwise = _int8_kernels
 
 
 # Modes that intercept torch calls

@@ -12,6 +12,7 @@ from frostline.cli.options import (
     Device,
     Fast,
     FreezeOption,
+    FrozenPrecisionOption,
     InputColumns,
     Json,
     Net,
@@ -149,6 +150,7 @@ def train(
             min=1, metavar="N", help="Fix N augmentations an image, so the cache can hit."
         ),
     ] = None,
+    frozen_precision: FrozenPrecisionOption = None,
     compile: Annotated[
         bool, typer.Option("--compile", help="Put what trains through torch.compile.")
     ] = False,
@@ -188,6 +190,7 @@ def train(
         cache_gb=cache_gb,
         cache_half=cache_half,
         views=views,
+        frozen_precision=frozen_precision and frozen_precision.value,
         compile=compile,
         tensorboard=tensorboard,
         spike_guard=spike_guard,
@@ -285,6 +288,7 @@ def explain(
     inputs: InputColumns = None,
     target: TargetColumn = None,
     freeze: FreezeOption = None,
+    frozen_precision: FrozenPrecisionOption = None,
     settings: Settings = None,
     as_json: Json = False,
 ) -> None:
@@ -300,6 +304,7 @@ def explain(
         inputs=inputs or (),
         target=target,
         freeze=selectors(freeze),
+        frozen_precision=frozen_precision and frozen_precision.value,
         settings=settings or (),
     )
     explain(config).show(as_json)

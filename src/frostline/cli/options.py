@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -48,6 +49,18 @@ Settings = Annotated[
 FreezeOption = Annotated[
     list[str] | None,
     typer.Option(metavar="SEL", help='Freeze these layers too, as in "0..22". May be repeated.'),
+]
+
+
+class Precision(StrEnum):
+    int8 = "int8"
+    bfloat16 = "bfloat16"
+    float32 = "float32"
+
+
+FrozenPrecisionOption = Annotated[
+    Precision | None,
+    typer.Option(metavar="P", help="Compute frozen layers in int8 or bfloat16, which is inexact."),
 ]
 Device = Annotated[
     str, typer.Option(metavar="DEV", help="cpu, cuda or cuda:N; auto takes CUDA if there is one.")

@@ -26,7 +26,7 @@ def explain(config: TrainConfig) -> Output:
         setup = open_experiment(config).setup(config)
     for line in setup.notes:
         note(line)
-    engine = ManagedEngine(setup.model, setup.rules, parallel=False)
+    engine = ManagedEngine(setup.model, config.with_precision(setup.rules), parallel=False)
     explanation = engine.explain_run(Inputs.of(setup.example), setup.batch, setup.select)
     explanation.data["notes"] += setup.footnotes
     return Output("\n".join([explanation, *setup.footnotes]), explanation.data)

@@ -12,6 +12,7 @@ from frostline.data.prefetch import spare_cores
 from frostline.engine.distributed.communicator import Communicator
 from frostline.plan.rng import seeded
 from frostline.plan.rules import Freeze
+from frostline.plan.update_rules import FrozenPrecision
 from frostline.recipes.experiment import open_experiment
 from frostline.run.batches import IndexedBatches
 from frostline.run.config import TrainConfig
@@ -45,6 +46,7 @@ def train(config: TrainConfig, make_job: Callable[[TrainConfig], Job] | None = N
             job = make_job(replace(config, workers=workers, first_step=first_step))
     job = replace(
         job,
+        rules=config.with_precision(job.rules),
         checkpoint_every=config.checkpoint_every or job.checkpoint_every,
         validate_every=config.validate_every or job.validate_every,
     )
@@ -62,7 +64,7 @@ def train(config: TrainConfig, make_job: Callable[[TrainConfig], Job] | None = N
         f"{f'to {job.last_step}' if job.last_step else 'until it is stopped'}{each}."
     )
     for rule in job.rules:
-        if isinstance(rule, Freeze):
+        if isinstance(rule, Freeze | FrozenPrecision):
             note(f"  {rule!r}")
     if job.before_training:
         job.before_training(options.device)

@@ -19,11 +19,13 @@ from frostline._torch_compat import (
 from frostline.engine.additions import Additions
 from frostline.engine.compiling import Compiler
 from frostline.engine.enforcement import FreezeEnforcer
+from frostline.engine.frozen_precision import PrecisionDecisions
 from frostline.engine.interceptor import Interceptor
 from frostline.engine.row_policy import RowPolicy
 from frostline.engine.small_convolutions import SmallConvolutions
 from frostline.engine.stock_layers import StockLayers
 from frostline.engine.write_guard import Snapshot, WriteGuard
+from frostline.fast.autocast import autocast_type
 from frostline.fast.cache.features import CachedValue, CacheEstimate, FeatureCache
 from frostline.fast.cache.lazy_batch import LazyBatch
 from frostline.fast.layout import is_large_batch
@@ -75,13 +77,15 @@ class Executor(FreezeEnforcer):
         self._convolutions = SmallConvolutions(self.model_index)
         self._stock = StockLayers(self.model_index)
         self.fast = FastPath() if fast and not self.is_compiled else None
+        self.precision = PrecisionDecisions(planner, self.fast.frozen if self.fast else None)
         additions.bind_clock()
         if self.fast:
             keep_freed_memory()
         self.features: FeatureCache | None = None
         self.compiler: Compiler | None = None
         self.skips_rows = True
-        """A run from before rows were skipped clears this, to keep its arithmetic and its draws."""
+        """A run from before rows were skipped clears this, to keep its arithmetic and its draws.
+        Such a run also had no fast path under autocast."""
         self.model_index.model.train()
         self.apply(plan)
 
@@ -115,11 +119,17 @@ class Executor(FreezeEnforcer):
 
     def forward(self, inputs: Inputs, select: Select | None = None) -> Any:
         """Call the model. Under autocast, widen its outputs, since the loss is computed outside."""
-        if self.planner.autocast is None:
-            return self._forward(inputs, select)
-        device = next((p.device.type for p in self.model_index.parameters.values()), "cpu")
-        with torch.autocast(device, self.planner.autocast.dtype):
-            return tree_map_only(Tensor, widened, self._forward(inputs, select))
+        if not self.planner.precisions:
+            return self._autocasting(self._forward, inputs, select)
+        if self.precision.is_due(self.plan):
+            trial = partial(self._autocasting, self._trial, inputs, select)
+            mask = inputs.kwargs.get("attention_mask")
+            with torch.no_grad():
+                self.precision.decide(self.plan, trial, mask if isinstance(mask, Tensor) else None)
+            torch.clear_autocast_cache()  # It has copies of the weights without their history.
+        output = self._autocasting(self._forward, inputs, select)
+        self.precision.announce()
+        return output
 
     def backward(self, loss: Tensor, forward_plan: Plan) -> None:
         """Run the backward pass. Activation checkpointing calls modules again there: they must be
@@ -145,16 +155,16 @@ class Executor(FreezeEnforcer):
 
     def inspect(self, inputs: Inputs, fast: bool) -> None:
         """Run an evaluation pass that leaves the model and the random generators as they were."""
-        with self.modes.evaluating():
+        with self.modes.evaluating(), self.precision.suspended():
             self._run_and_undo(inputs, fast, 0, None, None, uses_rows=False)
 
     def estimate_cache(
         self, inputs: Inputs, seed: int, select: Select | None = None
     ) -> list[CachedValue]:
         """Return what a cache would hold after this training pass. The pass moves the clock."""
-        self._run_and_undo(
-            inputs.map(Tensor.clone), True, seed, found := CacheEstimate(), select, True
-        )
+        run = partial(self._run_and_undo, inputs.map(Tensor.clone), True, seed)
+        with self.precision.suspended():
+            self._autocasting(run, found := CacheEstimate(), select, True)
         return found.values
 
     def measure_rows(self, inputs: Inputs, select: Select | None) -> None:
@@ -163,9 +173,30 @@ class Executor(FreezeEnforcer):
             with self.modes.evaluating():
                 self._run_and_undo(inputs.map(Tensor.clone), True, 0, None, select, uses_rows=True)
 
+    @property
+    def device(self) -> torch.device:
+        return next((p.device for p in self.model_index.parameters.values()), torch.device("cpu"))
+
+    def _autocasting(self, run: Callable[..., Any], *args: Any) -> Any:
+        if self.planner.autocast is None:
+            return run(*args)
+        with torch.autocast(self.device.type, self.planner.autocast.dtype):
+            return tree_map_only(Tensor, widened, run(*args))
+
+    def _trial(self, inputs: Inputs, select: Select | None, fast: bool) -> Any:
+        """Return the outputs of an evaluation pass that changes nothing."""
+        with self.modes.evaluating():
+            return self._run_and_undo(inputs.map(Tensor.clone), fast, 0, None, select, fast)
+
+    def _converts(self) -> bool:
+        """Return whether frozen layers now compute in another type than they are stored in."""
+        return self.precision.is_in_force or autocast_type(self.device) is not None
+
     def _forward(self, inputs: Inputs, select: Select | None) -> Any:
         plan, uses_rows = self.plan, self._uses_rows(bool(select or self.features))
         with self.compiler.applied(plan) if self.compiler else nullcontext():
+            if not self.skips_rows and autocast_type(self.device):
+                return self._intercepted(inputs, self.guard, False, None, select, False)
             if uses_rows:
                 run = partial(self._intercepted, inputs, self.guard, True, self.features, select)
                 return self.rows.run_or_fall_back(run)
@@ -181,14 +212,14 @@ class Executor(FreezeEnforcer):
 
     def is_too_small(self, inputs: Inputs) -> bool:
         """Return whether the convolutions are faster as written, on these inputs."""
-        if not (self._has_convolutions and self.skips_rows) or self.features:
+        if not (self._has_convolutions and self.skips_rows) or self.features or self._converts():
             return False
         given = tensors_in((*inputs.args, *inputs.kwargs.values()))
         return self._convolutions.are_small_on(given) and not self._uses_rows(False)
 
     def _is_harmless(self, inputs: Inputs, fast: bool) -> bool:
         """Return whether neither the guard nor the fast path has anything to do in this pass."""
-        if not self.fast or self.features or self.compiler or inputs.kwargs:
+        if not self.fast or self.features or self.compiler or inputs.kwargs or self._converts():
             return False
         return not (fast and self._has_images) and self._stock.need_no_watching(inputs.args)
 
@@ -205,19 +236,19 @@ class Executor(FreezeEnforcer):
         estimate: CacheEstimate | None,
         select: Select | None,
         uses_rows: bool,
-    ) -> None:
+    ) -> Any:
         refs = self.model_index.refs
         guard = WriteGuard(self.model_index, dict.fromkeys(refs), self.plan.evaluating)
         devices = {ref.tensor.device for ref in refs.values()}
         eager = torch.compiler.set_stance("force_eager") if self.is_compiled else nullcontext()
         uses_rows = uses_rows and self._uses_rows(bool(select or estimate))
         with seeded(seed, devices), eager:
-            self._intercepted(inputs, guard, fast, estimate, select, uses_rows)
+            return self._intercepted(inputs, guard, fast, estimate, select, uses_rows)
 
     def _loaded(self, inputs: Inputs, trace: Trace | None) -> Inputs:
         if not any(isinstance(value, LazyBatch) for value in inputs.args):
             return inputs
-        device = next(iter(self.model_index.parameters.values())).device
+        device = self.device
 
         def load(batch: LazyBatch) -> Tensor:
             if trace and not self.guard.is_idle:
@@ -242,10 +273,12 @@ class Executor(FreezeEnforcer):
         select: Select | None,
         uses_rows: bool,
     ) -> Any:
-        trace = self.fast.trace(features) if fast and self.fast else None
+        device = self.device
+        trace = self.fast.trace(device, features) if fast and self.fast else None
         layouts = rows = None
         if self.fast and trace:
-            layouts = self.fast.layouts(trace, not self._has_scripts)
+            converted = self.fast.converted_layers(trace, device)
+            layouts = self.fast.layouts(trace, not self._has_scripts, converted)
             if uses_rows:
                 policy = self.rows
                 cache = features if policy.caches_rows(inputs.kwargs) else None

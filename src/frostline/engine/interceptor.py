@@ -28,6 +28,7 @@ from frostline.engine.writes import (
 from frostline.fast.channels_last_tensor import ChannelsLastTensor
 from frostline.fast.layout import Layouts
 from frostline.fast.node import LazyTensor
+from frostline.fast.precision.layer_calls import LAYERS
 from frostline.fast.rows.lazy import RowTensor, computed, name_of
 from frostline.fast.rows.trace import STARTS, RowTrace
 from frostline.fast.trace import Trace
@@ -51,8 +52,9 @@ class Interceptor(TorchFunctionMode):
         self._guard, self._trace, self._layouts, self._rows = guard, trace, layouts, rows
         self._traces = [each for each in (trace, rows) if each]
         self._lock = trace.lock if trace else nullcontext()
+        self._watched = LAYERS if layouts and layouts.frozen else {F.conv2d}
         self._is_quiet = self._has_nothing_to_follow()
-        """While this holds, a call that only reads and is no convolution concerns nobody."""
+        """While this holds, a call that only reads and is not watched concerns nobody."""
 
     def make_ordinary(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Return the arguments as ordinary tensors, for code that will run unseen."""
@@ -72,7 +74,7 @@ class Interceptor(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         is_quiet = self._is_quiet and _ORDINARY_TYPES.issuperset(types)
-        if is_quiet and func is not F.conv2d and only_reads(func, kwargs):
+        if is_quiet and func not in self._watched and only_reads(func, kwargs):
             return func(*args, **kwargs)
         was_quiet, self._is_quiet = self._is_quiet, False
         result = self._offer(func, types, args, kwargs)

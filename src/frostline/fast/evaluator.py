@@ -83,13 +83,14 @@ def last_uses(nodes: Sequence[Node]) -> dict[Node, Node]:
 
 
 @contextmanager
-def outside_model(device: torch.device) -> Iterator[None]:
-    """Run frostline's own work unaffected by the modes that the model's code has entered."""
+def outside_model(device: torch.device, autocast: torch.dtype | None = None) -> Iterator[None]:
+    """Run frostline's own work unaffected by the modes that the model's code has entered. It runs
+    under `autocast` if it was recorded so."""
     with (
         without_interception(),
         torch.inference_mode(False),
         torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
+        torch.autocast(device.type, autocast, enabled=bool(autocast), cache_enabled=False),
     ):
         yield
 

@@ -7,21 +7,34 @@ more than a checksum. Nothing watches it in between, so the checksum decides.
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from frostline.codecs.memory import memory_limit, processes_here
+from frostline.fast.autocast import product_type
 from frostline.fast.cache.keys import digest_of
 from frostline.fast.kernels.checks import has_onednn
 from frostline.fast.kernels.folded import FoldedConvolution
+from frostline.fast.kernels.int8_convolution import Int8Convolution
+from frostline.fast.kernels.int8_linear import Int8Linear
 from frostline.fast.kernels.linear import PackedLinear
 from frostline.fast.operations import BatchNorm, Convolution
+from frostline.fast.precision.calibration import Calibration
 from frostline.tensors.changes import ChangeTracker, content_key
 from frostline.tensors.raw_bytes import checksum
 
 _PACKED_BYTES = 2 * 10**9
 _LEAST_TO_PACK = 2**14
+
+
+class Arithmetic(NamedTuple):
+    """Tells apart the ways in which one frozen layer can be computed."""
+
+    result_type: torch.dtype
+    calibration: str
+    """The digest of its calibration, if it has a lower precision by rule."""
 
 
 @dataclass
@@ -38,6 +51,11 @@ class FrozenWeights:
         self.tensors: dict[int, Tensor] = {}
         self._digests: dict[int, str] = {}
         self._packable: set[int] = set()
+        self._convertible: set[int] = set()
+        self.calibrations: dict[int, Calibration] = {}
+        """These weights compute in a lower precision while they are frozen."""
+        self.lowered: set[int] = set()
+        """These of them have done so."""
         self._derived: dict[object, _Entry] = {}
 
     def derive(self, make: Callable[[], Any], tensors: list[Tensor | None], key: object) -> Any:
@@ -47,40 +65,93 @@ class FrozenWeights:
         if entry is None or entry.was_thawed:
             sources = entry.sources if entry else ChangeTracker[int](_signature)
             changed = sources.changed((id(t), t) for t in tensors if t is not None)
-            value = entry.value if entry and not changed else make()
+            with torch.inference_mode(False):
+                value = entry.value if entry and not changed else make()
             sources.signatures.update(changed)
             entry = self._derived[key] = _Entry(value, sources)
         return entry.value
 
-    def fold(self, conv: Convolution, norm: BatchNorm | None) -> FoldedConvolution:
-        statistics = [norm.mean, norm.variance, norm.scale, norm.shift] if norm else []
-        tensors, key = [conv.weight, conv.bias, *statistics], (conv.geometry, norm and norm.eps)
-        return self.derive(lambda: FoldedConvolution(conv, norm), tensors, key)
+    def calibration_of(self, weight: Tensor, is_transposed: bool = False) -> Calibration | None:
+        """Return how this weight computes in a lower precision, if it does so now."""
+        found = self.calibrations.get(id(weight))
+        if found is None or id(weight) not in self.tensors or found.is_transposed != is_transposed:
+            return None
+        self.lowered.add(id(weight))
+        return found
 
-    def can_pack(self, weight: Tensor, bias: Tensor | None = None) -> bool:
-        is_frozen = id(weight) in self._packable and (bias is None or id(bias) in self.tensors)
-        return is_frozen and has_onednn(weight)
+    def converts(self, weight: Tensor, is_transposed: bool = False) -> bool:
+        """Return whether the weight computes in another type than its own, from a kept copy."""
+        if self.calibration_of(weight, is_transposed):
+            return True
+        is_cast = product_type(weight.dtype, weight.device) != weight.dtype
+        return is_cast and id(weight) in self._convertible
+
+    def converted(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the tensor in this type. If it is frozen, it is converted only once."""
+        if id(tensor) not in self.tensors:
+            return tensor.to(dtype)
+        return self.derive(lambda: (tensor.detach().to(dtype), tensor), [tensor], dtype)[0]
+
+    def arithmetic(self, weight: Tensor, is_transposed: bool = False) -> Arithmetic:
+        """Return how a product with this weight is computed now."""
+        result_type = product_type(weight.dtype, weight.device)
+        calibration = self.calibration_of(weight, is_transposed)
+        return Arithmetic(result_type, calibration.digest if calibration else "")
+
+    def fold(self, conv: Convolution, norm: BatchNorm | None) -> FoldedConvolution:
+        arithmetic, calibration = self.arithmetic(conv.weight), self.calibration_of(conv.weight)
+
+        def make() -> FoldedConvolution:
+            if calibration and calibration.precision == "int8":
+                return Int8Convolution(conv, norm, calibration)
+            dtype = torch.bfloat16 if calibration else arithmetic.result_type
+            return FoldedConvolution(conv, norm, dtype)
+
+        statistics = [norm.mean, norm.variance, norm.scale, norm.shift] if norm else []
+        key = conv.geometry, norm and norm.eps, arithmetic
+        return self.derive(make, [conv.weight, conv.bias, *statistics], key)
+
+    def can_pack(self, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> bool:
+        if bias is not None and id(bias) not in self.tensors:
+            return False
+        is_as_stored = product_type(weight.dtype, weight.device) == weight.dtype
+        is_packable = is_as_stored and id(weight) in self._packable and has_onednn(weight)
+        return self.converts(weight, is_transposed) or is_packable
 
     def pack(self, layers: Sequence[Sequence[Any]], transposed: Sequence[bool]) -> PackedLinear:
-        """Return one linear layer for these pairs of a weight and a bias."""
+        """Return one linear layer for these pairs of a weight and a bias, of one `arithmetic`."""
+        arithmetic = self.arithmetic(layers[0][0], transposed[0])
+        calibration = self.calibration_of(layers[0][0], transposed[0])
 
         def make() -> PackedLinear:
             # A weight that is packed both alone and with others counts twice.
-            if self.packed_bytes > packing_budget():
-                kept = self._derived.items()
-                self._derived = {k: e for k, e in kept if type(e.value) is not PackedLinear}
+            if not calibration and sum(e.value.nbytes for e in self._budgeted()) > packing_budget():
+                over = set(map(id, self._budgeted()))
+                self._derived = {k: e for k, e in self._derived.items() if id(e) not in over}
             pairs = zip(layers, transposed, strict=True)
             weights = [weight.t() if flips else weight for (weight, _), flips in pairs]
-            return PackedLinear(weights, [bias for _, bias in layers])
+            biases, result_type = [bias for _, bias in layers], arithmetic.result_type
+            if calibration and calibration.precision == "int8":
+                return Int8Linear(weights, biases, result_type, calibration)
+            dtype = torch.bfloat16 if calibration else result_type
+            return PackedLinear(weights, biases, dtype, result_type)
 
-        return self.derive(
-            make, [tensor for layer in layers for tensor in layer], tuple(transposed)
-        )
+        tensors = [tensor for layer in layers for tensor in layer]
+        return self.derive(make, tensors, (*transposed, arithmetic))
+
+    def _budgeted(self) -> list[_Entry]:
+        """Return the packed layers that count towards the budget: those that nobody asked for."""
+        return [
+            entry
+            for entry in self._derived.values()
+            if isinstance(entry.value, PackedLinear)
+            and self.lowered.isdisjoint(entry.sources.signatures)
+        ]
 
     @property
     def packed_bytes(self) -> int:
         values = (entry.value for entry in self._derived.values())
-        return sum(value.nbytes for value in values if type(value) is PackedLinear)
+        return sum(value.nbytes for value in values if isinstance(value, PackedLinear))
 
     def digest(self, tensor: Tensor) -> str:
         """Return the digest of a tensor that all samples share. That of a frozen one is kept."""
@@ -102,6 +173,12 @@ class FrozenWeights:
             if is_new and weight.numel() >= _LEAST_TO_PACK and 2 * weight.nbytes <= room:
                 self._packable.add(id(weight))
                 room -= 2 * weight.nbytes
+        # Autocast's copies have half the size, and there are at most two of each.
+        self._convertible, room = set(), packing_budget()
+        for key, tensor in self.tensors.items():
+            if tensor.ndim > 1 and tensor.is_floating_point() and 4 * tensor.numel() <= room:
+                self._convertible.add(key)
+                room -= 4 * tensor.numel() if tensor.is_cpu else 2 * tensor.numel()
         for entry in self._derived.values():
             entry.was_thawed |= not entry.sources.signatures.keys() <= self.tensors.keys()
 

@@ -18,14 +18,17 @@ from torch import Tensor, nn
 
 from frostline._torch_compat import disable_torch_function, is_view, use_count, without_interception
 from frostline.fast import trainable
+from frostline.fast.autocast import PassAutocast, autocast_type, product_type
 from frostline.fast.channels_last_tensor import mark, unmark
 from frostline.fast.kernels import norms
-from frostline.fast.kernels.checks import has_channels_last, has_onednn
+from frostline.fast.kernels.checks import has_channels_last, has_onednn, has_onednn_in
+from frostline.fast.precision.converted_layers import ConvertedLayers
+from frostline.fast.precision.layer_calls import LAYERS
 from frostline.fast.trainable import WinogradWeights
 from frostline.nn import samples
 from frostline.nn.operands import tensors_in
 
-_LEAST_BYTES = 2**19
+_LEAST_VALUES = 2**17
 
 _MEANS = frozenset((torch.mean, Tensor.mean, F.adaptive_avg_pool2d))
 _ANY_LAYOUT = frozenset(
@@ -47,8 +50,14 @@ class Layouts:
     """
 
     def __init__(
-        self, weights: WinogradWeights, may_convert: bool, lock: AbstractContextManager[Any]
+        self,
+        weights: WinogradWeights,
+        may_convert: bool,
+        lock: AbstractContextManager[Any],
+        autocast: PassAutocast,
+        frozen: ConvertedLayers | None,
     ) -> None:
+        self._autocast, self.frozen = autocast, frozen
         self._weights, self._may_convert, self._lock = weights, may_convert, lock
         self._converted: dict[int, weakref.ref[Tensor]] = {}
 
@@ -63,11 +72,15 @@ class Layouts:
         is_norm = func is F.batch_norm
         if is_norm and not self._is_converted(args[0]) and _needs_accurate_norm(args[0], kwargs):
             return norms.batch_norm(*args, **kwargs)
+        if self.frozen and not is_conv and func in LAYERS:
+            self.restore_arguments(args, kwargs)
+            if (result := self.frozen.run(func, args, kwargs)) is not None:
+                return result
         if not self._converted and not is_conv:
             return func(*args, **kwargs)
         keepdim = _map_mean_keepdim(func, args, kwargs) if func in _MEANS else None
         is_map_mean = keepdim is not None and args
-        if is_map_mean and self._is_converted(args[0]) and trainable.is_plain_autograd():
+        if is_map_mean and self._is_converted(args[0]) and self._is_plain():
             mean = args[0].permute(0, 2, 3, 1).mean((1, 2))  # Its gradient is channels-last.
             return mean[:, :, None, None].clone() if keepdim else mean
         stays_last = func in _ANY_LAYOUT and "out" not in kwargs and "memory_format" not in kwargs
@@ -81,7 +94,7 @@ class Layouts:
                 stays_last = _is_row_major(tensor) and (is_conv or not is_image)
         starts = not converted and is_conv and self._may_convert and _is_worth_starting(args)
         continues = bool(converted) and (not is_conv or (len(args) > 1 and converted[0] is args[0]))
-        stays_last = stays_last and (starts or continues) and trainable.is_plain_autograd()
+        stays_last = stays_last and (starts or continues) and self._is_plain()
         if not stays_last:
             for tensor in converted:
                 self._restore(tensor)
@@ -89,7 +102,9 @@ class Layouts:
             x = trainable.with_row_major_grad(args[0]).contiguous(memory_format=torch.channels_last)
             args = x, *args[1:]
         if is_conv:
-            result = trainable.convolve(args, kwargs, self._weights, is_converted=stays_last)
+            result = self.frozen.run(func, args, kwargs) if self.frozen else None
+            if result is None:
+                result = trainable.convolve(args, kwargs, self._weights, is_converted=stays_last)
         elif stays_last and is_norm:
             result = norms.batch_norm(*args, **kwargs)
         else:
@@ -121,6 +136,9 @@ class Layouts:
                     self._restore(tensor) if is_held else unmark(tensor)
             self._converted.clear()
 
+    def _is_plain(self) -> bool:
+        return trainable.is_plain_autograd(self._autocast)
+
     def _is_converted(self, tensor: Tensor) -> bool:
         known = self._converted.get(id(tensor))
         return known is not None and known() is tensor
@@ -151,7 +169,12 @@ def _needs_accurate_norm(x: Tensor, given: dict[str, Any]) -> bool:
 
 
 def _is_worth_converting(x: Tensor) -> bool:
-    return has_onednn(x) and x.ndim == 4 and x.numel() * x.element_size() >= _LEAST_BYTES
+    is_fast = (
+        has_onednn(x)
+        if autocast_type(x.device) is None
+        else has_onednn_in(product_type(x.dtype, x.device), x.device)
+    )
+    return is_fast and x.ndim == 4 and x.numel() >= _LEAST_VALUES
 
 
 def _is_worth_starting(args: tuple[Any, ...]) -> bool:

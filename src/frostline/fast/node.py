@@ -37,6 +37,8 @@ class Node:
     has_views: bool = False
     from_trainable: bool = False
     """Whether it depends on something that trains, although it needs no gradient."""
+    is_coarse: bool = False
+    """Whether it is computed in a lower precision, by autocast or by rule."""
     flops: int = 0
     """The FLOPs of its own products, for one sample."""
     lazy_tensor: weakref.ref[Any] | None = None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from frostline._torch_compat import is_view
+from frostline.fast.autocast import autocast_type
 from frostline.fast.axes import NotPerSampleError
 from frostline.fast.evaluator import outside_model
 from frostline.fast.kernels.checks import has_channels_last
@@ -67,39 +68,47 @@ class ShapeCache:
     def __init__(self) -> None:
         self._known: dict[object, Any] = {}
 
-    def of_images(self, call: ImageCall) -> torch.Size | None:
-        """Return the result's shape, found on an empty batch.
+    def of_images(self, call: ImageCall) -> tuple[torch.Size, torch.dtype] | None:
+        """Return the result's shape and type, found on an empty batch.
 
         Return None if the trial fails, since the real call will then say why.
         """
         first, operation = call.operands[0], call.operation
         if isinstance(operation, BatchNorm | Rectifier):
-            return first.shape
+            return first.shape, first.dtype
         key: object = type(operation)
         if isinstance(operation, Convolution):
             key = operation.geometry, *[t is not None and t.shape for t in call.constants]
         elif isinstance(operation, TorchCall):
             key = operation.function, operation.args, operation.keywords
-        key = key, *[operand.shape[1:] for operand in call.operands]
+        key = key, autocast_type(first.device), *[(t.shape[1:], t.dtype) for t in call.operands]
         if (sample := self._known.get(key)) is None:
             empty = [
                 torch.empty(0, *t.shape[1:], dtype=t.dtype, device=t.device) for t in call.operands
             ]
             try:
-                sample = self._remember(key, operation(*empty).shape[1:])
+                given = operation(*empty)
+                sample = self._remember(key, (given.shape[1:], given.dtype))
             except (RuntimeError, ValueError, TypeError):
                 return None
-        return torch.Size((first.shape[0], *sample))
+        return torch.Size((first.shape[0], *sample[0])), sample[1]
 
     def of_call(
         self, call: TorchCall, operands: Sequence[Node]
     ) -> TrialResult | list[TrialResult | None]:
         """Return the layout and the aliasing of each result, found on two samples of zeros."""
         metas = tuple(map(TensorMeta.of, operands))
-        key = call.function, repr(call.args), call.keywords, metas  # 1 and 1.0 must differ.
+        autocast = autocast_type(metas[0].device)
+        key = (
+            call.function,
+            repr(call.args),
+            call.keywords,
+            metas,
+            autocast,
+        )  # 1 and 1.0 must differ.
         if (known := self._known.get(key)) is not None:
             return known
-        with outside_model(metas[0].device):
+        with outside_model(metas[0].device, autocast):
             pairs = zip(operands, metas, strict=True)
             tensors: Any = [meta.zeros() if node.samples else node.value for node, meta in pairs]
             result = call(*tensors)

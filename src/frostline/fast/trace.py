@@ -27,6 +27,7 @@ from frostline._torch_compat import (
     make_wrapper_subclass,
     tree_map_only,
 )
+from frostline.fast.autocast import PassAutocast
 from frostline.fast.axes import Axes, Batched, NotPerSampleError
 from frostline.fast.cache.features import CacheEstimate, FeatureCache
 from frostline.fast.cache.keys import Fingerprint
@@ -36,24 +37,31 @@ from frostline.fast.frozen_weights import FrozenWeights
 from frostline.fast.kernels.checks import has_channels_last
 from frostline.fast.node import LazyTensor, Node, is_pending, materialize, value_of
 from frostline.fast.op_table import OPS, ImageCall, OpSpec
-from frostline.fast.operations import Convolution, TorchCall
+from frostline.fast.operations import BatchNorm, Convolution, TorchCall
 from frostline.fast.passes import PASSES
 from frostline.fast.passes.program import Program
+from frostline.fast.precision.layer_calls import LAYERS, LINEAR, are_of_one_kind
 from frostline.fast.shapes import ShapeCache, TensorMeta, TrialResult, is_view_of_one_sample
 from frostline.nn.operands import tensors_in
 from frostline.plan.dataflow import ancestors
 from frostline.tensors.storage import address
 
 _DROPOUTS = (F.dropout, F.dropout2d)
-_DTYPES = (torch.float32, torch.float64)  # Folding in half precision would miss the 1e-3 bound.
+# Folding in half precision would miss the 1e-3 bound, so it is done only under autocast.
+_DTYPES = (torch.float32, torch.float64)
 
 
 class Trace:
     """Holds the frozen work of one forward pass."""
 
     def __init__(
-        self, weights: FrozenWeights, shapes: ShapeCache, cache: FeatureCache | CacheEstimate | None
+        self,
+        weights: FrozenWeights,
+        shapes: ShapeCache,
+        cache: FeatureCache | CacheEstimate | None,
+        autocast: PassAutocast,
     ) -> None:
+        self.autocast = autocast
         self._weights, self._shapes, self._cache = weights, shapes, cache
         self._frozen = weights.tensors
         self.lock = threading.RLock()
@@ -139,6 +147,10 @@ class Trace:
         self._excluded.add(address(tensor))
         self._exposed.append(tensor)  # While it lives, no other tensor gets its address.
 
+    def is_intact(self, tensor: Tensor) -> bool:
+        """Return whether what was derived from a frozen tensor before this pass still holds."""
+        return not self._excluded or address(tensor) not in self._excluded
+
     def finish(self) -> None:
         """Compute every lazy tensor that is still held."""
         with self.lock:
@@ -148,9 +160,10 @@ class Trace:
     def _record_on_images(self, func: Any, call: ImageCall, in_place: bool) -> Tensor | None:
         if not self._accepts_images(call, in_place):
             return None
-        first, shape = call.operands[0], self._shapes.of_images(call)
-        if shape is None or (in_place and shape != first.shape):
+        first, result = call.operands[0], self._shapes.of_images(call)
+        if result is None or (in_place and result != (first.shape, first.dtype)):
             return None
+        shape, dtype = result
         operands = tuple([self._operand(tensor, 0, shape[0]) for tensor in call.operands])
         if type(call.operation) is Convolution:
             channels_last = operands[0].channels_last or has_channels_last(call.operation.weight)
@@ -158,7 +171,7 @@ class Trace:
             channels_last = all(node.channels_last for node in operands)
         else:
             channels_last = max(operands, key=lambda node: node.shape.numel()).channels_last
-        node = Node(shape, first.dtype, first.device, channels_last, shape[0])
+        node = Node(shape, dtype, first.device, channels_last, shape[0])
         node.operation, node.operands = call.operation, operands
         return self._add(node, first if in_place else None)
 
@@ -166,7 +179,10 @@ class Trace:
         first, is_conv = call.operands[0], type(call.operation) is Convolution
         if not (is_conv or any(map(is_pending, call.operands[:1] if in_place else call.operands))):
             return False
-        if not isinstance(first, Tensor) or first.dtype not in _DTYPES:
+        if not isinstance(first, Tensor):
+            return False
+        autocast = self.autocast.type_on(first.device)
+        if first.dtype not in (*_DTYPES, autocast):
             return False
         constants = [tensor for tensor in call.constants if tensor is not None]
         if not (self._frozen.keys() >= set(map(id, constants)) and self._may_defer(call.operands)):
@@ -184,8 +200,10 @@ class Trace:
                     return False
         if self._excluded and not self._excluded.isdisjoint(map(address, constants)):
             return False
-        kind = first.dtype, first.device
-        return all((t.dtype, t.device) == kind for t in (*call.operands[1:], *constants))
+        is_alike = all((t.dtype, t.device) == (first.dtype, first.device) for t in call.operands)
+        if autocast and type(call.operation) is BatchNorm:
+            is_alike = all(tensor.dtype == torch.float32 for tensor in constants)
+        return is_alike and are_of_one_kind(first, *constants)
 
     def _record_by_axes(
         self, spec: OpSpec, func: Any, args: Any, kwargs: dict[str, Any], in_place: bool
@@ -195,6 +213,8 @@ class Trace:
         tensors: list[Tensor] = []
         call = TorchCall.capture(spec.out_of_place or func, args, kwargs, tensors)
         batched, first = self._batched_operand(spec, tensors), tensors[0]
+        if not self._keeps_precision(func, tensors):
+            raise NotPerSampleError
         if in_place and (not is_pending(first) or first.trace_node.shares_memory):
             raise NotPerSampleError
         axes = spec.axes(batched, *args, **kwargs)
@@ -226,6 +246,16 @@ class Trace:
         if (trial.meta.shape, trial.meta.dtype) != (before.shape, before.dtype):
             raise NotPerSampleError
         return add(call, trial._replace(meta=before), first)
+
+    def _keeps_precision(self, func: Any, tensors: list[Tensor]) -> bool:
+        """Return whether a pass will find each weight among these that has a lower precision."""
+        calibrations = self._weights.calibrations
+        if not calibrations or calibrations.keys().isdisjoint(map(id, tensors)):
+            return True
+        return func not in LAYERS or (
+            func in LINEAR
+            and self._frozen.keys() >= set(map(id, tensors)) - {id(tensors[func is torch.addmm])}
+        )
 
     def _batched_operand(self, spec: OpSpec, tensors: list[Tensor]) -> Batched:
         """Return the lazy operand with the most axes and samples, or else the input of a frozen
@@ -268,8 +298,8 @@ class Trace:
                 return False
             if tensor.requires_grad or not tensor.numel():
                 return False
-        is_autocast = torch.is_autocast_enabled(tensors[0].device.type)
-        return not (is_autocast or is_transformed() or inside_autograd_function())
+        is_watched = is_transformed() or inside_autograd_function()
+        return self.autocast.holds_on(tensors[0].device) and not is_watched
 
     def _is_from_trainable(self, tensor: Tensor) -> bool:
         known = self._from_trainable.get(id(tensor))
@@ -303,6 +333,7 @@ class Trace:
     def _add(self, node: Node, overwritten: Any) -> Tensor:
         """Return a lazy tensor for a new node. A call in place passes on the `overwritten` one."""
         self._pending.append(node)
+        node.is_coarse = self.autocast.type_on(node.device) is not None
         if self._from_trainable:
             node.from_trainable = any(operand.from_trainable for operand in node.operands)
         if (lazy := overwritten) is None:
@@ -327,7 +358,8 @@ class Trace:
         read_later = [*held, *[n.base for n in held], *[o for n in later for o in n.operands]]
         wanted = now.intersection([*targets, *read_later])
         for program in self._programs(now, targets, wanted):
-            with outside_model(program.targets[0].device):
+            device = program.targets[0].device
+            with outside_model(device, self.autocast.type_on(device)):
                 for rewrite in PASSES:
                     rewrite(program)
                 values = program.results
@@ -349,9 +381,9 @@ class Trace:
             lambda: Program([], [], wanted, self._weights, self._cache)
         )
         for node in filter(nodes.__contains__, self._pending):
-            programs[self._cache or (node.samples, node.dtype, node.device)].nodes.append(node)
+            programs[self._cache or (node.samples, node.device)].nodes.append(node)
         for node in targets:
-            programs[self._cache or (node.samples, node.dtype, node.device)].targets.append(node)
+            programs[self._cache or (node.samples, node.device)].targets.append(node)
         return programs.values()
 
     def _set_value(self, node: Node, value: Tensor) -> None:

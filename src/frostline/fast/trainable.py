@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from frostline._torch_compat import is_transformed, saved_tensor_hooks
+from frostline.fast.autocast import PassAutocast
 from frostline.fast.channels_last_tensor import ChannelsLastTensor
 from frostline.fast.kernels import winograd
 from frostline.fast.kernels.checks import has_channels_last, has_onednn
@@ -22,6 +23,7 @@ _LEAST_WEIGHTS = 32 * 32 * 9
 _WIDE_CHANNELS = 256
 _SMALL_MAP = 16 * 16
 _LONGEST_VECTOR = 16
+_CPU = torch.device("cpu")
 
 
 class WinogradWeights:
@@ -136,11 +138,12 @@ def _is_ordinary(x: Tensor, conv: Convolution) -> bool:
     )
 
 
-def is_plain_autograd() -> bool:
-    """Return whether autograd alone records this work. Activation checkpointing would recompute
-    the plain form, and expect the same saved tensors."""
-    return torch.is_grad_enabled() and is_untransformed() and saved_tensor_hooks() is None
+def is_plain_autograd(allowed: PassAutocast | None = None) -> bool:
+    """Return whether autograd alone records this work, under no autocast but that `allowed`.
+    Activation checkpointing would recompute the plain form, and expect the same saved tensors."""
+    return torch.is_grad_enabled() and is_untransformed(allowed) and saved_tensor_hooks() is None
 
 
-def is_untransformed() -> bool:
-    return not (torch.is_autocast_enabled("cpu") or is_transformed())
+def is_untransformed(allowed: PassAutocast | None = None) -> bool:
+    is_expected = allowed.holds_on(_CPU) if allowed else not torch.is_autocast_enabled("cpu")
+    return is_expected and not is_transformed()

@@ -25,6 +25,7 @@ from frostline.plan.update_rules import (
     EMA,
     Autocast,
     Clip,
+    FrozenPrecision,
     LossScale,
     Multiply,
     OnThaw,
@@ -32,7 +33,7 @@ from frostline.plan.update_rules import (
 )
 
 R = TypeVar("R", bound=Rule)
-S = TypeVar("S", OnThaw, EMA, UpdateUnreached)
+S = TypeVar("S", OnThaw, EMA, UpdateUnreached, FrozenPrecision)
 _MAX_CACHED_PLANS = 256
 
 
@@ -111,6 +112,7 @@ class Planner:
         self.rows = {r: self._rows_of(r) for r in self._selected if r.rows is not None}
         self.thaws, self.averages = self._by_parameter(OnThaw), self._by_parameter(EMA)
         self.unreached = self._by_parameter(UpdateUnreached)
+        self.precisions = self._by_parameter(FrozenPrecision)
         self.autocast = next(reversed(_of_kind(Autocast, self.rules)), None)
         needed = LossScale() if self.autocast and self.autocast.dtype == torch.float16 else None
         self.loss_scale = next(reversed(_of_kind(LossScale, self.rules)), needed)

@@ -7,6 +7,8 @@ from frostline.plan import arguments
 from frostline.plan.rules import Rule, call_text
 from frostline.plan.selectors import Selector, as_selector
 
+FROZEN_PRECISIONS = "int8", "bfloat16"
+
 
 class Multiply(Rule):
     """Multiply the learning rate and the weight decay of these parameters. Rules compound."""
@@ -112,6 +114,23 @@ class Autocast(GlobalRule):
 
     def __repr__(self) -> str:
         return call_text(self, self.dtype)
+
+
+class FrozenPrecision(GlobalRule):
+    """Compute the selected linear layers and convolutions in "int8" or "bfloat16" while they are
+    frozen. Their stored weights stay as they are. Where rules overlap, the later wins.
+
+    The first batch shows which layers would suffer, and those stay in floating point.
+    """
+
+    def __init__(self, precision: str | torch.dtype, selector: Selector | str = "*") -> None:
+        name = str(precision).removeprefix("torch.")
+        if name not in FROZEN_PRECISIONS:
+            raise PlanError(f'FrozenPrecision takes "int8" or "bfloat16", got {precision!r}.')
+        self.precision, self.selector = name, as_selector(selector)
+
+    def __repr__(self) -> str:
+        return f'FrozenPrecision("{self.precision}", {self.selector!r})'
 
 
 class LossScale(GlobalRule):

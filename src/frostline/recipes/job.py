@@ -19,10 +19,11 @@ from frostline.data.transforms.tokens import TokenEncoder
 from frostline.data.transforms.words import WordEncoder
 from frostline.engine.executor import Inputs
 from frostline.engine.managed import ManagedEngine
+from frostline.plan import selector_syntax
 from frostline.plan.model_index import ModelIndex
 from frostline.plan.planner import Planner
 from frostline.plan.rules import Freeze, Rule
-from frostline.plan.update_rules import Autocast
+from frostline.plan.update_rules import Autocast, FrozenPrecision
 from frostline.recipes.adapter_base import base_of_run
 from frostline.recipes.adapters import describe_adapter
 from frostline.recipes.class_weights import with_class_weights
@@ -126,6 +127,11 @@ def rules_for(
     top, model_index, precision = recipe.document.top, ModelIndex(model), recipe.train.precision
     rules = [*first, *RuleReader(length, model_index.name_index).rules(top)]
     rules += [Autocast(precision)] if precision != "float32" else []
+    if recipe.train.frozen_precision != "float32":
+        with recipe["train"].blaming("frozen_precision_on"):
+            selector = selector_syntax.parse(recipe.train.frozen_precision_on or "*")
+            selector.resolve(model_index.name_index)
+        rules.append(FrozenPrecision(recipe.train.frozen_precision, selector))
     with top.blaming():
         planner = Planner(model_index, rules, 0)
         for step in planner.turning_points(0):

@@ -40,7 +40,7 @@ RUN_OPTIONS = (
 _FLAGS = {"data": "data.train", "weights": "model.weights", "views": "augment.views"}
 _FLAGS |= {key: f"data.{key}" for key in ("valid", "inputs", "target")}
 _COLUMN_KEYS = ("data.inputs", "data.target", "data.split_column")
-_FLAGS |= {key: f"train.{key}" for key in (*RUN_OPTIONS, "task")}
+_FLAGS |= {key: f"train.{key}" for key in (*RUN_OPTIONS, "task", "frozen_precision")}
 
 
 class Override(NamedTuple):

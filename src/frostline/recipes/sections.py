@@ -87,6 +87,8 @@ class TrainKeys:
     label_smoothing: Share = 0
     class_weights: Literal["balanced"] | tuple[Weight, ...] | dict[str, Weight] | None = None
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    frozen_precision: Literal["float32", "bfloat16", "int8"] = "float32"
+    frozen_precision_on: str | None = None
     validate_every: Length | None = None
     best: str | None = None
     patience: Count | None = None

@@ -37,6 +37,7 @@ _AUGMENT = """\
 _TRAIN = """\
 # patience = 3      # stop after this many validations without a better score
 # precision = "bfloat16"
+# frozen_precision = "int8"
 # tensorboard = true"""
 _ADAPTER = """\
 # modules_to_save = ["norm"]   # these train whole, beside the adapter

@@ -116,8 +116,8 @@ class AutoCache:
         parameters, rules = engine.model_index.parameters, engine.planner.rules
         if self._off_after is not None:
             return False, self._why_given_up()
-        if engine.executor.fast is None or engine.planner.autocast:
-            return False, "it needs the fast path, without autocast"
+        if engine.executor.fast is None:
+            return False, "it needs the fast path"
         if self._job.phases or any(isinstance(r, Freeze) and r.when is not None for r in rules):
             return False, "what is frozen may change at any update"
         if any(hold.dropout or hold.stats != "stored" for hold in plan.frozen.values()):

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from frostline.engine.devices import choose_device
 from frostline.fast.cache.settings import Cache
+from frostline.plan.rules import Rule
+from frostline.plan.update_rules import FrozenPrecision
 from frostline.run.job import RunOptions
 from frostline.tensors.digests import file_digest
 
@@ -35,6 +37,7 @@ class TrainConfig:
     cache_gb: float | None = None
     cache_half: bool = False
     views: int | None = None
+    frozen_precision: str | None = None
     compile: bool = False
     tensorboard: bool = False
     spike_guard: bool = True
@@ -51,6 +54,13 @@ class TrainConfig:
     def needs_recipe(self) -> bool:
         """Whether a flag was given that a network file cannot take by itself."""
         return bool(self.settings or self.task or self.inputs or self.target)
+
+    def with_precision(self, rules: Sequence[Rule]) -> Sequence[Rule]:
+        """Add the rule for `frozen_precision`, unless a recipe has already made it."""
+        has_rule = any(isinstance(rule, FrozenPrecision) for rule in rules)
+        if has_rule or self.frozen_precision is None or self.frozen_precision == "float32":
+            return rules
+        return [*rules, FrozenPrecision(self.frozen_precision)]
 
     def run_options(self) -> RunOptions:
         is_automatic = self.cache in (None, "auto")

@@ -13,6 +13,7 @@ from frostline.engine.checkpoint import Checkpoint
 from frostline.engine.distributed.communicator import raised_on_all_ranks
 from frostline.engine.dropblock_rates import DropBlockRates
 from frostline.engine.managed import ManagedEngine
+from frostline.engine.precision_notes import suggestion
 from frostline.errors import TrainingError, warn
 from frostline.optim.spikes import Spike
 from frostline.plan.rng import seeded
@@ -57,6 +58,8 @@ class Loop:
         self._position: Position = {"draws": 0}
         self._validated_at: int | None = None
         self.early_stopping = EarlyStopping(job, engine.planner.turning_points(job.first_step))
+        self._may_suggest = True
+        engine.executor.precision.note = reporter.note
         self.loss = math.nan
         self.scores: dict[str, float] = {}
 
@@ -93,6 +96,7 @@ class Loop:
             while engine.steps < last_step and not self.early_stopping.should_stop:
                 if self._auto_cache and (decision := self._auto_cache.before_update()):
                     self._reporter.note(decision)
+                self._suggest_precision()
                 self._watch.lap("set-up" if self._auto_cache and decision else "records")
                 started = time.perf_counter()
                 if (first := next(batches, None)) is None:
@@ -196,6 +200,17 @@ class Loop:
             self._after_update()
         return max(signals)
 
+    def _suggest_precision(self) -> None:
+        """Mention int8 once, if it would pay and no cache spares the frozen part its work."""
+        executor = self._engine.executor
+        if self._may_suggest and executor.fast and not executor.features:
+            self._may_suggest, spelling = (
+                False,
+                'add --frozen-precision int8, or the rule FrozenPrecision("int8")',
+            )
+            if line := suggestion(executor.planner, executor.plan, spelling):
+                self._reporter.note(line)
+
     def _log(self, line: Mapping[str, Any]) -> None:
         if self._folder:
             self._folder.log(line)
@@ -244,11 +259,13 @@ class Loop:
 
     @contextmanager
     def _evaluating(self, use_cache: bool) -> Iterator[None]:
-        """Evaluate with separate generators, so that evaluating cannot change the training."""
+        """Evaluate with separate generators, so that evaluating cannot change the training. Frozen
+        layers compute in their own precision, as they do in the model that the user keeps."""
         engine, features = self._engine, self._engine.executor.features
         engine.executor.features = features if use_cache else None
         try:
-            with torch.no_grad(), seeded(engine.clock.seed, [self._device]):
+            exactly = engine.executor.precision.suspended()
+            with torch.no_grad(), seeded(engine.clock.seed, [self._device]), exactly:
                 engine.eval()
                 yield
         finally:

@@ -13,6 +13,7 @@ from frostline.engine.explain.flops import Cost, measure
 from frostline.engine.explain.render import Facts, as_html, as_text
 from frostline.engine.explain.rows import row_facts, row_notes
 from frostline.engine.explain.schedule import ScheduleSummary, schedule_notes
+from frostline.engine.precision_notes import describe, suggestion
 from frostline.engine.stepper import Stepper
 from frostline.errors import some
 from frostline.nn.attachments import has_users_hooks
@@ -69,6 +70,7 @@ def explain(stepper: Stepper, inputs: Inputs | None) -> Explanation:
     shares = ((summary.share.get(model_index.modules[n], 1), cost) for n, cost in costs.items())
     expected = round(sum(share * (cost.forward + cost.backward) for share, cost in shares))
     rows = row_facts(executor)
+    precision = executor.precision.facts(plan) if executor.planner.precisions else None
     data: dict[str, Any] = summary.facts()
     data |= {
         "step": step,
@@ -79,11 +81,13 @@ def explain(stepper: Stepper, inputs: Inputs | None) -> Explanation:
         "flops_if_all_trained": _total(full.values()) if costs else None,
         "cache": executor.features and executor.features.facts(),
         "rows": rows,
+        "frozen_precision": precision,
         "notes": [
             *schedule_notes(data),
             *_gradient_notes(layers, spent),
             *_fast_path_notes(executor, inputs),
             *row_notes(rows, executor),
+            *_precision_notes(precision, executor),
             *notes,
         ],
         "layers": layers,
@@ -159,6 +163,17 @@ def _gradient_notes(layers: list[Facts], spent: dict[str, list[Cost]]) -> Iterat
             f"because {cause}. That costs {short_count(flops)} "
             f"FLOPs and keeps them {'off the fast path and ' * are_folded}out of the cache."
         )
+
+
+def _precision_notes(facts: dict[str, Any] | None, executor: Executor) -> Iterator[str]:
+    if facts is None:
+        spelling = 'fl.FrozenPrecision("int8"), or --frozen-precision int8'
+        line = suggestion(executor.planner, executor.plan, spelling) if executor.fast else ""
+        yield from filter(None, [line])
+    elif any(facts.values()):
+        yield describe(facts)
+    else:
+        yield "Which frozen layers take the lower precision is decided on the first batch."
 
 
 def _fast_path_notes(executor: Executor, inputs: Inputs | None) -> Iterator[str]:

@@ -12,10 +12,10 @@ from frostline.nn.clock import RandomKey
 from frostline.nn.graph import Graph
 from frostline.nn.residual import Gate
 from frostline.plan.model_index import parent_of
-from frostline.plan.update_rules import EMA, Autocast, Clip, LossScale
+from frostline.plan.update_rules import EMA, Autocast, Clip, FrozenPrecision, LossScale
 
 _NEARLY_ZERO = 0.01
-_UPDATE_RULES = Clip, EMA, Autocast, LossScale
+_UPDATE_RULES = Clip, EMA, Autocast, FrozenPrecision, LossScale
 
 
 class ScheduleSummary:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from frostline import __version__
 from frostline.errors import warn
+from frostline.fast.autocast import autocast_type
 from frostline.fast.cache.keys import digest_of, memory_order
 from frostline.fast.cache.settings import Cache, budget_of
 from frostline.fast.cache.stores import EntryStore, FolderStore, MemoryStore
@@ -21,8 +22,9 @@ from frostline.fast.evaluator import Evaluator
 from frostline.fast.node import Node
 from frostline.plan.dataflow import ancestors
 
-_KEY_VERSION = 2  # Raise it when a description of an operation changes its meaning.
+_KEY_VERSION = 3  # Raise it when a description of an operation changes its meaning.
 _TOLERANCE = 1e-3
+_COARSE_TOLERANCE = 0.1  # In a lower precision, a last bit can grow to the size of its rounding.
 _KEPT_CHECKS = 1024
 _SCALE = struct.Struct("<d")
 
@@ -129,7 +131,8 @@ class FeatureCache:
         return f"The cache in {place} holds {size}, and has had {counts}."
 
     def _group(self, digest: str, device: torch.device) -> str:
-        return digest_of(digest, _KEY_VERSION, self.cache.half, _arithmetic(device))
+        how = _arithmetic(device), autocast_type(device)
+        return digest_of(digest, _KEY_VERSION, self.cache.half, *how)
 
     def _is_half(self, value: Tensor) -> bool:
         return self.cache.half and value.dtype in (torch.float32, torch.float64)
@@ -203,7 +206,8 @@ def _agrees_with_batch(node: Node, value: Tensor, sample: int) -> bool:
     pair = compute_samples(node, start, stop, as_written=True)
     plain = pair.chunk(stop - start, node.axis)[sample - start].double()
     gap = float((value.double() - plain).abs().max())
-    if gap <= _TOLERANCE * float(plain.abs().max()):
+    is_coarse = any(each.is_coarse for each in ancestors([node], attrgetter("operands")))
+    if gap <= (_COARSE_TOLERANCE if is_coarse else _TOLERANCE) * float(plain.abs().max()):
         return True
     warn(
         f"A frozen result differs by {gap:.3g} when its sample is computed alone, so it is not "

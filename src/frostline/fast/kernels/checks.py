@@ -1,9 +1,12 @@
 """Tell which kernels suit a tensor."""
 
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from frostline._torch_compat import onednn_has_bfloat16
 
 
 def has_channels_last(tensor: Tensor) -> bool:
@@ -21,7 +24,26 @@ def has_channels_last(tensor: Tensor) -> bool:
     return True
 
 
-def has_onednn(tensor: Tensor) -> bool:
+def is_onednn_on() -> bool:
     mkldnn: Any = torch.backends.mkldnn
-    usable = mkldnn.is_available() and mkldnn.enabled
-    return usable and tensor.is_cpu and tensor.dtype == torch.float32
+    return mkldnn.is_available() and mkldnn.enabled
+
+
+def has_onednn(tensor: Tensor) -> bool:
+    """Return whether this is a float32 tensor that oneDNN can take."""
+    return is_onednn_on() and tensor.is_cpu and tensor.dtype == torch.float32
+
+
+def has_onednn_in(dtype: torch.dtype, device: torch.device) -> bool:
+    """Return whether oneDNN has fast products in this type."""
+    is_fast = dtype == torch.float32 or (dtype == torch.bfloat16 and has_bfloat16())
+    return is_fast and device.type == "cpu" and is_onednn_on()
+
+
+@cache
+def has_bfloat16() -> bool:
+    """Return whether the processor multiplies in bfloat16, and oneDNN may use that. On older ones
+    with AVX-512, oneDNN imitates it, which is slower than float32."""
+    found = torch.cpu.get_capabilities()
+    has_instructions = any(found.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return bool(has_instructions and onednn_has_bfloat16 and onednn_has_bfloat16())

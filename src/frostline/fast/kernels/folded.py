@@ -1,7 +1,7 @@
 """Run a frozen convolution with its batch norm folded in, and the sum and rectifier after it."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,28 +13,38 @@ from frostline._torch_compat import (
     reorder_convolution_weight,
 )
 from frostline.fast.kernels import winograd
-from frostline.fast.kernels.checks import has_onednn
+from frostline.fast.kernels.checks import has_onednn_in
 from frostline.fast.operations import BatchNorm, Convolution, Rectifier
 
 # oneDNN packs weights for one input shape, and is up to 15 times slower when given another.
-_KEPT_PACKINGS = 4
+KEPT_PACKINGS = 4
 _KEPT_TILES = 2
 
 
-class FoldedConvolution:
-    """Runs a convolution and the stored-statistics batch norm after it as one convolution."""
+class Fusion(NamedTuple):
+    """Says what follows a convolution, and what is known of its operands."""
 
-    def __init__(self, conv: Convolution, norm: BatchNorm | None) -> None:
-        self._conv, self._norm = conv, norm
-        self._scale, self._bias = None, conv.bias
+    rectifier: Rectifier | None = None
+    is_finite: bool = False
+    """oneDNN's rectifier would turn a NaN into 0, and Winograd's tiles would spread it."""
+    overwrites_addend: bool = False
+    reads_rectified: bool = False
+    """Whether the input is known to have no negative value."""
+    is_direct: bool = False
+    """If so, Winograd's method is not used, since its rounding depends on the batch's size."""
+
+
+class FoldedConvolution:
+    """Runs a convolution and the stored-statistics batch norm after it as one, in `dtype`."""
+
+    def __init__(self, conv: Convolution, norm: BatchNorm | None, dtype: torch.dtype) -> None:
+        self._conv, self._dtype = conv, dtype
+        self._scale, self._bias = None, None if conv.bias is None else conv.bias.to(dtype)
         if norm is not None:
-            scale = (norm.variance.double() + norm.eps).rsqrt()
-            if norm.scale is not None:
-                scale = scale * norm.scale
-            bias = (-norm.mean if conv.bias is None else conv.bias.double() - norm.mean) * scale
-            if norm.shift is not None:
-                bias = bias + norm.shift
-            self._scale, self._bias = scale.to(conv.weight.dtype), bias.to(conv.weight.dtype)
+            scale, bias = _scale_and_shift(conv.bias, norm)
+            self._scale = scale.to(torch.promote_types(dtype, torch.float32)).to(conv.weight.device)
+            self._bias = bias.to(dtype).to(conv.weight.device)
+        self._norm = norm  # Its tensors are known by their `id`, so they must stay alive.
         self._packed: dict[torch.Size, Tensor] = {}
         self._transformed: dict[int, Tensor] = {}
 
@@ -43,29 +53,21 @@ class FoldedConvolution:
         parts = (self._conv.weight, self._scale, self._bias)
         return all(bool(part.sum().isfinite()) for part in parts if part is not None)
 
-    def __call__(
-        self,
-        x: Tensor,
-        addend: Tensor | None,
-        rectifier: Rectifier | None,
-        *,
-        finite: bool,
-        overwrite: bool,
-    ) -> Tensor:
-        """Return `rectifier(convolution(x) + addend)`, which may `overwrite` the addend.
-
-        `finite` promises that there is no NaN or infinity. oneDNN's rectifier would turn a NaN
-        into 0, and Winograd's tiles would spread it.
-        """
-        x = x.contiguous(memory_format=torch.channels_last)
-        if not has_onednn(x):
+    def __call__(self, x: Tensor, addend: Tensor | None, fusion: Fusion) -> Tensor:
+        """Return `rectifier(convolution(x) + addend)`."""
+        x, rectifier = (
+            x.to(self._dtype).contiguous(memory_format=torch.channels_last),
+            fusion.rectifier,
+        )
+        may_tile = fusion.is_finite and not fusion.is_direct and x.dtype == torch.float32
+        if not has_onednn_in(x.dtype, x.device):
             y = F.conv2d(x, self._weight, self._bias, *self._conv.geometry)
-        elif finite and (side := winograd.tile_for(self._conv, x)):
+        elif may_tile and (side := winograd.tile_for(self._conv, x)):
             return self._winograd(x, side, addend, rectifier)
-        elif rectifier and finite and (addend is None or not rectifier.slope):
-            return self._onednn(x, addend, rectifier, overwrite)
+        elif rectifier and fusion.is_finite and (addend is None or not rectifier.slope):
+            return self._onednn(x, addend, rectifier, fusion.overwrites_addend)
         else:
-            y, addend = self._onednn(x, addend, None, overwrite), None
+            y, addend = self._onednn(x, addend, None, fusion.overwrites_addend), None
         y = y if addend is None else y.add_(addend)
         return y if rectifier is None else rectifier(y, inplace=True)
 
@@ -75,7 +77,7 @@ class FoldedConvolution:
         stride, padding, dilation, groups = self._conv.geometry
         geometry = padding, stride, dilation, groups
         if x.shape not in self._packed:
-            if len(self._packed) == _KEPT_PACKINGS:
+            if len(self._packed) == KEPT_PACKINGS:
                 del self._packed[next(iter(self._packed))]
             self._packed[x.shape] = reorder_convolution_weight(self._fold(), *geometry, x.shape)
         conv = self._packed[x.shape], self._bias, *geometry
@@ -85,7 +87,7 @@ class FoldedConvolution:
             name, slopes = ("leaky_relu", [rectifier.slope]) if rectifier.slope else ("relu", [])
         if addend is None:
             return convolution_pointwise(x, *conv, name or "none", slopes, "")
-        addend = addend.contiguous(memory_format=torch.channels_last)
+        addend = addend.to(x.dtype).contiguous(memory_format=torch.channels_last)
         after = "add", None, name, slopes, None
         if overwrite:  # Fresh memory would cost as much in page faults as the product does.
             return convolution_pointwise_.binary(addend, x, *conv, *after)
@@ -119,4 +121,13 @@ class FoldedConvolution:
         weight = self._conv.weight.detach()
         if self._scale is not None:
             weight = weight * self._scale[:, None, None, None]
-        return weight.contiguous(memory_format=torch.channels_last)
+        return weight.to(self._dtype).contiguous(memory_format=torch.channels_last)
+
+
+def _scale_and_shift(bias: Tensor | None, norm: BatchNorm) -> tuple[Tensor, Tensor]:
+    """Return them in float64, and so on the host, since some devices lack that type."""
+    scale, shift = (norm.variance.cpu().double() + norm.eps).rsqrt(), -norm.mean.cpu().double()
+    if norm.scale is not None:
+        scale = scale * norm.scale.cpu()
+    shift = (shift if bias is None else shift + bias.cpu()) * scale
+    return scale, shift if norm.shift is None else shift + norm.shift.cpu()

@@ -4,32 +4,63 @@ PyTorch's own linear layer calls MKL, which packs the weights again in every cal
 reaches about half of oneDNN's speed on processors that are not Intel's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from frostline._torch_compat import is_legacy_batched, linear_pointwise, reorder_linear_weight
+from frostline.fast.kernels.checks import has_onednn_in
 
-_USUAL_ROWS = 256
+USUAL_ROWS = 256
+Product = Callable[[Tensor], Tensor]
+
+
+class Matrix:
+    """Multiplies by fixed weights in their own type. They are packed if oneDNN can take them."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self.is_packed = has_onednn_in(weight.dtype, weight.device)
+        self._dtype, self._bias = weight.dtype, bias
+        self._weight = (
+            reorder_linear_weight(weight.contiguous(), USUAL_ROWS) if self.is_packed else weight
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.is_packed:
+            return product(x.to(self._dtype), self._weight, self._bias)
+        with torch.autocast(x.device.type, enabled=False):
+            return F.linear(x.to(self._dtype), self._weight, self._bias)
 
 
 class PackedLinear:
-    """Holds frozen layers that share an input as one layer. Each form is packed on first use."""
+    """Holds frozen layers that share an input as one layer. It multiplies in `dtype`, and gives
+    results of `result_type`. Each form is packed on first use."""
 
-    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> None:
+    def __init__(
+        self,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor | None],
+        dtype: torch.dtype,
+        result_type: torch.dtype,
+    ) -> None:
         self.sources, self._biases = weights, biases
+        self._dtype, self.result_type = dtype, result_type
         self.nbytes = 0
 
     @cached_property
-    def forward(self) -> Tensor:
-        return self._packed(self.weight())
+    def forward(self) -> Product:
+        self.nbytes += sum(map(Tensor.numel, self.sources)) * self._dtype.itemsize
+        return Matrix(self._converted(), None if self.bias is None else self.bias.to(self._dtype))
 
     @cached_property
-    def backward(self) -> Tensor:
-        return self._packed(self.weight().t())
+    def backward(self) -> Product:
+        matrix = Matrix((weight := self._converted()).t())
+        self.nbytes += weight.nbytes * matrix.is_packed
+        return matrix
 
     @cached_property
     def bias(self) -> Tensor | None:
@@ -44,11 +75,16 @@ class PackedLinear:
     def __call__(self, x: Tensor) -> Tensor:
         if x.requires_grad and torch.is_grad_enabled():
             return _FrozenLinear.apply(x, self)
-        return _product(x, self.forward, self.bias)
+        return self.forward(x).to(self.result_type)
 
-    def _packed(self, weight: Tensor) -> Tensor:
-        self.nbytes += weight.nbytes
-        return reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
+    def _converted(self) -> Tensor:
+        """Packing makes a copy of its own. Without it, both directions share this one."""
+        is_packed = has_onednn_in(self._dtype, self.sources[0].device)
+        return self.weight().to(self._dtype) if is_packed else self._shared
+
+    @cached_property
+    def _shared(self) -> Tensor:
+        return self.weight().to(self._dtype)
 
 
 @cache
@@ -63,13 +99,13 @@ class _FrozenLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, layer: PackedLinear) -> Tensor:
         # The layer may have thawed and changed by the time of the backward pass.
         ctx.layer, ctx.transposed = layer, layer.backward
-        return _product(x, layer.forward, layer.bias)
+        return layer.forward(x).to(layer.result_type)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         if _is_differentiated_again(grad):
-            return grad @ ctx.layer.weight(), None
-        return _product(grad, ctx.transposed, None), None
+            return grad @ ctx.layer.weight().to(grad.dtype), None
+        return ctx.transposed(grad), None
 
 
 class UnpackedLinear(torch.autograd.Function):
@@ -79,12 +115,12 @@ class UnpackedLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         wants_x, wants_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if wants_weight else None, weight if wants_x else None)
-        return _product(x, weight, bias)
+        return product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        multiply = torch.nn.functional.linear if _is_differentiated_again(grad) else _product
+        multiply = F.linear if _is_differentiated_again(grad) else product
         rows = grad.reshape(-1, grad.shape[-1])
         return (
             None if weight is None else multiply(grad, weight.t(), None),
@@ -100,7 +136,7 @@ def _weight_gradient(multiply: Any, grad: Tensor, x: Tensor) -> Tensor:
     return multiply(grad.t(), x.t(), None)
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return linear_pointwise(x, weight, bias, "none", [], "")
 
 

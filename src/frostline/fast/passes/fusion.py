@@ -3,11 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from frostline.fast.evaluator import last_uses
-from frostline.fast.frozen_weights import FrozenWeights
-from frostline.fast.kernels.folded import FoldedConvolution
+from frostline.fast.frozen_weights import Arithmetic, FrozenWeights
+from frostline.fast.kernels.folded import FoldedConvolution, Fusion
 from frostline.fast.node import Node
 from frostline.fast.operations import Addition, BatchNorm, Convolution, Operation, Rectifier
 from frostline.fast.passes.program import Program
@@ -21,12 +22,17 @@ class FusedConvolution(Operation):
 
     weights: FrozenWeights = field(repr=False)
     conv: Convolution
+    arithmetic: Arithmetic
+    dtype: torch.dtype | None
+    """The type of the result, or None to leave it as the kernel gives it."""
+    is_direct: bool
     norm: BatchNorm | None = None
     adds: bool = False
     rectifier: Rectifier | None = None
     overwrites_addend: bool = False
     finite: bool | None = None
     """Whether weights and operands are free of NaN and infinity. If None, each call checks."""
+    reads_rectified: bool = field(default=False, repr=False)
     _folded: FoldedConvolution | None = field(default=None, repr=False)
 
     @property
@@ -38,17 +44,22 @@ class FusedConvolution(Operation):
     def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
         folded, finite = self.folded, self.finite
         if finite is None:
-            finite = folded.is_finite and _is_finite(x) and (addend is None or _is_finite(addend))
-        y = folded(x, addend, self.rectifier, finite=finite, overwrite=self.overwrites_addend)
+            finite = _is_finite(x) and folded.is_finite and (addend is None or _is_finite(addend))
+        known = self.overwrites_addend, self.reads_rectified, self.is_direct
+        y = folded(x, addend, Fusion(self.rectifier, finite, *known))
+        y = y.to(self.dtype or y.dtype)
         if self.finite is None:
             setattr(y, _IS_FINITE, finite)
         return y
 
     def as_written(self, *operands: Tensor) -> Tensor:
-        y = self.conv(operands[0])
-        y = y if self.norm is None else self.norm(y)
+        if self.arithmetic.calibration:
+            y = self.folded(operands[0], None, Fusion())
+        else:
+            y = self.conv(operands[0].to(self.arithmetic.result_type))
+            y = y if self.norm is None else self.norm(y)
         y = y + operands[1] if self.adds else y
-        return y if self.rectifier is None else self.rectifier(y)
+        return (y if self.rectifier is None else self.rectifier(y)).to(self.dtype or y.dtype)
 
     def absorb(self, node: Node) -> bool:
         """Take in a node that reads this result, if the kernel can, and return whether it could."""
@@ -72,9 +83,12 @@ def fuse_convolutions(program: Program) -> None:
     readers = Counter([*program.wanted, *[o for node in program.nodes for o in node.operands]])
     fused: set[Node] = set()
     absorbed: set[Node] = set()
+    weights = program.weights
     for node in program.nodes:
         if type(conv := node.operation) is Convolution:
-            node.operation = FusedConvolution(program.weights, conv)
+            how = weights.arithmetic(conv.weight), node.dtype, bool(weights.calibrations)
+            node.operation = FusedConvolution(weights, conv, *how)
+            node.is_coarse |= bool(node.operation.arithmetic.calibration)
             node.flops = 2 * node.shape[1:].numel() * conv.weight.shape[1:].numel()
             fused.add(node)
             continue
@@ -83,11 +97,14 @@ def fuse_convolutions(program: Program) -> None:
                 others = [operand for operand in node.operands if operand is not before]
                 node.operation, node.flops = before.operation, before.flops
                 node.operands = (*before.operands, *others)
+                node.is_coarse |= before.is_coarse
                 fused.add(node)
                 absorbed.add(before)
                 break
     program.nodes = [node for node in program.nodes if node not in absorbed]
     _reuse_addends(program)
+    if weights.calibrations:
+        _link_convolutions(program)
 
 
 def check_finite(program: Program) -> None:
@@ -97,6 +114,18 @@ def check_finite(program: Program) -> None:
     for node in program.nodes:
         if type(node.operation) is FusedConvolution:
             node.operation.finite = finite = finite and node.operation.folded.is_finite
+
+
+def _link_convolutions(program: Program) -> None:
+    """Spare a value that only convolutions read its conversion, and its check for a sign."""
+    others = (node for node in program.nodes if type(node.operation) is not FusedConvolution)
+    typed = program.wanted.union(*[node.operands for node in others])
+    for node in program.nodes:
+        if type(fused := node.operation) is FusedConvolution:
+            fused.dtype = fused.dtype if node in typed else None
+            before = node.operands[0].operation if node.operands[0].operands else None
+            last = before.rectifier if type(before) is FusedConvolution else before
+            fused.reads_rectified = type(last) is Rectifier and not last.slope
 
 
 def _reuse_addends(program: Program) -> None:

@@ -20,7 +20,7 @@ from frostline.fast.frozen_weights import FrozenWeights
 from frostline.fast.rows.attention import Attention
 from frostline.fast.rows.fixed_shape import DependsOnPlaceError, with_fixed_bytes
 from frostline.fast.rows.hashes import Hashes
-from frostline.fast.rows.linear import is_packed
+from frostline.fast.rows.linear import arithmetic_of
 from frostline.fast.rows.node import Context, RowNode, in_running_order
 from frostline.fast.rows.operations import Gather, Input
 from frostline.fast.rows.program import Known, Program
@@ -78,7 +78,7 @@ class FrozenPart:
         if type(operation) is Gather and node.meta.row_shape == operands[0].meta.row_shape:
             self._digests[node] = parts[0][0]  # A batch of one text is not broadcast.
         else:
-            self._digests[node] = digest_of(description, parts, is_packed(node, self._weights))
+            self._digests[node] = digest_of(description, parts, arithmetic_of(node, self._weights))
 
     def _choose(self, nodes: Sequence[RowNode], read: set[RowNode]) -> list[RowNode]:
         """Return the nodes that others read, unless they follow from stored ones row by row."""
@@ -141,7 +141,11 @@ class _Samples:
         program, tables = self._program(samples, rounds=in_groups), dict[RowNode, Tensor]()
         for node, kernel in program.kernels.items():
             if not node.operation.is_exact:
-                kind = repr(node.operation.describe(node)), is_packed(node, self.weights)
+                kind = (
+                    repr(node.operation.describe(node)),
+                    arithmetic_of(node, self.weights),
+                    node.meta.dtype,
+                )
                 run = (
                     with_fixed_bytes(node, kernel.run, kind)
                     if in_groups

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from frostline.fast import axes
+from frostline.fast.autocast import autocast_type
 from frostline.fast.operations import TorchCall
 from frostline.fast.rows.lazy import RowTensor
 from frostline.fast.rows.meta import RowMeta, dense_strides
@@ -35,7 +36,8 @@ class _Trial(NamedTuple):
 def once(func: Any, args: Any, kwargs: dict[str, Any], find: Callable[[], Any]) -> Any:
     """Return what `find` gives for calls of this kind, and the call's distinct tensors."""
     tensors: list[Tensor] = []
-    key = func, _signature((*args, *kwargs.values()), tensors), *kwargs
+    signature = _signature((*args, *kwargs.values()), tensors)
+    key = func, signature, autocast_type(tensors[0].device), *kwargs
     if (found := _remembered.get(key)) is None:
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()

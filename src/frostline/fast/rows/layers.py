@@ -1,14 +1,16 @@
 """Record embeddings, linear layers, dropout, attention, pooling and losses."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from frostline.fast import axes
+from frostline.fast.autocast import autocast_type, product_type
 from frostline.fast.operations import TorchCall
+from frostline.fast.precision.layer_calls import linear_call
 from frostline.fast.rows.attention import Attention
 from frostline.fast.rows.calls import once, overwrite, record_call
 from frostline.fast.rows.lazy import RowTensor, computed, name_of
@@ -23,28 +25,22 @@ from frostline.fast.rows.shapes import RESHAPE
 _LINEAR = {is_transposed: Linear(is_transposed) for is_transposed in (False, True)}
 
 
-def linear_arguments(func: Any, args: Any, kwargs: Any) -> tuple[Tensor, list[Tensor], bool]:
-    """Return the input, the weight with any bias, and whether the weight is `[in, out]`."""
-    require(kwargs.keys() <= {"bias"})
-    x, weight, bias = (
-        (*args[1:], args[0]) if func is torch.addmm else (*args, kwargs.get("bias"))[:3]
-    )
-    is_transposed, constants = func is not F.linear, [weight] if bias is None else [weight, bias]
-    require(weight.ndim == 2 and x.ndim >= 2 and x.shape[-1] == weight.shape[not is_transposed])
-    require(bias is None or bias.shape == (weight.shape[is_transposed],))
-    require(all(t.dtype == x.dtype and t.device == x.device for t in constants))
-    require(func is not torch.addmm or x.ndim == 2)
-    return x, constants, is_transposed
-
-
 def record_linear(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> RowNode:
-    x, constants, is_transposed = linear_arguments(func, args, kwargs)
-    node = tokens_of(recorder, x, 1)
+    call = linear_call(func, args, kwargs)
+    if call is None or call.x.ndim < 2:
+        raise axes.NotPerSampleError
+    node = tokens_of(recorder, call.x, 1)
     meta = node.meta
     require(meta.token_axis < len(meta.shape) - 1)
-    shape = *meta.shape[:-1], constants[0].shape[is_transposed]
-    result = meta_like(meta, shape, meta.token_axis)
-    return recorder.add(result, _LINEAR[is_transposed], [node, *constants])
+    shape = *meta.shape[:-1], call.weight.shape[call.is_transposed]
+    result = meta_like(_of_product(meta), shape, meta.token_axis)
+    return recorder.add(result, _LINEAR[call.is_transposed], [node, *call.constants])
+
+
+def _of_product(meta: RowMeta) -> RowMeta:
+    """Return the meta with the type that autocast gives such a factor, if it is on."""
+    dtype = product_type(meta.dtype, meta.device)
+    return meta if dtype == meta.dtype else replace(meta, dtype=dtype)
 
 
 def tokens_of(recorder: Recorder, tensor: Tensor, token_axis: int) -> RowNode:
@@ -96,7 +92,9 @@ def record_attention(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> R
     q, k, v = (tokens_of(recorder, given[name], 2) for name in names[:3])
     mask, rate, is_causal = computed([given.get(name) for name in names[3:]], name_of(func))
     require(given.get("enable_gqa") or q.meta.shape[1] == k.meta.shape[1])
-    require(mask is None or (not is_causal and mask.dtype in (torch.bool, q.meta.dtype)))
+    if mask is not None:
+        types = torch.bool, _of_product(q.meta).dtype
+        require(not is_causal and product_type(mask.dtype, mask.device) in types)
     meta, operation, inputs = attention_of(recorder, q, k, v, mask, bool(is_causal))
     operation.scale = given.get("scale")
     if rate and recorder.keeps_draws:
@@ -114,7 +112,10 @@ def attention_of(
 ) -> tuple[RowMeta, Attention, list[Any]]:
     """Return the meta, the operation and the inputs of attention without scale or dropout."""
     (samples, heads, queries, width), keys = q.meta.shape, k.meta.shape[2]
-    require(all(n.meta.token_axis == 2 and n.meta.dtype == q.meta.dtype for n in (q, k, v)))
+    like = _of_product(q.meta)
+    require(
+        all((n.meta.token_axis, _of_product(n.meta).dtype) == (2, like.dtype) for n in (q, k, v))
+    )
     require(k.meta.shape[:3] == v.meta.shape[:3] and k.meta.shape[::3] == (samples, width))
     require(heads % k.meta.shape[1] == 0)
     if mask is not None:
@@ -125,7 +126,7 @@ def attention_of(
     if single_k.meta.shape[1] == single_v.meta.shape[1]:
         k, v = single_k, single_v
     shape = samples, heads, queries, v.meta.shape[3]
-    meta = meta_like(q.meta, shape, 2, dense_strides(shape, q.meta.strides))
+    meta = meta_like(like, shape, 2, dense_strides(shape, q.meta.strides))
     has_mask = not visibility.is_whole_mask
     return meta, Attention(visibility, has_mask), [q, k, v, *[mask] * has_mask]
 
@@ -160,7 +161,7 @@ def record_matmul(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> RowN
     if args[1].ndim == 2:
         return record_linear(recorder, func, args, kwargs)
     left, right = nodes = [recorder.node_of(tensor) for tensor in args]
-    first, second = left.meta, right.meta
+    first, second = _of_product(left.meta), _of_product(right.meta)
     require(
         len(first.shape) == len(second.shape) == 4 and first.token_axis == 2 <= second.token_axis
     )
@@ -208,7 +209,10 @@ def record_whole(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> RowNo
     like = next(value.meta for value in inputs if type(value) is RowNode)
 
     def find() -> RowMeta:
-        given = call(*[torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors])
+        # Autocast passes over tensors without values.
+        device = like.device if autocast_type(like.device) else "meta"
+        zeros = [torch.zeros((), dtype=t.dtype, device=device).expand(t.shape) for t in tensors]
+        given = call(*zeros)
         require(isinstance(given, Tensor))
         return meta_like(torch.empty(0, dtype=given.dtype, device=like.device), given.shape, 0)
 
@@ -234,10 +238,12 @@ def record_cross_entropy(recorder: Recorder, func: Any, args: Any, kwargs: Any) 
         node = recorder.add(meta_like(meta, (meta.rows, classes), 0), RESHAPE, [node])
     options = kwargs["ignore_index"], reduction, kwargs["label_smoothing"]
     inputs = [node, labels] if weights is None else [node, labels, weights]
-    result = meta_like(meta, (meta.rows,) if reduction == "none" else (), 0)
+    is_widened = autocast_type(meta.device) and meta.dtype != torch.float64
+    like = replace(meta, dtype=torch.float32) if is_widened else meta
+    result = meta_like(like, (meta.rows,) if reduction == "none" else (), 0)
     loss = recorder.add(result, CrossEntropy(labelled, classes, *options), inputs)
     if reduction != "none":
         loss.samples = 0
     elif meta.token_axis:
-        return recorder.add(meta_like(meta, meta.grid, 1), RESHAPE, [loss])
+        return recorder.add(meta_like(like, meta.grid, 1), RESHAPE, [loss])
     return loss

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from frostline.fast.frozen_weights import FrozenWeights
+from frostline.fast.frozen_weights import Arithmetic, FrozenWeights
 from frostline.fast.kernels.checks import has_onednn
 from frostline.fast.kernels.linear import PackedLinear, UnpackedLinear, unpacked_pays
 from frostline.fast.rows.node import Context, Kernel, RowNode, RowOperation
@@ -32,8 +32,12 @@ class Linear(RowOperation):
         if is_packed(node, context.weights):
             layer = packed([node], context.weights)
             return Kernel(lambda x, *_: layer(x), None, flops)
+        if context.weights.converts(weight, self.is_transposed):  # Only its bias trains.
+            layer = context.weights.pack([(weight, None)], [self.is_transposed])
+            return Kernel(lambda x, _, bias: layer(x) + bias.to(node.meta.dtype), None, flops)
         is_large = flops >= 2 * _LEAST_PRODUCTS and not (context.per_sample or is_narrow(node, 0))
         is_ours = is_large and has_onednn(weight) and unpacked_pays()
+        is_ours = is_ours and node.meta.dtype == weight.dtype
         return Kernel(
             partial(self._run, UnpackedLinear.apply if is_ours else F.linear), None, flops
         )
@@ -52,7 +56,17 @@ class Linear(RowOperation):
 
 
 def is_packed(node: RowNode, weights: FrozenWeights) -> bool:
-    return type(node.operation) is Linear and weights.can_pack(*node.inputs[1:])
+    if type(node.operation) is not Linear:
+        return False
+    _, weight, bias, *_ = *node.inputs, None
+    return weights.can_pack(weight, bias, node.operation.is_transposed)
+
+
+def arithmetic_of(node: RowNode, weights: FrozenWeights) -> Arithmetic | None:
+    """Return how the node is computed, if it is a packed linear layer."""
+    if not is_packed(node, weights):
+        return None
+    return weights.arithmetic(node.inputs[1], vars(node.operation)["is_transposed"])
 
 
 def is_narrow(node: RowNode, axis: int) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from frostline.fast.rows.hashes import Hashes
-from frostline.fast.rows.linear import is_narrow, is_packed, merged_kernel
+from frostline.fast.rows.linear import arithmetic_of, is_narrow, merged_kernel
 from frostline.fast.rows.node import Context, Kernel, RowNode
 from frostline.fast.rows.row_sets import Rows
 from frostline.fast.rows.steps import Slot, Step, run_steps
@@ -116,7 +116,7 @@ class Program:
         """Return for each packed or narrow layer all like it that read the same rows."""
         groups = defaultdict(list)
         for node, rows in reversed(self.rows.items()):
-            if (packs := is_packed(node, self._context.weights)) or is_narrow(node, axis=0):
+            if (packs := arithmetic_of(node, self._context.weights)) or is_narrow(node, axis=0):
                 groups[packs, node.inputs[0], rows, node.has_grad_mode, node.segment].append(node)
         return {node: group for group in groups.values() for node in group}
 

@@ -14,10 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from frostline._torch_compat import inside_autograd_function, is_transformed, saved_tensor_hooks
+from frostline.fast.autocast import PassAutocast
 from frostline.fast.axes import NotPerSampleError
 from frostline.fast.cache.features import CacheEstimate, FeatureCache
 from frostline.fast.evaluator import outside_model
 from frostline.fast.frozen_weights import FrozenWeights
+from frostline.fast.precision.layer_calls import linear_call
 from frostline.fast.rows import layers
 from frostline.fast.rows.evaluation import evaluate
 from frostline.fast.rows.lazy import RowTensor, lazy_tensor, materialize
@@ -50,6 +52,7 @@ class RowTrace:
     """Whether the caller reads only some of the outputs, and accepts other draws of dropout."""
     has_tokens: bool
     """If this is false, nothing is recorded, and frozen linear layers only run packed."""
+    autocast: PassAutocast
     lock: AbstractContextManager[Any]
     locate: Callable[[], str]
     on_value: Callable[[Tensor], None]
@@ -86,7 +89,7 @@ class RowTrace:
 
     def may_defer(self, device: torch.device) -> bool:
         """Return whether a call would give the same result, and keep the same tensors, later."""
-        is_changed = torch.is_autocast_enabled(device.type) or saved_tensor_hooks() != self._hooks
+        is_changed = not self.autocast.holds_on(device) or saved_tensor_hooks() != self._hooks
         return not (is_changed or is_transformed() or inside_autograd_function())
 
     def before_running(self, args: Any, kwargs: dict[str, Any]) -> None:
@@ -130,14 +133,17 @@ class RowTrace:
             )
             tokens = lazy_tensor(layers.tokens_of(self.recorder, x, 1), self._compute)
             return RULES[func](self.recorder, func, (tokens, *args[1:]), kwargs)
-        x, constants, is_transposed = layers.linear_arguments(func, args, kwargs)
-        width = constants[0].shape[is_transposed]
+        if (call := linear_call(func, args, kwargs)) is None:
+            return None
+        x, weight, bias, is_transposed = call
+        width = weight.shape[is_transposed]
         may_be_logits = self.has_tokens and self.is_selective and width > 4 * x.shape[-1]
         if (is_open or may_be_logits) and x.ndim == 3 and self._pays(x.numel() * width):
             return layers.record_linear(self.recorder, func, args, kwargs)
-        require(x.numel() * width >= _LEAST_PACKED_PRODUCTS and self.weights.can_pack(*constants))
-        require(self.recorder.excluded.isdisjoint(map(address, constants)))
-        return self.weights.pack([(*constants, None)[:2]], [is_transposed])(self.recorder.plain(x))
+        require(x.ndim > 1 and x.numel() * width >= _LEAST_PACKED_PRODUCTS)
+        require(self.weights.can_pack(weight, bias, is_transposed))
+        require(self.recorder.excluded.isdisjoint(map(address, call.constants)))
+        return self.weights.pack([(weight, bias)], [is_transposed])(self.recorder.plain(x))
 
     def _pays(self, products: int) -> bool:
         return self.is_selective or self.cache is not None or products >= LEAST_PRODUCTS
@@ -160,7 +166,8 @@ class RowTrace:
             tensors[node] = self._set_value(node, _as_tensor(node, table))
             return tensors[node]
 
-        with outside_model(targets[0].meta.device), self._hooks_of_the_pass():
+        device = targets[0].meta.device
+        with outside_model(device, self.autocast.type_on(device)), self._hooks_of_the_pass():
             evaluate(results, deliver, self.recorder, self.weights, self.cache, self.report)
             for view in views:
                 assert view.as_view is not None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from frostline.fast.autocast import product_type
 from frostline.fast.axes import NotPerSampleError
 from frostline.fast.rows.layers import attention_of
 from frostline.fast.rows.node import RowNode
@@ -21,8 +22,9 @@ def fuse_attention(node: RowNode, readers: Counter[RowNode], recorder: Recorder)
     def before(reader: RowNode) -> RowNode:
         link = reader.inputs[0]
         require(type(link) is RowNode and readers[link] == 1 and not link.gradient_hooks)
-        require((link.has_grad_mode, link.meta.dtype) == (node.has_grad_mode, node.meta.dtype))
-        return link
+        dtype = product_type(link.meta.dtype, link.meta.device)
+        require((link.has_grad_mode, dtype) == (node.has_grad_mode, node.meta.dtype))
+        return before(link) if _name(link) == "to" else link
 
     try:
         require(_is_product(node) and node.inputs[1].meta.token_axis == 2)
@@ -83,7 +85,7 @@ def _term(node: RowNode, scale: float) -> Tensor:
     """Return the mask or bias that a node adds to the scores."""
     require(_arguments(node) == ((1,),) and scale == 1)
     term = _ordinary(node.inputs[1])
-    require(term.dtype == node.meta.dtype)
+    require(product_type(term.dtype, term.device) == product_type(node.meta.dtype, term.device))
     return term
 
 

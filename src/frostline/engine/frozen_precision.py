@@ -1,0 +1,221 @@
+"""Carry out the rule `FrozenPrecision`: decide for each layer on its first batch, and keep that.
+
+A decision is made once, from one batch, and is then part of the engine's state. So a layer stays a
+fixed function of each sample, and a run that resumes computes what it would have.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from frostline.engine.own_loss import loss_if_any
+from frostline.engine.precision_notes import describe
+from frostline.fast.frozen_weights import FrozenWeights
+from frostline.fast.precision.calibration import Calibration
+from frostline.fast.precision.fitting import Fit
+from frostline.fast.precision.hardware import why_no_gain
+from frostline.fast.precision.observer import Observer
+from frostline.plan.planner import Plan, Planner
+from frostline.tensors.parts import tensor_leaves
+
+FORMAT = 1
+"""The version of the state. A change to what a calibration means must raise it."""
+_MOST_LOSS_ERROR = 0.03
+_MOST_OUTPUT_ERROR = 0.2  # Its square, 4%, is what such noise adds to a squared loss.
+_SHARES_TRIED = 1, 0.75, 0.5, 0.25
+_NOT_CALLED, _TOTAL_ERROR = "not called as a plain layer", "the model's error"
+_VECTORS = "smoothing", "mean"
+
+Pass = Callable[[bool], Any]
+"""It returns the batch's outputs, with or without the fast path, and changes nothing."""
+
+
+class PrecisionDecisions:
+    """Knows each weight by its first name. Without `weights`, the fast path is off."""
+
+    def __init__(self, planner: Planner, weights: FrozenWeights | None) -> None:
+        self._planner, self._weights = planner, weights
+        refs = {name: planner.model_index.refs[name] for name in planner.precisions}
+        layers = [n for n, ref in refs.items() if ref.role == "weight" and ref.tensor.ndim > 1]
+        layers.sort(key=planner.model_index.name_index.names.__getitem__)
+        firsts = {id(refs[name].tensor): name for name in reversed(layers)}
+        self._parameters = {n: refs[n].tensor for n in layers if firsts[id(refs[n].tensor)] == n}
+        self._fits: dict[str, Fit] = {}
+        self._kept: dict[str, str] = {}
+        self._error: tuple[str, float] | None = None
+        self._decided_for: Plan | None = None
+        self._refusals: dict[str, str] = {}
+        self._unannounced: list[str] | None = None
+        self._is_suspended = False
+        self.is_shared = True
+        """Whether other processes have been offered all that was decided here."""
+        self.loss_of: Callable[[Any], Tensor] | None = None
+        """A loop that computes the loss from the outputs may say how, for the first check."""
+        self.note: Callable[[str], None] = lambda text: print(text, file=sys.stderr, flush=True)
+        self.on_decision: Callable[[dict[str, Any]], object] = lambda facts: None
+
+    @property
+    def is_in_force(self) -> bool:
+        return bool(self._weights and self._weights.calibrations)
+
+    def is_due(self, plan: Plan) -> bool:
+        return (
+            bool(self._planner.precisions)
+            and plan is not self._decided_for
+            and not self._is_suspended
+        )
+
+    def decide(self, plan: Plan, run: Pass, mask: Tensor | None) -> None:
+        """Decide for the layers that are frozen and have no decision yet."""
+        refusals, wanted = self._refusals, self._undecided(plan)
+        if wanted:
+            with self.suspended(), Observer(self._by_id(wanted), mask) as observer:
+                exact = run(False)
+            observer.finish()
+            names = {id(self._parameters[name]): name for name in wanted}
+            fits = {names[key]: fit for key, fit in observer.fits.items()}
+            self._kept |= {
+                n: observer.kept.get(k, _NOT_CALLED) for k, n in names.items() if n not in fits
+            }
+            self._keep_within_error(fits, exact, run)
+            self.is_shared = False
+        self._decided_for = plan
+        if wanted or refusals != self._refusals:
+            self._unannounced = [name for name in wanted if name in self._fits]
+            if self._weights:
+                self._weights.lowered -= self._by_id(wanted).keys()
+
+    def announce(self) -> None:
+        """Say what was decided. After the pass itself it is known which layers it reached."""
+        if self._unannounced is not None:
+            reached = self._weights.lowered if self._weights else ()
+            missed = [n for n in self._unannounced if id(self._parameters[n]) not in reached]
+            self._unannounced, facts = None, self.facts()
+            self.on_decision(facts)
+            self.note(describe(facts, len(missed)))
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Compute every layer in its own precision."""
+        before, self._is_suspended = self._is_suspended, True
+        self._apply()
+        try:
+            yield
+        finally:
+            self._is_suspended = before
+            self._apply()
+
+    def facts(self, plan: Plan | None = None) -> dict[str, Any]:
+        """Return the decisions as plain values, or with a `plan` those for what it freezes."""
+        layers, kept = dict[str, Any](), dict[str, Any]()
+        refusals = self.refusals()
+        for name in self._parameters:
+            if plan is not None and name not in plan.frozen:
+                continue
+            if (fit := self._fits.get(name)) and fit.calibration.precision not in refusals:
+                layers.setdefault(fit.calibration.precision, []).append(name)
+            elif name in self._kept:
+                kept.setdefault(self._kept[name], []).append(name)
+        error = self._error and {"of": self._error[0], "share": float(f"{self._error[1]:.3g}")}
+        return {"layers": layers, "kept": kept, "refused": refusals, "error": error}
+
+    def state(self) -> dict[str, Tensor]:
+        """Return all decisions as tensors. `decisions` holds the bytes of a JSON text."""
+        if not (self._fits or self._kept):
+            return {}
+        tensors, places, shared = dict[str, Tensor](), dict[int, int](), list[Any]()
+        for calibration, _ in self._fits.values():
+            if places.setdefault(id(calibration), len(shared)) == len(shared):
+                fields = {k: v for k, v in vars(calibration).items() if k != "digest"}
+                vectors = {key: fields.pop(key) for key in _VECTORS}
+                tensors |= {f"{len(shared)}/{k}": v for k, v in vectors.items() if v is not None}
+                shared.append(fields)
+        fits = {name: [places[id(fit[0])], fit.error] for name, fit in self._fits.items()}
+        about = {"format": FORMAT, "calibrations": shared, "layers": fits}
+        text = json.dumps(about | {"kept": self._kept, "error": self._error})
+        return tensors | {
+            "decisions": torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
+        }
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Take these decisions in place of all others, as far as the rules still ask for them."""
+        self._fits, self._kept, self._error, self._decided_for = {}, {}, None, None
+        about = json.loads(bytes(state["decisions"].tolist())) if state else {}
+        if about.get("format") == FORMAT:
+            shared = []
+            for number, fields in enumerate(about["calibrations"]):
+                keys = [key for key in _VECTORS if f"{number}/{key}" in state]
+                shared.append(Calibration(**fields | {k: state[f"{number}/{k}"].clone() for k in keys}))
+            asked = {name: rule.precision for name, rule in self._planner.precisions.items()}
+            fits = {name: Fit(shared[n], error) for name, (n, error) in about["layers"].items()}
+            self._fits = {n: f for n, f in fits.items() if asked.get(n) == f.calibration.precision}
+            self._kept = {name: why for name, why in about["kept"].items() if name in asked}
+            self._error = about["error"] and tuple(about["error"])
+        self.is_shared = True
+        self._apply()
+
+    def refusals(self) -> dict[str, str]:
+        """Return why each precision that the rules ask for is not used here, if it is not."""
+        asked = self._planner.precisions.items()
+        kinds = {
+            (r.precision, self._parameters[n].device) for n, r in asked if n in self._parameters
+        }
+        why_off = "" if self._weights else "it is part of the fast path, which is off"
+        found = {
+            precision: why_off or why_no_gain(precision, device) for precision, device in kinds
+        }
+        return {precision: why for precision, why in sorted(found.items()) if why}
+
+    def _undecided(self, plan: Plan) -> dict[str, str]:
+        self._refusals = self.refusals()
+        self._apply()
+        return {
+            name: rule.precision
+            for name in self._parameters
+            if name in plan.frozen and name not in self._fits and name not in self._kept
+            if (rule := self._planner.precisions.get(name)) and rule.precision not in self._refusals
+        }
+
+    def _keep_within_error(self, fits: dict[str, Fit], exact: Any, run: Pass) -> None:
+        """Add as many of these layers as leave the model's error small, the most accurate first."""
+        ranked, before = sorted(fits, key=lambda name: fits[name].error), self._fits
+        for count in dict.fromkeys(round(share * len(ranked)) for share in _SHARES_TRIED):
+            if not count:
+                break
+            self._fits = before | {name: fits[name] for name in ranked[:count]}
+            self._apply()
+            kind, error = self._measure(exact, run(True))
+            if error <= (_MOST_LOSS_ERROR if kind == "loss" else _MOST_OUTPUT_ERROR):
+                self._error = kind, error
+                self._kept |= dict.fromkeys(ranked[count:], _TOTAL_ERROR)
+                return
+        self._fits = before
+        self._kept |= dict.fromkeys(ranked, _TOTAL_ERROR)
+        self._apply()
+
+    def _measure(self, exact: Any, found: Any) -> tuple[str, float]:
+        """Return the relative error of the loss if there is one, or else of the worst output."""
+        exact, found = map(self.loss_of or loss_if_any, (exact, found))
+        kind = "loss" if isinstance(exact, Tensor) and exact.numel() == 1 else "outputs"
+        errors = [0.0]
+        for ours, theirs in zip(tensor_leaves(found), tensor_leaves(exact), strict=False):
+            if theirs.is_floating_point() and ours.shape == theirs.shape:
+                is_known = theirs.isfinite()
+                gap = (ours.float() - theirs.float())[is_known].norm()
+                error = gap / theirs.float()[is_known].norm().clamp_min(1e-30)
+                errors.append(float(error.nan_to_num(torch.inf)))
+        return kind, max(errors)
+
+    def _by_id(self, named: Mapping[str, Any]) -> dict[int, Any]:
+        return {id(self._parameters[name]): value for name, value in named.items()}
+
+    def _apply(self) -> None:
+        if self._weights:
+            fits = {} if self._is_suspended else self._by_id(self._fits)
+            usable = ((k, c) for k, (c, _) in fits.items() if c.precision not in self._refusals)
+            self._weights.calibrations = dict(usable)
