@@ -298,14 +298,12 @@ def test_nan_is_not_swallowed(where):
     assert torch.equal(engine(x).isnan(), twin(x).isnan())
 
 
-def test_autocast_inference_mode_and_input_gradients():
+def test_inference_mode_and_input_gradients():
     engine, twin = pair(residual)
     x = torch.randn(2, 4, 6, 6)
     with torch.inference_mode():
         assert_near(engine(x.clone()), twin(x))
     engine.backward(engine(x).sum())
-    with torch.autocast("cpu", torch.bfloat16):
-        assert torch.equal(engine(x), twin(x))
     x.requires_grad_()
     assert_near(*(torch.autograd.grad(forward(x).sum(), x)[0] for forward in (engine, twin)))
 

@@ -100,7 +100,7 @@ def test_autocast_and_scaling_give_the_numbers_of_pytorchs_recipe(dtype):
     twin = copy.deepcopy(model)
     scales = [fl.LossScale(2.0**22, growth_interval=2)] if dtype == torch.float16 else []
     rules = [TRAIN_ALL, fl.Autocast(dtype), scales, fl.Freeze("stem"), fl.Clip(norm=0.2)]
-    engine, oracle, updated = fl.Engine(model, rules), oracle_optimizer(twin), []
+    engine, oracle, updated = fl.Engine(model, rules, fast=False), oracle_optimizer(twin), []
     scaler = torch.amp.GradScaler("cpu", 2.0**22, growth_interval=2, enabled=bool(scales))
     twin.stem.requires_grad_(False).eval()
     for x, y in batches(16):

@@ -138,7 +138,10 @@ def test_a_table_is_its_python_rule(here, text):
 
 def test_every_public_rule_and_optimizer_can_be_said():
     public = [kind for name in fl.__all__ if isinstance(kind := getattr(fl, name), type)]
-    assert {k for k in public if issubclass(k, Rule)} - {*KINDS.values()} == {fl.Autocast}
+    assert {k for k in public if issubclass(k, Rule)} - {*KINDS.values()} == {
+        fl.Autocast,
+        fl.FrozenPrecision,
+    }
     assert {k for k in public if issubclass(k, Optimizer)} - {*OPTIMIZERS.values()} == {fl.Torch}
 
 

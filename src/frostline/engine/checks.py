@@ -110,7 +110,7 @@ def warn_of_extra_state(model_index: ModelIndex) -> None:
         )
 
 
-def warn_of_idle_cache(is_compiled: bool, planner: Planner) -> None:
-    if is_compiled or planner.autocast:
-        why = "Autocast" if planner.autocast else "a model that is already compiled"
+def warn_of_idle_cache(is_compiled: bool) -> None:
+    if is_compiled:
+        why = "a model that is already compiled"
         warn(f"The cache does not work with {why}, and stays empty. Leave out one of the two.")

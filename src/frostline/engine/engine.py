@@ -91,7 +91,7 @@ class Engine:
         executor.features = FeatureCache(cache) if cache else None
         executor.compiler = Compiler(self._model_index, compile) if compile else None
         if cache:
-            warn_of_idle_cache(executor.is_compiled, planner)
+            warn_of_idle_cache(executor.is_compiled)
         if probe is not None:
             probe = self._to_device(Inputs.of(probe)).map(lambda tensor: tensor.detach().clone())
         self._integrity = IntegrityChecker(executor, planner.certain(steps), probe, steps)

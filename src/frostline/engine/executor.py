@@ -188,10 +188,6 @@ class Executor(FreezeEnforcer):
         with self.modes.evaluating():
             return self._run_and_undo(inputs.map(Tensor.clone), fast, 0, None, select, fast)
 
-    def _converts(self) -> bool:
-        """Return whether frozen layers now compute in another type than they are stored in."""
-        return self.precision.is_in_force or autocast_type(self.device) is not None
-
     def _forward(self, inputs: Inputs, select: Select | None) -> Any:
         plan, uses_rows = self.plan, self._uses_rows(bool(select or self.features))
         with self.compiler.applied(plan) if self.compiler else nullcontext():
@@ -212,14 +208,18 @@ class Executor(FreezeEnforcer):
 
     def is_too_small(self, inputs: Inputs) -> bool:
         """Return whether the convolutions are faster as written, on these inputs."""
-        if not (self._has_convolutions and self.skips_rows) or self.features or self._converts():
+        if not (self._has_convolutions and self.skips_rows) or self.features:
+            return False
+        if self.precision.is_in_force:  # A layer's precision must not depend on the batch's size.
             return False
         given = tensors_in((*inputs.args, *inputs.kwargs.values()))
         return self._convolutions.are_small_on(given) and not self._uses_rows(False)
 
     def _is_harmless(self, inputs: Inputs, fast: bool) -> bool:
         """Return whether neither the guard nor the fast path has anything to do in this pass."""
-        if not self.fast or self.features or self.compiler or inputs.kwargs or self._converts():
+        if not self.fast or self.features or self.compiler or inputs.kwargs:
+            return False
+        if fast and (self.precision.is_in_force or autocast_type(self.device)):
             return False
         return not (fast and self._has_images) and self._stock.need_no_watching(inputs.args)
 

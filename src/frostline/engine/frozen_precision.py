@@ -113,12 +113,12 @@ class PrecisionDecisions:
     def facts(self, plan: Plan | None = None) -> dict[str, Any]:
         """Return the decisions as plain values, or with a `plan` those for what it freezes."""
         layers, kept = dict[str, Any](), dict[str, Any]()
-        refusals = self.refusals()
+        usable = self._usable(refusals := self.refusals())
         for name in self._parameters:
             if plan is not None and name not in plan.frozen:
                 continue
-            if (fit := self._fits.get(name)) and fit.calibration.precision not in refusals:
-                layers.setdefault(fit.calibration.precision, []).append(name)
+            if name in usable:
+                layers.setdefault(usable[name].precision, []).append(name)
             elif name in self._kept:
                 kept.setdefault(self._kept[name], []).append(name)
         error = self._error and {"of": self._error[0], "share": float(f"{self._error[1]:.3g}")}
@@ -136,7 +136,7 @@ class PrecisionDecisions:
                 tensors |= {f"{len(shared)}/{k}": v for k, v in vectors.items() if v is not None}
                 shared.append(fields)
         fits = {name: [places[id(fit[0])], fit.error] for name, fit in self._fits.items()}
-        about = {"format": FORMAT, "calibrations": shared, "layers": fits}
+        about = {"format": FORMAT, "calibrations": shared, "layers": fits, "asked": self._asked()}
         text = json.dumps(about | {"kept": self._kept, "error": self._error})
         return tensors | {
             "decisions": torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
@@ -150,10 +150,13 @@ class PrecisionDecisions:
             shared = []
             for number, fields in enumerate(about["calibrations"]):
                 keys = [key for key in _VECTORS if f"{number}/{key}" in state]
-                shared.append(Calibration(**fields | {k: state[f"{number}/{k}"].clone() for k in keys}))
-            asked = {name: rule.precision for name, rule in self._planner.precisions.items()}
+                shared.append(
+                    Calibration(**fields | {k: state[f"{number}/{k}"].clone() for k in keys})
+                )
+            now = self._asked().items()
+            asked = {name for name, precision in now if about["asked"].get(name) == precision}
             fits = {name: Fit(shared[n], error) for name, (n, error) in about["layers"].items()}
-            self._fits = {n: f for n, f in fits.items() if asked.get(n) == f.calibration.precision}
+            self._fits = {n: f for n, f in fits.items() if n in asked}
             self._kept = {name: why for name, why in about["kept"].items() if name in asked}
             self._error = about["error"] and tuple(about["error"])
         self.is_shared = True
@@ -161,24 +164,34 @@ class PrecisionDecisions:
 
     def refusals(self) -> dict[str, str]:
         """Return why each precision that the rules ask for is not used here, if it is not."""
-        asked = self._planner.precisions.items()
-        kinds = {
-            (r.precision, self._parameters[n].device) for n, r in asked if n in self._parameters
-        }
+        kinds = {(precision, self._parameters[n].device) for n, precision in self._asked().items()}
         why_off = "" if self._weights else "it is part of the fast path, which is off"
         found = {
             precision: why_off or why_no_gain(precision, device) for precision, device in kinds
         }
         return {precision: why for precision, why in sorted(found.items()) if why}
 
+    def _asked(self) -> dict[str, str]:
+        return {name: self._planner.precisions[name].precision for name in self._parameters}
+
+    def _usable(self, refusals: Mapping[str, str]) -> dict[str, Calibration]:
+        """Return the calibrations that this hardware gains by. They may come from another."""
+        asked = self._asked()
+        return {
+            name: calibration
+            for name, (calibration, _) in self._fits.items()
+            if asked[name] not in refusals
+            if not why_no_gain(calibration.precision, self._parameters[name].device)
+        }
+
     def _undecided(self, plan: Plan) -> dict[str, str]:
         self._refusals = self.refusals()
         self._apply()
         return {
-            name: rule.precision
-            for name in self._parameters
-            if name in plan.frozen and name not in self._fits and name not in self._kept
-            if (rule := self._planner.precisions.get(name)) and rule.precision not in self._refusals
+            name: precision
+            for name, precision in self._asked().items()
+            if name in plan.frozen and precision not in self._refusals
+            if name not in self._fits and name not in self._kept
         }
 
     def _keep_within_error(self, fits: dict[str, Fit], exact: Any, run: Pass) -> None:
@@ -216,6 +229,5 @@ class PrecisionDecisions:
 
     def _apply(self) -> None:
         if self._weights:
-            fits = {} if self._is_suspended else self._by_id(self._fits)
-            usable = ((k, c) for k, (c, _) in fits.items() if c.precision not in self._refusals)
-            self._weights.calibrations = dict(usable)
+            usable = {} if self._is_suspended else self._usable(self._refusals)
+            self._weights.calibrations = self._by_id(usable)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from frostline._torch_compat import is_transformed, saved_tensor_hooks
-from frostline.fast.autocast import PassAutocast
+from frostline.fast.autocast import PassAutocast, autocast_type
 from frostline.fast.channels_last_tensor import ChannelsLastTensor
 from frostline.fast.kernels import winograd
 from frostline.fast.kernels.checks import has_channels_last, has_onednn
@@ -72,6 +72,9 @@ def convolve(
             if _is_wide_3x3(conv, x) or _is_wide_1x1(conv, x):
                 y = MatmulConvolution.apply(x, conv.weight, conv.bias, conv.stride)
                 return y if channels_last else y.contiguous()
+        elif is_converted and _is_bfloat16_product(conv, x):
+            tensors = (t if t is None else t.bfloat16() for t in (x, conv.weight, conv.bias))
+            return MatmulConvolution.apply(*tensors, conv.stride)
     if is_converted:
         args = args[0], with_row_major_grad(args[1]), *args[2:]
     return conv2d(*args, **kwargs)
@@ -108,6 +111,18 @@ def _is_wide_1x1(conv: Convolution, x: Tensor) -> bool:
         and min(conv.weight.shape[:2]) >= _WIDE_CHANNELS
         and x.numel() > 0
         and x.shape[2] * x.shape[3] <= _SMALL_MAP
+    )
+
+
+def _is_bfloat16_product(conv: Convolution, x: Tensor) -> bool:
+    """Return whether autocast makes a plain product of wide matrices in bfloat16 of this layer."""
+    constants = [tensor for tensor in (conv.weight, conv.bias) if tensor is not None]
+    return (
+        autocast_type(_CPU) == torch.bfloat16
+        and all(type(tensor) is nn.Parameter and has_onednn(tensor) for tensor in constants)
+        and conv.stride == (1, 1)
+        and _is_wide_1x1(conv, x)
+        and x.shape[1] == conv.weight.shape[1]
     )
 
 

@@ -47,3 +47,15 @@ def has_bfloat16() -> bool:
     found = torch.cpu.get_capabilities()
     has_instructions = any(found.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return bool(has_instructions and onednn_has_bfloat16 and onednn_has_bfloat16())
+
+
+@cache
+def has_amx() -> bool:
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
+@cache
+def is_amd() -> bool:
+    """Return whether PyTorch multiplies through MKL on an AMD processor, where that is slow."""
+    name = torch.cpu.get_capabilities().get("cpu_name", "")
+    return torch.backends.mkl.is_available() and "AMD" in name

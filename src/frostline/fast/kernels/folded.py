@@ -19,6 +19,7 @@ from frostline.fast.operations import BatchNorm, Convolution, Rectifier
 # oneDNN packs weights for one input shape, and is up to 15 times slower when given another.
 KEPT_PACKINGS = 4
 _KEPT_TILES = 2
+_USUAL_IMAGES = 4
 
 
 class Fusion(NamedTuple):
@@ -30,8 +31,9 @@ class Fusion(NamedTuple):
     overwrites_addend: bool = False
     reads_rectified: bool = False
     """Whether the input is known to have no negative value."""
-    is_direct: bool = False
-    """If so, Winograd's method is not used, since its rounding depends on the batch's size."""
+    ignores_batch_size: bool = False
+    """If so, the method is chosen without regard to the number of images. A layer in a lower
+    precision would magnify the difference in rounding."""
 
 
 class FoldedConvolution:
@@ -59,10 +61,11 @@ class FoldedConvolution:
             x.to(self._dtype).contiguous(memory_format=torch.channels_last),
             fusion.rectifier,
         )
-        may_tile = fusion.is_finite and not fusion.is_direct and x.dtype == torch.float32
+        may_tile = fusion.is_finite and x.dtype == torch.float32
+        images = _USUAL_IMAGES if fusion.ignores_batch_size else None
         if not has_onednn_in(x.dtype, x.device):
             y = F.conv2d(x, self._weight, self._bias, *self._conv.geometry)
-        elif may_tile and (side := winograd.tile_for(self._conv, x)):
+        elif may_tile and (side := winograd.tile_for(self._conv, x, images=images)):
             return self._winograd(x, side, addend, rectifier)
         elif rectifier and fusion.is_finite and (addend is None or not rectifier.slope):
             return self._onednn(x, addend, rectifier, fusion.overwrites_addend)

@@ -5,7 +5,7 @@ reaches about half of oneDNN's speed on processors that are not Intel's.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -87,19 +87,12 @@ class PackedLinear:
         return self.weight().to(self._dtype)
 
 
-@cache
-def unpacked_pays() -> bool:
-    """Return whether oneDNN beats PyTorch's product also on weights that are not packed."""
-    name = torch.cpu.get_capabilities().get("cpu_name", "")
-    return torch.backends.mkl.is_available() and "AMD" in name
-
-
 class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: PackedLinear) -> Tensor:
         # The layer may have thawed and changed by the time of the backward pass.
         ctx.layer, ctx.transposed = layer, layer.backward
-        return layer.forward(x).to(layer.result_type)
+        return layer.forward(x).to(layer.result_type).data  # A view could not be changed in place.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -115,7 +108,7 @@ class UnpackedLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         wants_x, wants_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if wants_weight else None, weight if wants_x else None)
-        return product(x, weight, bias)
+        return product(x, weight, bias).data
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

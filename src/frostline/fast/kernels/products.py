@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from frostline.fast.kernels import tiles
+from frostline.fast.kernels.matmul import onednn_products
 from frostline.fast.operations import Pair
 
 _PATCH_BYTES = 12 * 2**20
@@ -21,9 +22,10 @@ class MatmulConvolution(torch.autograd.Function):
         ctx.save_for_backward(x, weight)
         ctx.stride = stride
         sides = (-(-side // step) for side, step in zip(x.shape[2:], stride, strict=True))
-        y, matrix = tiles.empty_images(len(x), len(weight), *sides), _matrix(weight)
-        for chosen, sampling in _parts(x, weight, stride):
-            torch.mm(_sampled(x[chosen], sampling, weight), matrix.T, out=_cells(y[chosen]))
+        y, matrix = tiles.empty_images(len(x), len(weight), *sides, dtype=x.dtype), _matrix(weight)
+        with onednn_products():
+            for chosen, sampling in _parts(x, weight, stride):
+                torch.mm(_sampled(x[chosen], sampling, weight), matrix.T, out=_cells(y[chosen]))
         return y if bias is None else y.add_(bias[:, None, None])
 
     @staticmethod
@@ -31,9 +33,9 @@ class MatmulConvolution(torch.autograd.Function):
         (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad[:3]
         if torch.is_grad_enabled():
             return *differentiable_gradients(grad, x, weight, ctx.stride, wanted), None
-        grad_x = tiles.empty_images(*x.shape) if wanted[0] else None
+        grad_x = tiles.empty_images(*x.shape, dtype=x.dtype) if wanted[0] else None
         matrix, total = _matrix(weight) if wanted[0] else weight, None
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast("cpu", enabled=False), onednn_products():
             for chosen, sampling in _parts(x, weight, ctx.stride):
                 cells = _cells(grad[chosen])
                 if grad_x is not None and sampling:

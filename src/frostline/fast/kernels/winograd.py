@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from frostline.fast.kernels import tiles
+from frostline.fast.kernels.matmul import onednn_products
 from frostline.fast.kernels.products import differentiable_gradients
 from frostline.fast.kernels.tiles import Band, Sparse
 from frostline.fast.operations import Convolution
@@ -32,14 +33,17 @@ _WEIGHT_COST = 18, 35  # Reading frozen weights, and transforming trainable ones
 _DIRECT_SHARE = 0.8  # Winograd must cost less than this share of a direct convolution.
 
 
-def tile_for(conv: Convolution, x: Tensor, trainable: bool = False) -> int:
-    """Return the side of the tile that costs least, or 0 if a direct convolution does."""
+def tile_for(
+    conv: Convolution, x: Tensor, trainable: bool = False, images: int | None = None
+) -> int:
+    """Return the side of the tile that costs least, or 0 if a direct convolution does. With
+    `images` it is chosen for a batch of that size."""
     fits = conv.weight.shape[2:] == (3, 3) and conv.geometry == ((1, 1), (1, 1), (1, 1), 1)
     # The transforms would magnify the error of reduced-precision products.
     onednn: Any = torch.backends.mkldnn
     if not fits or {onednn.matmul.fp32_precision, onednn.conv.fp32_precision} - {"none", "ieee"}:
         return 0
-    return _cheapest(x.shape, len(conv.weight), trainable)
+    return _cheapest(torch.Size((images or len(x), *x.shape[1:])), len(conv.weight), trainable)
 
 
 @lru_cache(maxsize=1024)
@@ -84,7 +88,8 @@ def convolve(
     y = tiles.empty_images(len(x), filters, *x.shape[2:])
     for chosen, band in bands:
         inputs = band.data.spread(images[chosen]).view(points, -1, channels)
-        products = torch.bmm(inputs, transformed.mT)
+        with onednn_products():
+            products = torch.bmm(inputs, transformed.mT)
         if bias is not None:
             products[side + 3] += bias  # The point (1, 1) enters each output with factor 1.
         values = band.result.gather(products)
@@ -123,7 +128,7 @@ class WinogradConvolution(torch.autograd.Function):
         wanted = ctx.needs_input_grad[:3]
         if torch.is_grad_enabled():
             return *differentiable_gradients(grad, x, weight, (1, 1), wanted), None, None
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast("cpu", enabled=False), onednn_products():
             grad_x, grad_weight = _gradients(grad, x, ctx.transformed, *wanted[:2])
             return grad_x, grad_weight, grad.sum((0, 2, 3)) if wanted[2] else None, None, None
 

@@ -25,7 +25,7 @@ class FusedConvolution(Operation):
     arithmetic: Arithmetic
     dtype: torch.dtype | None
     """The type of the result, or None to leave it as the kernel gives it."""
-    is_direct: bool
+    ignores_batch_size: bool
     norm: BatchNorm | None = None
     adds: bool = False
     rectifier: Rectifier | None = None
@@ -45,7 +45,7 @@ class FusedConvolution(Operation):
         folded, finite = self.folded, self.finite
         if finite is None:
             finite = _is_finite(x) and folded.is_finite and (addend is None or _is_finite(addend))
-        known = self.overwrites_addend, self.reads_rectified, self.is_direct
+        known = self.overwrites_addend, self.reads_rectified, self.ignores_batch_size
         y = folded(x, addend, Fusion(self.rectifier, finite, *known))
         y = y.to(self.dtype or y.dtype)
         if self.finite is None:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from frostline.fast.kernels.checks import has_bfloat16
 from frostline.fast.kernels.folded import FoldedConvolution, Fusion
 from frostline.fast.kernels.int8_convolution import Int8Convolution
 from frostline.fast.kernels.int8_linear import Int8Linear
@@ -19,6 +20,8 @@ _MOST_ROWS, _LEAST_ROWS, _MOST_IMAGES = 256, 16, 2
 _ERROR_WORTH_ROTATING, _GAIN_WORTH_ROTATING = 0.012, 0.8
 # Rounding a layer's input and scaling its output cost as much as about so many products a value.
 _LEAST_PRODUCTS_PER_VALUE = 24
+
+_PRODUCTS_TO_BEAT_BFLOAT16 = 128
 
 
 class Fit(NamedTuple):
@@ -70,6 +73,10 @@ def fit_linear(
 
 
 def fit_convolution(precision: str, x: Tensor, conv: Convolution) -> Fit:
+    """In bfloat16 the sum and the rectifier run inside the kernel, and nothing is rounded apart
+    from it. So a processor that has that type uses it for all but the widest layers."""
+    is_middling = conv.weight.numel() < _PRODUCTS_TO_BEAT_BFLOAT16 * sum(conv.weight.shape[:2])
+    precision = "bfloat16" if is_middling and has_bfloat16() else precision
     conv, calibration = (
         replace(conv, weight=conv.weight.detach().float(), bias=None),
         Calibration(precision),

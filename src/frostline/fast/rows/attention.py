@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from frostline._torch_compat import safe_softmax
+from frostline.fast.kernels import attention
 from frostline.fast.rows import hashes
 from frostline.fast.rows.hashes import Hashes
 from frostline.fast.rows.node import Context, Kernel, RowNode, RowOperation
@@ -54,6 +55,11 @@ class _Bucket:
     def is_causal(self) -> bool:
         below = np.tri(*self.allowed.shape[1:], dtype=np.bool_)
         return bool((self.allowed == below)[self.is_query].all())
+
+    @cached_property
+    def hides_all(self) -> bool:
+        """Return whether some query sees no key."""
+        return not self.allowed.any(2).all()
 
     @cached_property
     def mask(self) -> Tensor | None:
@@ -151,6 +157,9 @@ class Attention(RowOperation):
     ) -> Tensor:
         attend = partial(F.scaled_dot_product_attention, q, k, v, scale=self.scale)
         repeats = q.shape[1] // k.shape[1]
+        scale = q.shape[-1] ** -0.5 if self.scale is None else self.scale
+        if self._is_fixed and attention.products_pay(q, k, v):
+            return attention.attend(q, k, v, bucket.mask, scale, bucket.hides_all)
         if self._is_fixed and bucket.is_causal:
             return attend(is_causal=True, enable_gqa=repeats > 1)
         mask = bucket.mask
@@ -161,7 +170,7 @@ class Attention(RowOperation):
             return attend(mask, enable_gqa=repeats > 1)
         if repeats > 1:
             k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
-        scores = (q * (q.shape[-1] ** -0.5 if self.scale is None else self.scale)) @ k.mT
+        scores = (q * scale) @ k.mT
         weights = safe_softmax(scores if mask is None else scores + mask, -1).to(v.dtype)
         if len(pairs) > self.has_mask:
             return (weights * pairs[-1]) @ v

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from frostline.fast.frozen_weights import Arithmetic, FrozenWeights
-from frostline.fast.kernels.checks import has_onednn
-from frostline.fast.kernels.linear import PackedLinear, UnpackedLinear, unpacked_pays
+from frostline.fast.kernels.checks import has_onednn_in, is_amd
+from frostline.fast.kernels.linear import PackedLinear, UnpackedLinear
+from frostline.fast.kernels.matmul import has_slow_blas
 from frostline.fast.rows.node import Context, Kernel, RowNode, RowOperation
 from frostline.fast.rows.row_sets import Rows
 
@@ -35,12 +36,8 @@ class Linear(RowOperation):
         if context.weights.converts(weight, self.is_transposed):  # Only its bias trains.
             layer = context.weights.pack([(weight, None)], [self.is_transposed])
             return Kernel(lambda x, _, bias: layer(x) + bias.to(node.meta.dtype), None, flops)
-        is_large = flops >= 2 * _LEAST_PRODUCTS and not (context.per_sample or is_narrow(node, 0))
-        is_ours = is_large and has_onednn(weight) and unpacked_pays()
-        is_ours = is_ours and node.meta.dtype == weight.dtype
-        return Kernel(
-            partial(self._run, UnpackedLinear.apply if is_ours else F.linear), None, flops
-        )
+        linear = unpacked_kernel(node, flops, is_narrow(node, 0))
+        return Kernel(partial(self._run, F.linear if context.per_sample else linear), None, flops)
 
     def describe(self, node: RowNode) -> object:
         return "linear", self.is_transposed
@@ -53,6 +50,14 @@ class Linear(RowOperation):
 
     def _run(self, linear: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear(x, weight.t() if self.is_transposed else weight, bias)
+
+
+def unpacked_kernel(node: RowNode, flops: int, is_adapter: bool) -> Callable[..., Tensor]:
+    """Return `F.linear`, or its like through oneDNN if that is faster for the node's product."""
+    meta = node.meta
+    is_usable = meta.dtype == torch.float32 and has_onednn_in(meta.dtype, meta.device)
+    pays = flops >= 2 * _LEAST_PRODUCTS and (has_slow_blas() if is_adapter else is_amd())
+    return UnpackedLinear.apply if is_usable and pays else F.linear
 
 
 def is_packed(node: RowNode, weights: FrozenWeights) -> bool:
@@ -86,11 +91,14 @@ def packed(nodes: Sequence[RowNode], weights: FrozenWeights) -> PackedLinear:
     return weights.pack(layers, [vars(node.operation)["is_transposed"] for node in nodes])
 
 
-def merged_kernel(nodes: Sequence[RowNode], weights: FrozenWeights) -> Callable[..., Any]:
+def merged_kernel(
+    nodes: Sequence[RowNode], rows: Rows, weights: FrozenWeights
+) -> Callable[..., Any]:
     """Return a function that gives the table of each node, from one product."""
     widths = [node.meta.shape[-1] for node in nodes]
     if not is_packed(nodes[0], weights):
         own = [node.inputs[1] for node in nodes]
-        return lambda x, *_: F.linear(x, torch.cat(own)).split(widths, -1)
+        linear = unpacked_kernel(nodes[0], 2 * rows.count * sum(map(Tensor.numel, own)), True)
+        return lambda x, *_: linear(x, torch.cat(own), None).split(widths, -1)
     layer = packed(nodes, weights)
     return lambda x, *_: layer(x).split(widths, -1)

@@ -4,9 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from frostline.fast.rows.linear import is_narrow
+from frostline.fast.rows.linear import is_narrow, unpacked_kernel
 from frostline.fast.rows.node import Context, Kernel, RowNode, RowOperation
 from frostline.fast.rows.row_sets import Rows
 
@@ -19,7 +20,10 @@ class LowRankUpdate(RowOperation):
     is_exact = False
 
     def kernel(self, node: RowNode, rows: Rows, context: Context) -> Kernel:
-        return Kernel(self._run, None, 2 * rows.count * node.inputs[2].numel())
+        flops = 2 * rows.count * node.inputs[2].numel()
+        if (linear := unpacked_kernel(node, flops, is_adapter=True)) is F.linear:
+            return Kernel(self._run, None, flops)
+        return Kernel(lambda base, x, w: linear(x * self.scale, w, None).add_(base), None, flops)
 
     def flops_as_written(self, node: RowNode) -> int:
         return 2 * node.meta.rows * node.inputs[2].numel()
