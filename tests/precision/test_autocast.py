@@ -1,4 +1,4 @@
-"""The fast path under autocast. Float32 is the oracle, and plain autocast sets the allowed error."""
+"""The fast path under autocast. Float32 is the oracle, and plain autocast sets the bound."""
 
 import pytest
 import torch

@@ -184,6 +184,7 @@ def test_transformers(kind, task, setting):
     engine = fl.Engine(model, rules, cache="memory" if setting == "cached" else None)
     engine.loss(**batch_of(task, seed=1))
     assert int8_products(lambda: engine.backward(engine.loss(**batch))) >= 7
+    assert "the model's error" not in decisions(engine)["kept"]
     (wanted := twin(**batch)).loss.backward()
     assert error(engine.loss(**batch), wanted.loss) < 0.02
     assert error(gradient(model), gradient(twin)) < 0.1

@@ -226,7 +226,7 @@ class Executor(FreezeEnforcer):
     def _uses_rows(self, is_asked_for: bool) -> bool:
         if not (self.fast and self.skips_rows) or self.compiler or self._has_scripts:
             return False
-        return self.rows.may_gain(is_asked_for)
+        return self.rows.may_gain(is_asked_for or self.precision.is_in_force)
 
     def _run_and_undo(
         self,

@@ -30,7 +30,7 @@ class Int8Convolution(FoldedConvolution):
         assert calibration.smoothing is not None and calibration.mean is not None
         self._smoothing, self._zero_point = calibration.smoothing, calibration.zero_point
         smoothed = conv.weight.detach().float() / self._smoothing[:, None, None]
-        self._values, steps = quantize_weights(smoothed.contiguous())
+        self._values, steps = quantize_weights(smoothed)
         # Rounding the weights shifts each output's mean, and the bias takes that back.
         lost = smoothed.sum((2, 3)) - self._values.sum((2, 3)) * steps[:, None]
         shift = (lost * (calibration.mean * self._smoothing)).sum(1)

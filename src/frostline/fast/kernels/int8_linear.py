@@ -56,7 +56,7 @@ class Int8Linear(PackedLinear):
     @cached_property
     def backward(self) -> Product:
         """Gradients have heavy tails and no calibration, so they are always rotated."""
-        matrix = self._quantized(self.weight().t().float().contiguous(), rotates=True)
+        matrix = self._quantized(self.weight().t().float(), rotates=True)
         width, dtype = self.sources[0].shape[1], self.result_type
 
         def multiply(rows: Tensor, out: Tensor | None) -> Tensor:

@@ -19,7 +19,7 @@ def lowest_bytes(rounded: Tensor) -> Tensor:
 
 def quantize_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Return int8 weights, and for each output channel what a step of 1 stands for."""
-    rows = weight.flatten(1)
+    rows = weight.flatten(1).contiguous()  # oneDNN would misread any other layout.
     limit = 63 if weight.is_cpu and _products_saturate() else 127
     steps = rows.abs().amax(1).div_(limit).clamp_min_(LEAST_STEP)
     return (rows / steps[:, None]).round_().to(torch.int8).view(weight.shape), steps

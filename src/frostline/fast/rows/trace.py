@@ -146,7 +146,8 @@ class RowTrace:
         return self.weights.pack([(weight, bias)], [is_transposed])(self.recorder.plain(x))
 
     def _pays(self, products: int) -> bool:
-        return self.is_selective or self.cache is not None or products >= LEAST_PRODUCTS
+        is_asked_for = self.is_selective or self.cache is not None or self.weights.calibrations
+        return bool(is_asked_for) or products >= LEAST_PRODUCTS
 
     def _compute(self, tensors: list[RowTensor], cause: str) -> None:
         with self.lock:
