@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from frostline.nn.dropblock import DropBlock
     from frostline.nn.graph import Graph
     from frostline.nn.residual import Residual
+    from frostline.plan.blocks import blocks
     from frostline.plan.forward_rules import AddDropBlock, StochasticDepth, StopGradient
     from frostline.plan.optimizers import (
         SGD,
@@ -92,6 +93,7 @@ __all__ = [
     "YellowFin",
     "assert_frozen",
     "audit",
+    "blocks",
     "fit",
     "freeze_bottom_up",
     "layerwise_decay",
@@ -114,6 +116,7 @@ _HOMES = {
     "nn.dropblock": ("DropBlock",),
     "nn.graph": ("Graph",),
     "nn.residual": ("Residual",),
+    "plan.blocks": ("blocks",),
     "plan.forward_rules": ("AddDropBlock", "StochasticDepth", "StopGradient"),
     "plan.optimizers": (
         "SGD",

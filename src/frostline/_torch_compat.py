@@ -351,3 +351,103 @@ def default_store() -> Any:
 def forget_workers(loader: torch.utils.data.DataLoader[Any]) -> None:
     """Make a copy of a loader start workers of its own, and not use the original's."""
     loader._iterator = None
+
+
+# FSDP2. Importing it takes a second, so its objects are known by their attributes.
+
+
+def is_fsdp(module: nn.Module) -> bool:
+    """Return whether `fully_shard` was applied to this very module."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def class_of(module: nn.Module) -> type[nn.Module]:
+    """Return the module's class, as it was before `fully_shard` put a subclass in its place."""
+    return type(module).__bases__[-1] if is_fsdp(module) else type(module)
+
+
+def attributes_without_fsdp(module: nn.Module) -> dict[str, Any]:
+    """Return the module's attributes, without FSDP's state, hooks and wrapped methods."""
+
+    def is_added(value: Any) -> bool:
+        function = getattr(value, "hook", value)
+        code = getattr(getattr(function, "__func__", function), "__globals__", {})
+        names = getattr(function, "__module__", None), code.get("__name__")
+        return any(str(name).startswith("torch.distributed.fsdp") for name in names)
+
+    found = {}
+    for key, value in vars(module).items():
+        if key.startswith("_") and key.endswith("hooks") and isinstance(value, dict):
+            found[key] = type(value)((k, hook) for k, hook in value.items() if not is_added(hook))
+        elif "fsdp" not in key and "__composable" not in key and not is_added(value):
+            found[key] = value
+    return found
+
+
+def abandon_fsdp_pass(root: Any) -> None:
+    """Make FSDP forget a pass that has raised."""
+    if root._get_fsdp_state()._is_root and hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+
+
+class FsdpGroup:
+    """Gives access to parameters that FSDP gathers together, and whose gradients it reduces."""
+
+    def __init__(self, group: Any) -> None:
+        self._group, self._members = group, group.fsdp_params
+        for member in self._members:
+            member.reset_sharded_param()
+            member.init_dtype_attrs(group.mp_policy)
+
+    @classmethod
+    def all_of(cls, modules: Any) -> list["FsdpGroup"]:
+        states = dict.fromkeys(module._get_fsdp_state() for module in modules if is_fsdp(module))
+        lists = (getattr(s, "_fsdp_param_groups", None) or [s._fsdp_param_group] for s in states)
+        return [cls(group) for groups in lists for group in groups if group is not None]
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [member.sharded_param for member in self._members]
+
+    @property
+    def padded_shards(self) -> list[Tensor]:
+        """Return this rank's flat part of each parameter. All ranks' parts have one size."""
+        return [member._sharded_param_data for member in self._members]
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Return whether the shards stay on the device as plain tensors, over all of the mesh."""
+        is_extended = any(type(shard) is not Tensor for shard in self.padded_shards)
+        is_offloaded = any(member.offload_to_cpu for member in self._members)
+        return not (is_extended or is_offloaded or self._group._use_post_forward_mesh)
+
+    def all_gather_inputs(self) -> list[Tensor]:
+        pairs = zip(self.padded_shards, self._members, strict=True)
+        return [shard.to(member.param_dtype or shard.dtype) for shard, member in pairs]
+
+    def follow_flags(self) -> None:
+        """FSDP works out the gradients' type once, from the parameters that train at the time."""
+        self._group._init_mp_dtypes()
+
+    def take_over(self, all_gather: Any, reduce_scatter: Any) -> None:
+        """Have the collectives made by these. Before each reduction, `reduce_scatter.members` is
+        set to the positions of the parameters that have a gradient on this rank."""
+        group = self._group
+        group._all_gather_comm, group._reduce_scatter_comm = all_gather, reduce_scatter
+        group.reduce_scatter_unused_params = False
+
+        def post_backward(*unused: Any) -> None:
+            reduce_scatter.members = [n for n, m in enumerate(self._members) if _has_gradient(m)]
+            type(group).post_backward(group)
+
+        group.post_backward = post_backward
+
+    def sum_gradients(self, sums: bool) -> None:
+        """Choose between the sum over the ranks and FSDP's usual mean."""
+        self._group.gradient_divide_factor = 1.0 if sums else None
+        self._group.force_sum_reduction_for_comms = sums
+
+
+def _has_gradient(member: Any) -> bool:
+    whole = getattr(member, "_unsharded_param", None)
+    return whole is not None and not (whole.grad is member.unsharded_accumulated_grad is None)

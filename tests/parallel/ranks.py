@@ -12,7 +12,18 @@ import torch
 import torch.distributed as dist
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "frostline.run.fit", "tests.support"])
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "frostline.run.fit", "tests.support"])
+
+
+class Shared(dict):
+    """Holds the results of many checks that share one start of the ranks."""
+
+    def run(self, name, function, *arguments):
+        try:
+            self[name] = function(*arguments)
+        except Exception as error:
+            error.add_note(f"In the check {name!r}.")
+            raise
 
 
 def on_ranks(world_size, function, *arguments, timeout=60):

@@ -154,6 +154,9 @@ def train(
     compile: Annotated[
         bool, typer.Option("--compile", help="Put what trains through torch.compile.")
     ] = False,
+    shard: Annotated[
+        bool, typer.Option("--shard", help="Give each process only a share of the weights.")
+    ] = False,
     tensorboard: Annotated[
         bool, typer.Option("--tensorboard", help="Also write TensorBoard's events into DIR.")
     ] = False,
@@ -192,6 +195,7 @@ def train(
         views=views,
         frozen_precision=frozen_precision and frozen_precision.value,
         compile=compile,
+        shard=shard,
         tensorboard=tensorboard,
         spike_guard=spike_guard,
         seed=seed,

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from frostline.cli.output import Output, note
 from frostline.codecs.columns import table
-from frostline.codecs.tensor_files import read_model_tensors, write_state
+from frostline.codecs.tensor_files import defer_model_tensors, write_state
 from frostline.codecs.weight_folders import is_index, is_run, read_index, weights_file
 from frostline.errors import FormatError, some, warn
 from frostline.export.model_card import ModelCard
@@ -16,6 +16,7 @@ from frostline.export.paths import kind_of, require_free, target_for, write_fold
 from frostline.recipes.experiment import open_trained
 from frostline.sources.experiment import Exportable, OnnxModel
 from frostline.sources.registry import model_file_of
+from frostline.tensors.deferred import materialize
 
 
 def export(net: Path, weights: Path | None, out: Path | None, kind: str | None) -> Output:
@@ -73,7 +74,7 @@ def _open(net: Path, weights: Path | None) -> tuple[Exportable, Path]:
             model_file_of(net)
         except FormatError as error:
             weights = weights_file(weights or net)
-            return Exportable(read_model_tensors(weights), partial(_raise, error)), weights
+            return Exportable(defer_model_tensors(weights), partial(_raise, error)), weights
     experiment, weights = open_trained(net, weights)
     return experiment.for_export(weights), weights
 
@@ -83,6 +84,7 @@ def _raise(error: FormatError) -> NoReturn:
 
 
 def _as_onnx(model: OnnxModel, target: Path, facts: dict[str, Any]) -> Output:
+    materialize(model.model.parameters())
     note("Converting to ONNX, and checking the result with onnxruntime.")
     try:
         checked = write_onnx(model, target)

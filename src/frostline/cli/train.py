@@ -54,6 +54,7 @@ def train(config: TrainConfig, make_job: Callable[[TrainConfig], Job] | None = N
         note(line)
     name = config.net if is_model_name(config.net) else config.net.name
     processes = f" in {communicator.world_size} processes" if communicator.world_size > 1 else ""
+    processes += ", sharded" * config.is_sharded
     each = (
         f", of {job.batches.samples} samples each"
         if isinstance(job.batches, IndexedBatches)
@@ -66,7 +67,9 @@ def train(config: TrainConfig, make_job: Callable[[TrainConfig], Job] | None = N
     for rule in job.rules:
         if isinstance(rule, Freeze | FrozenPrecision):
             note(f"  {rule!r}")
-    if job.before_training:
+    if config.shard and not config.is_sharded:
+        note("One process has nobody to share the weights with. To shard them, add --processes.")
+    if job.before_training and not config.is_sharded:
         job.before_training(options.device)
     try:
         result = run(job, options)

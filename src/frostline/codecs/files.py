@@ -51,13 +51,13 @@ def replacing(path: Path) -> Iterator[Path]:
             with partial.open("r+b") as file:
                 os.fsync(file.fileno())
             partial.replace(path)
-        _sync_folder(path.parent)
+        sync_folder(path.parent)
     finally:
         if os.path.isfile(partial):  # noqa: PTH113
             partial.unlink()
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Flush the folder, where the system allows it, so that a new name survives a power cut."""
     with suppress(OSError):
         handle = os.open(folder, os.O_RDONLY)

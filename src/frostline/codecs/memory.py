@@ -9,15 +9,21 @@ from pathlib import Path
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
+def machine_memory() -> float:
+    """Return the bytes that the machine and the container have for all of their processes."""
+    if sys.platform == "win32":
+        return math.inf
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *filter(None, map(_read_number, _CONTAINER_LIMITS))])
+
+
 def memory_limit() -> float:
     """Return the bytes that the machine, the container and `ulimit` all allow."""
     if sys.platform == "win32":
         return math.inf
     import resource
 
-    page = os.sysconf("SC_PAGE_SIZE")
-    limits = [page * os.sysconf("SC_PHYS_PAGES")]
-    limits += filter(None, map(_read_number, _CONTAINER_LIMITS))
+    page, limits = os.sysconf("SC_PAGE_SIZE"), [machine_memory()]
     for kind, column in ((resource.RLIMIT_AS, 0), (resource.RLIMIT_DATA, 5)):
         if (cap := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             limits.append(cap - page * _read_number("/proc/self/statm", column))

@@ -11,16 +11,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import Tensor
 
+from frostline.codecs import sharded_folders
 from frostline.codecs.file_type import reject_placeholder
 from frostline.codecs.files import replacing, require_file
 from frostline.codecs.torch_files import LEGACY, ZIP, find_tensors
 from frostline.codecs.weight_folders import is_index, read_index, weights_file
 from frostline.errors import FormatError, some
+from frostline.tensors.deferred import DeferredTensor, deferred
 from frostline.tensors.parts import flatten
+from frostline.tensors.raw_bytes import buffer_of
+from frostline.tensors.shards import is_shard, whole
 
 PRIVATE = "frostline/"
 """This prefix marks the keys of a checkpoint that are not the model's."""
@@ -36,6 +41,10 @@ Readers = dict[str, Callable[[], Tensor]]
 
 def write_safetensors(path: Path, tensors: Mapping[str, Tensor], about: Any = None) -> None:
     """Write tensors, with `about` as JSON in the header. Tied ones are stored under each name."""
+    # The header gets one key only, as safetensors writes several in no fixed order.
+    metadata = {"frostline": json.dumps(about)} if about else {"format": "pt"}
+    if any(is_shard(tensor) or isinstance(tensor, DeferredTensor) for tensor in tensors.values()):
+        return _write_in_turn(path, tensors, metadata)
     flat, seen = {}, set()
     for name, tensor in tensors.items():
         flat[name] = tensor.detach().cpu().to_dense().contiguous()
@@ -46,12 +55,34 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor], about: Any = No
         draft.touch()
         mode = draft.stat().st_mode  # safetensors would let only its owner read it.
         try:
-            # The header gets one key only, as safetensors writes several in no fixed order.
-            save_file(flat, draft, {"frostline": json.dumps(about)} if about else {"format": "pt"})
+            save_file(flat, draft, metadata)
         except SafetensorError as cause:
             raise OSError(str(cause)) from cause
         with suppress(OSError):
             draft.chmod(mode)
+
+
+def _write_in_turn(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    """Write with one whole tensor in memory at a time, which the library cannot do."""
+    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name in names:
+        tensor, start = tensors[name], end
+        end += tensor.numel() * tensor.element_size()
+        kind = json.loads(save({"": torch.empty(0, dtype=tensor.dtype)})[8:])[""]["dtype"]
+        header[name] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.write(buffer_of(whole(tensors[name])))
+
+
+def commit_shards(path: Path, place: Path, shapes: Mapping[str, list[int]], about: Any) -> None:
+    """Make the files that the ranks have written in `place` the checkpoint at `path`."""
+    sharded_folders.commit(path, place, shapes, about, _SafetensorsReader(low_memory=True).open)
 
 
 def write_state(path: Path, state: Mapping[str, Any]) -> list[str]:
@@ -79,6 +110,11 @@ class StoredTensors(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._readers)
 
+    def under(self, prefix: str) -> Readers:
+        """Return the readers of the names with this prefix, without it."""
+        named = self._readers.items()
+        return {name.removeprefix(prefix): read for name, read in named if name.startswith(prefix)}
+
 
 class _SafetensorsReader:
     """Reads safetensors files. The library maps a file, and all that was read stays in memory until
@@ -104,7 +140,9 @@ class _SafetensorsReader:
         return found, about
 
     def find_inside(self, path: Path) -> tuple[Readers, Any]:
-        file = self._file(require_file(path))
+        if path.name == sharded_folders.HEADER:
+            return sharded_folders.find_sharded(path, self.open, self._read)
+        file = self.open(require_file(path))
         try:
             about = json.loads((file.metadata() or {}).get("frostline", "null"))
         except json.JSONDecodeError as cause:
@@ -113,7 +151,7 @@ class _SafetensorsReader:
 
     def _read(self, path: Path, name: str) -> Tensor:
         try:
-            tensor = self._file(path).get_tensor(name)
+            tensor = self.open(path).get_tensor(name)
         except SafetensorError as cause:
             raise _damaged(path, cause) from cause
         self._bytes += tensor.nbytes
@@ -121,7 +159,7 @@ class _SafetensorsReader:
             self._open = None
         return tensor
 
-    def _file(self, path: Path) -> Any:
+    def open(self, path: Path) -> Any:
         if self._open is None or self._open[0] != path:
             try:
                 self._open, self._bytes = (path, safe_open(path, "pt")), 0
@@ -141,6 +179,14 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], Any]:
     """Return the tensors, and the `about` that `write_safetensors` was given, if any."""
     found, about = _SafetensorsReader(low_memory=False).find(path)
     return dict(StoredTensors(found)), about
+
+
+def open_checkpoint(path: Path, low_memory: bool) -> tuple[StoredTensors, Any]:
+    """Open what `read_safetensors` reads, or the folder that a sharded engine has saved."""
+    is_folder = sharded_folders.is_sharded_folder(path)
+    reader = _SafetensorsReader(low_memory)
+    found, about = reader.find(path / sharded_folders.HEADER if is_folder else path)
+    return StoredTensors(found), about
 
 
 def read_header(path: Path) -> dict[str, Any]:
@@ -182,6 +228,16 @@ def open_model_tensors(path: Path) -> StoredTensors:
     return _model_tensors(path, _SafetensorsReader(low_memory=True))
 
 
+def defer_model_tensors(path: Path) -> dict[str, Tensor]:
+    """Return what `read_model_tensors` does, as tensors that take no memory until they are used."""
+    stored = open_model_tensors(path)
+    kinds = ((name, tensor.shape, tensor.dtype) for name, tensor in stored.items())
+    return {
+        name: deferred(shape, dtype, partial(stored.__getitem__, name)) if shape else stored[name]
+        for name, shape, dtype in kinds
+    }
+
+
 def _model_tensors(path: Path, safetensors: _SafetensorsReader) -> StoredTensors:
     if not is_index(path := weights_file(path)):
         return StoredTensors(_find(path, safetensors))
@@ -199,7 +255,8 @@ def _model_tensors(path: Path, safetensors: _SafetensorsReader) -> StoredTensors
 
 
 def _find(path: Path, safetensors: _SafetensorsReader) -> Readers:
-    if _head(path)[8:10] != b'{"' and path.suffix.lower() != ".safetensors":
+    is_named = path.suffix.lower() == ".safetensors" or path.name == sharded_folders.HEADER
+    if not is_named and _head(path)[8:10] != b'{"':
         return find_tensors(path)
     found, _ = safetensors.find(path)
     return {name: read for name, read in found.items() if not name.startswith(PRIVATE)}

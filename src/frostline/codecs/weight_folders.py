@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from frostline.codecs.files import require_file
+from frostline.codecs.sharded_folders import HEADER
 from frostline.errors import FormatError, some
 
 RECORD, LEDGER, CHECKPOINTS = "run.json", "ledger.jsonl", "checkpoints"  # A run's folder has these.
 _FINALS = ("final.safetensors", "final.weights", "final.caffemodel")
 # The first pattern with a match decides. The full names are in the order that transformers tries.
 _PATTERNS = (
+    HEADER,
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
     *("adapter_model.safetensors", "adapter_model.bin"),
@@ -70,7 +72,7 @@ def adapter_config(file: Path) -> dict[str, Any]:
 
 
 def is_index(path: Path) -> bool:
-    return path.suffix.lower() == ".json"
+    return path.suffix.lower() == ".json" and path.name != HEADER
 
 
 def read_index(path: Path) -> dict[Path, list[str]]:

@@ -1,4 +1,4 @@
-"""Store an engine's state as a safetensors file.
+"""Store an engine's state as a safetensors file, or as a folder of shards.
 
 The model's tensors keep their `state_dict` keys. Optimizer and generator state have keys under
 `frostline/`, and all else is JSON in the header.
@@ -9,12 +9,14 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from frostline.codecs.tensor_files import ELSEWHERE, PRIVATE, read_safetensors, write_safetensors
+from frostline.codecs import sharded_folders
+from frostline.codecs.tensor_files import (ELSEWHERE, PRIVATE, StoredTensors, commit_shards, open_checkpoint, write_safetensors)
 from frostline.errors import FormatError, some, warn
 from frostline.plan import descriptions
 from frostline.plan.planner import Planner
@@ -40,10 +42,10 @@ class Checkpoint:
     frozen: list[str]
     optimizers: dict[str, str]
     """The kind of optimizer that each parameter has."""
-    model: dict[str, Tensor]
-    state: dict[str, dict[str, Any]]
+    model: Mapping[str, Tensor]
+    state: Mapping[str, Mapping[str, Any]]
     """Each parameter's optimizer state, as tensors or plain values."""
-    copies: dict[str, Tensor]
+    copies: Mapping[str, Tensor]
     """Master copies, averages, and the buffers outside the `state_dict` that have changed."""
     generators: list[Generators]
     """The state of each rank's random generators."""
@@ -74,6 +76,18 @@ class Checkpoint:
     ) -> None:
         """Write the file. `digests` are those already known. `elsewhere` lists the tensors that
         other files hold, by the path of each from this one's folder."""
+        tensors, about = self.contents(digests, elsewhere)
+        if sharded_folders.is_sharded_folder(path):
+            place = sharded_folders.make_place(path)
+            write_safetensors(place / "whole.safetensors", tensors)
+            commit_shards(path, place, {n: list(t.shape) for n, t in tensors.items()}, about)
+        else:
+            write_safetensors(path, tensors, about)
+
+    def contents(
+        self, digests: Mapping[str, str], elsewhere: Mapping[str, Sequence[str]] | None = None
+    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Return the tensors to store, and the header."""
         tensors = dict(self.model)
         state = {f"{name}/{k}": v for name, kept in self.state.items() for k, v in kept.items()}
         plain = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
@@ -91,23 +105,26 @@ class Checkpoint:
         about[ELSEWHERE] = elsewhere or {}
         about["seal"] = _seal(about)
         away = {name for names in about[ELSEWHERE].values() for name in names}
-        write_safetensors(path, {n: t for n, t in tensors.items() if n not in away}, about)
+        return {n: t for n, t in tensors.items() if n not in away}, about
 
     @classmethod
-    def read(cls, path: Path) -> "Checkpoint":
-        tensors, about = read_safetensors(path)
+    def read(cls, path: Path, lazily: bool = False) -> "Checkpoint":
+        """Read and check a checkpoint. `lazily`, a tensor is read again whenever it is used."""
+        tensors, about = open_checkpoint(path, low_memory=lazily)
+        table: Any = StoredTensors if lazily else lambda readers: dict(StoredTensors(readers))
         _require_intact(path, tensors, about)
         state: dict[str, dict[str, Any]] = {}
-        for key, value in (_under(_OPTIMIZER, tensors) | about.get("state", {})).items():
+        plain = {key: partial(lambda v: v, value) for key, value in about.get("state", {}).items()}
+        for key, read in (tensors.under(_OPTIMIZER) | plain).items():
             name, _, part = key.rpartition("/")
-            state.setdefault(name, {})[part] = value
+            state.setdefault(name, {})[part] = read
         first, *others = about.get("generators", [{}])
-        first |= {device: as_text(t) for device, t in _under(_RANDOM, tensors).items()}
+        first |= {device: as_text(read()) for device, read in tensors.under(_RANDOM).items()}
         return cls(
             **{key: about[key] for key in _header_fields() if key in about},
-            model={name: t for name, t in tensors.items() if not name.startswith(PRIVATE)},
-            state=state,
-            copies=_under(_COPIES, tensors),
+            model=table({n: r for n, r in tensors.under("").items() if not n.startswith(PRIVATE)}),
+            state={name: table(readers) for name, readers in state.items()},
+            copies=table(tensors.under(_COPIES)),
             generators=[first, *others],
         )
 
@@ -201,7 +218,3 @@ def _require_plain(values: dict[str, Any]) -> None:
                 f"Optimizer state {key} is a {type(value).__name__}, which a checkpoint cannot "
                 "hold. Use an optimizer whose state is tensors and plain values."
             ) from None
-
-
-def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}

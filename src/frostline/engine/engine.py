@@ -1,6 +1,7 @@
 """Define `Engine`, the public face of the training step."""
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,7 +18,9 @@ from frostline.engine.compiling import Compiler
 from frostline.engine.devices import choose_device
 from frostline.engine.distributed.communicator import Communicator
 from frostline.engine.distributed.data_parallel import DataParallel
-from frostline.engine.distributed.strategy import SingleProcess
+from frostline.engine.distributed.fsdp_units import is_sharded
+from frostline.engine.distributed.sharded import Sharded
+from frostline.engine.distributed.strategy import SingleProcess, Strategy
 from frostline.engine.executor import Executor, Inputs, Select
 from frostline.engine.explain.explanation import Explanation, explain
 from frostline.engine.explain.flops import shapes_of, zeros_for
@@ -35,6 +38,8 @@ from frostline.plan import arguments
 from frostline.plan.phases import require_phase
 from frostline.plan.rules import Rules
 from frostline.plan.selectors import Selector, resolve_all
+from frostline.tensors.deferred import materialize
+from frostline.tensors.shards import is_shard, whole
 
 
 class Engine:
@@ -53,7 +58,8 @@ class Engine:
     function. `steps` starts the count of updates somewhere other than 0.
 
     Under `torchrun` it is data-parallel, unless `parallel=False`: all ranks start from rank 0's
-    tensors, and each update uses the batches of all.
+    tensors, and each update uses the batches of all. With `shard=True` each rank holds only a share
+    of the weights, through FSDP2, as it does if the model is sharded already.
     """
 
     def __init__(
@@ -69,6 +75,7 @@ class Engine:
         probe: Any = None,
         steps: int = 0,
         parallel: bool = True,
+        shard: bool = False,
     ) -> None:
         model = as_module(model)
         seed = arguments.count("Engine", "seed", seed)
@@ -77,17 +84,30 @@ class Engine:
             raise PlanError("The cache is part of the fast path. Leave out cache= or fast=False.")
         fast = fast and fast_path_is_usable()
         self._device = None if device is None else choose_device(device)
-        if self._device is not None:
-            model.to(self._device)
+        if (shard or is_sharded(model)) and not parallel:
+            raise PlanError("A sharded model needs all ranks. Leave out parallel=False.")
         self._communicator = Communicator.join() if parallel else Communicator()
-        strategy = (DataParallel if self.world_size > 1 else SingleProcess)(self._communicator)
+        strategy: Strategy
+        if is_sharded(model) or (shard and self.world_size > 1):
+            if cache or compile:
+                option = "cache" if cache else "compile"
+                raise PlanError(f"{option}= does not work on a sharded model. Leave it out.")
+            strategy = Sharded(self._communicator, self._device)
+        else:
+            materialize(model.parameters())
+            if self._device is not None:
+                model.to(self._device)
+            strategy = (DataParallel if self.world_size > 1 else SingleProcess)(self._communicator)
         planner, seed = strategy.prepare(model, rules, steps, seed)
         self._planner, self._model_index, clock = planner, planner.model_index, Clock(seed, steps)
         clock.state.place = self.rank, self.world_size
         additions = Additions(self._model_index, planner.additions, clock)
         self._updater = Updater(planner, fast)
         self._updater.forget_gradients()
-        self._executor = executor = Executor(planner, additions, planner.decide(steps), fast)
+        self._executor = executor = Executor(planner, additions, planner.decide(steps), fast and not strategy.is_sharded)
+        if strategy.is_sharded:
+            executor.rows.refusal = "the fast path cannot read weights that are sharded"
+        strategy.connect(self._updater)
         executor.features = FeatureCache(cache) if cache else None
         executor.compiler = Compiler(self._model_index, compile) if compile else None
         if cache:
@@ -189,13 +209,16 @@ class Engine:
         self._override("release", selectors, frozen=None)
 
     def averaged(self) -> nn.Module:
-        """Return a copy of the model with the weights that `EMA` averaged, in evaluation mode."""
+        """Return a copy of the model with the weights that `EMA` averaged, in evaluation mode.
+        The copy of a sharded model is whole."""
         if not self._planner.averages:
             raise PlanError("There is no average to give. Add fl.EMA() to the rules.")
-        twin, averages = copy_of(self.model).requires_grad_(False), self._updater.averages.values
-        for name, parameter in twin.named_parameters():
-            if name in averages:
-                parameter.copy_(averages[name])
+        self._stepper.strategy.wait("copying the model")
+        shards = filter(is_shard, self._model_index.parameters.values())
+        twin = copy_of(self.model, {id(p): nn.Parameter(whole(p), False) for p in shards})
+        for name, parameter in twin.requires_grad_(False).named_parameters():
+            if name in self._updater.averages.values:
+                parameter.copy_(whole(self._updater.find_shard(["average", name])))
         return twin.eval()
 
     def refresh(self) -> None:
@@ -207,6 +230,7 @@ class Engine:
         """Raise `FrozenChangedError` unless all that is frozen is as the ledger says."""
         self._stepper.follow_model()
         self._integrity.check(self.steps)
+        self._stepper.strategy.wait("checking")
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """Return printable text on what each layer does at this step, why, and at what cost.
@@ -219,7 +243,8 @@ class Engine:
 
     def save(self, path: PathLike) -> None:
         """Check the ledger, then write the model, optimizer state and count to one file. Only
-        rank 0 writes, and the others need not call this."""
+        rank 0 writes, and the others need not call this. If the model is sharded, every rank calls
+        this, and `path` becomes a folder that all of them must see."""
         self._saver.save(Path(path))
 
     def load(self, path: PathLike) -> None:
@@ -229,6 +254,8 @@ class Engine:
 
     def close(self) -> None:
         """Hand the model back: `requires_grad` is as it was found, and `train()` reaches all."""
+        if not self._stepper.is_closed and sys.exception() is None:
+            self._stepper.strategy.wait("closing the engine")
         self._stepper.close()
 
     def _forward(self, inputs: Inputs, select: Select | None) -> Any:

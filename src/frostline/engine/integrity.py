@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from frostline._torch_compat import local_shard
 from frostline.engine.executor import Executor, Inputs
 from frostline.engine.watch import TensorWatch
 from frostline.errors import FrozenChangedError, some
@@ -26,6 +27,7 @@ from frostline.proof.ledger import Event, Ledger
 from frostline.proof.probe import Fingerprint, changed_outputs, fingerprint
 from frostline.tensors.changes import ChangeTracker
 from frostline.tensors.digests import digest
+from frostline.tensors.shards import whole
 from frostline.tensors.storage import storage_of
 
 # Routine checks are spaced so that they hash about this much an update.
@@ -231,8 +233,8 @@ class IntegrityChecker:
         self._watched = {key: self._refs[name] for key, name in names.items() if name in self._refs}
         """The tensor of each item. The key of frozen rows is not their tensor's name."""
         rows = {key: ref for key, ref in self._watched.items() if self._items[key].rows}
-        whole = {key: ref for key, ref in self._watched.items() if key not in rows}
-        self._whole, self._with_rows = TensorWatch(whole), TensorWatch(rows)
+        others = {key: ref for key, ref in self._watched.items() if key not in rows}
+        self._whole, self._with_rows = TensorWatch(others), TensorWatch(rows)
         self._parts = [*rows, *(key for key in self._items if key in self._packed)]
         self._checksums = None
         self._interval = max(1, self._updates_to_hash(self._items))
@@ -240,7 +242,9 @@ class IntegrityChecker:
     def _updates_to_hash(self, keys: Collection[str]) -> int:
         sizes = [self._packed_bytes[key] for key in keys if key in self._packed]
         tensors = [self._watched[key].tensor for key in keys if key not in self._packed]
-        sizes += [0 if storage_of(t).has_parts else t.numel() * t.element_size() for t in tensors]
+        sizes += [
+            0 if storage_of(local_shard(t)).has_parts else t.numel() * t.element_size() for t in tensors
+        ]
         cost = sum(sizes) + _COST_PER_TENSOR * len(sizes)
         least = 0 if all(t.is_cpu for t in tensors) else _LEAST_INTERVAL_OFF_CPU
         return max(least, cost // _BYTES_PER_STEP)
@@ -252,7 +256,7 @@ class IntegrityChecker:
                 yield key, self._packed[key].read()
             elif (ref := self._watched[key]).is_plain:
                 rows = self._items[key].rows
-                yield key, rows.read(ref.tensor) if rows else ref.tensor
+                yield key, rows.read(whole(ref.tensor)) if rows else ref.tensor
 
     def _free(self) -> dict[str, str]:
         stored = self._executor.model_index.stored()

@@ -22,6 +22,7 @@ class ManagedEngine(Engine):
         self.model_index, self.planner = self._model_index, self._planner
         self.executor, self.updater = self._executor, self._updater
         self.integrity, self.saver = self._integrity, self._saver
+        self.is_sharded = self._stepper.strategy.is_sharded
         self.clock = self._stepper.clock.state
         self.abandon_update = self._stepper.abandon
         self.checkpoint, self.restore = self._saver.take, self._saver.restore
@@ -62,6 +63,6 @@ class ManagedEngine(Engine):
     def averaged_tensors(self) -> dict[str, Tensor]:
         """Return the `state_dict`, with averages in place of the parameters that have one."""
         parameters, values = self._model_index.parameters, self._updater.averages.values
-        averages = {id(parameters[name]): average for name, average in values.items()}
+        averages = {id(parameters[n]): self._updater.find_shard(["rounded", n]) for n in values}
         stored = self._model_index.stored()
-        return {name: averages.get(id(t), t).to(t.dtype) for name, t in stored.items()}
+        return {name: averages.get(id(t), t) for name, t in stored.items()}

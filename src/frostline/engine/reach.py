@@ -27,7 +27,7 @@ class _Owner(NamedTuple):
 
     name: str
     module: nn.Module
-    parameters: list[nn.Parameter]
+    parameters: list[Tensor]
 
 
 _OWNERS: WeakKeyDictionary[Plan, list[_Owner]] = WeakKeyDictionary()
@@ -89,7 +89,7 @@ class ReachedModules:
             for name, ref in self._model_index.refs.items()
             if not ref.is_parameter and all(name not in plan.frozen for plan in plans)
         }
-        return [_Owner(name, m, _trainable(name, m, *plans)) for name, m in modules.items()]
+        return [_Owner(name, m, _trainable(self._model_index, name, m, *plans)) for name, m in modules.items()]
 
     def _watch(self, module: nn.Module, args: Any, output: Any) -> None:
         tensors = [tensor for tensor in tensor_leaves(output) if tensor.is_floating_point()]
@@ -107,9 +107,9 @@ def _on_gradient(watched: dict[nn.Module, bool], module: nn.Module, gradient: Te
     watched[module] = True
 
 
-def _trainable(name: str, module: nn.Module, *plans: Plan) -> list[nn.Parameter]:
+def _trainable(index: ModelIndex, name: str, module: nn.Module, *plans: Plan) -> list[Tensor]:
     return [
-        parameter
+        index.refs[join(name, key)].tensor
         for key, parameter in own_parameters(module).items()
         if parameter is not None and all(join(name, key) not in plan.frozen for plan in plans)
     ]

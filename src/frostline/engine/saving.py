@@ -1,5 +1,6 @@
 """Take an engine's state as a `Checkpoint`, and restore it from one."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +28,20 @@ class Saver:
         self._initial = ChangeTracker(content_key, self._unlisted().items())
 
     def save(self, path: Path) -> None:
-        if self._strategy.saves:
-            saved, entry = self.take()
-            self._strategy.write(saved, path, entry["frozen"] | entry["free"])
+        if (strategy := self._strategy).saves:
+            with strategy.communicator.sharing_errors() if strategy.is_sharded else nullcontext():
+                strategy.before_saving()
+                saved, entry = self.take()
+                strategy.write(saved, path, entry["frozen"] | entry["free"])
             self._stepper.integrity.ledger.add("checkpoint", **entry)
 
     def load(self, path: Path) -> None:
         self._stepper.follow_model()
         with self._strategy.communicator.sharing_errors():
-            saved = self._strategy.read(path)
-            self.require_fit(saved, path)
+            if saved := self.read(path) if self._strategy.communicator.is_main else None:
+                self.require_fit(saved, path)
+            saved = self.share(saved)
+        assert saved is not None
         if changes := saved.changes(self._planner):
             warn(f"{path} was saved with other rules, and these now apply: {'; '.join(changes)}.")
         self.restore(saved, "load", after=saved.ledger.get("link"))
@@ -75,6 +80,9 @@ class Saver:
             run=run,
             skips_rows=stepper.executor.skips_rows,
         ), entry
+
+    def read(self, path: Path) -> Checkpoint:
+        return Checkpoint.read(path, lazily=self._strategy.is_sharded)
 
     def share(self, saved: Checkpoint | None) -> Checkpoint | None:
         return self._strategy.share(saved)
@@ -121,8 +129,7 @@ class Saver:
         stepper.abandon()
         planner.override(saved.manual, saved.flags, steps)
         self._load_tensors(saved)
-        copies = {key: value for key, value in saved.copies.items() if not key.startswith(_BUFFER)}
-        stepper.updater.restore(saved.state, copies, saved.loss_scale)
+        stepper.updater.restore(saved.state, saved.copies, saved.loss_scale)
         stepper.updater.thaws.since = dict(saved.thaws)
         stepper.clock.state.seed = saved.seed
         stepper.clock.state.set_steps(steps)

@@ -96,7 +96,8 @@ class Stepper:
         is_watched = is_training and not executor.is_compiled
         try:
             with update.reached.watching(plan) if is_watched else nullcontext():
-                output = executor.forward(inputs, select)
+                with self.strategy.during_forward():
+                    output = executor.forward(inputs, select)
         finally:
             if is_training:
                 update.accept_writes()
@@ -194,6 +195,7 @@ class Stepper:
         if not self.is_closed:
             self.is_closed = True
             self.executor.release()
+            self.strategy.close()
 
     def _require_finite(self, non_finite: list[str], samples: str) -> None:
         if non_finite:

@@ -7,6 +7,7 @@ its checkpoints resume as they are. Whatever else moves a frozen tensor is out o
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import filterfalse
 from os import PathLike
 from pathlib import Path
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from frostline.engine.distributed.fsdp_units import FsdpUnits, is_sharded
 from frostline.engine.enforcement import FreezeEnforcer
 from frostline.engine.language_checks import ReferenceCheck, warn_of_rounded_frequencies
 from frostline.errors import FrozenChangedError, PlanError, some
@@ -28,7 +30,9 @@ from frostline.plan.rules import Freeze, Optimize, Rule, Rules, flatten
 from frostline.plan.selectors import resolve_all
 from frostline.run.fingerprints import data_fingerprint
 from frostline.tensors.changes import ChangeTracker
+from frostline.tensors.digests import digest
 from frostline.tensors.raw_bytes import checksum
+from frostline.tensors.shards import is_shard
 
 # The planner wants an optimizer for all that trains. This one stands for the library's.
 _LIBRARY_OPTIMIZER = Optimize("*", SGD(lr=1.0))
@@ -143,17 +147,28 @@ class CallbackEnforcer(FreezeEnforcer):
         self._reference = ReferenceCheck(model_index)
         self._reference.note(self._may_train)
         self.ledger: CallbackLedger | None = None
+        self.is_sharded = is_sharded(model)
+        """If so, all ranks must make the same calls, since they check and hash together."""
+        self._units = FsdpUnits(model_index)
+        self._shard_digests: dict[str, str] | None = None
+        for plan in plans:
+            self._units.require_one_type(plan.frozen)
 
     def start(self) -> None:
         """Apply the first plan."""
         warn_of_rounded_frequencies(self.model_index.model)
         self.follow(self._step)
 
-    def open_ledger(self, folder: Path, facts: Mapping[str, Any], is_retry: bool = False) -> None:
-        """Write a ledger from now on. Call this on rank 0, before `start`."""
-        plan, ledger = self.planner.decide(self._step), CallbackLedger(folder, self.planner)
-        ledger.open(self._step, self._stored_names(plan), facts, is_retry)
-        self.ledger = ledger
+    def open_ledger(
+        self, folder: Path, facts: Mapping[str, Any] | None, is_retry: bool = False
+    ) -> None:
+        """Write a ledger from now on. Call this before `start`. Only rank 0 gives `facts`."""
+        self._shard_digests, plan = {}, self.planner.decide(self._step)
+        self._hash_shards(self.model_index.refs)
+        if facts is not None:
+            ledger = CallbackLedger(folder, self.planner, self._shard_digests)
+            ledger.open(self._step, self._stored_names(plan), facts, is_retry)
+            self.ledger = ledger
 
     def require_fit(self, optimizers: Iterable[Optimizer]) -> None:
         parameters, self._optimizers = self.model_index.parameters, list(optimizers)
@@ -199,6 +214,7 @@ class CallbackEnforcer(FreezeEnforcer):
     def checkpoint(self, step: int) -> None:
         """Check, and record a state that the trainer may resume from."""
         self.check(step)
+        self._hash_shards(name for name in self.model_index.refs if name not in self._checksums)
         if self.ledger:
             self.ledger.checkpoint(step)
 
@@ -206,9 +222,11 @@ class CallbackEnforcer(FreezeEnforcer):
         """Check, and close the ledger. The trainer may have `loaded` an earlier step's weights."""
         if loaded is None:
             self.checkpoint(step)
-        elif self.ledger:
-            self._checksums.forget(self.ledger.let_go(step, loaded))
+        elif self.ledger or (self.is_sharded and self._shard_digests is not None):
+            late = self.ledger.let_go(step, loaded) if self.ledger else []
+            self._checksums.forget(self._on_any_rank(late))
             self.check(step)
+        self._hash_shards(self.model_index.refs)
         if self.ledger:
             self.ledger.end(step, is_interrupted)
         self.ledger = None
@@ -217,7 +235,9 @@ class CallbackEnforcer(FreezeEnforcer):
         """Raise unless these frozen tensors, or all, have the bytes that they were frozen with."""
         names = self._checksums.signatures if names is None else sorted(names)
         stored = self.model_index.stored() if names else {}
-        if moved := self._checksums.changed((name, stored[name]) for name in names):
+        changed = self._checksums.changed((name, stored[name]) for name in names)
+        if moved := self._on_any_rank(list(changed)):
+            self._hash_shards(moved)
             ledger, self.ledger = self.ledger, None
             if ledger:
                 ledger.breach(step, list(moved))
@@ -234,6 +254,8 @@ class CallbackEnforcer(FreezeEnforcer):
         self._checksums.forget(thawed)
         self.is_active = True
         super().apply(plan)
+        self._units.follow_flags()
+        self._hash_shards(name for name in plan.frozen if name not in self._checksums)
         for name, tensor in model_index.stored().items():
             if name in frozen and name not in self._checksums:
                 is_buffer = name in model_index.refs and not model_index.refs[name].is_parameter
@@ -256,6 +278,23 @@ class CallbackEnforcer(FreezeEnforcer):
             self._checksums.signatures.clear()
             self.ledger = None
             super().release()
+            with suppress(PlanError):  # The flags are the user's again.
+                self._units.follow_flags()
+
+    def _on_any_rank(self, names: list[str]) -> list[str]:
+        """Return these names, and those that the other ranks of a sharded model have."""
+        if not self.is_sharded:
+            return names
+        found: list[Any] = [None] * torch.distributed.get_world_size()
+        torch.distributed.all_gather_object(found, names)
+        return list(dict.fromkeys(name for theirs in found for name in theirs))
+
+    def _hash_shards(self, names: Iterable[str]) -> None:
+        """Compute, with the other ranks, the digests that the ledger is about to need."""
+        if self.is_sharded and self._shard_digests is not None:
+            refs = self.model_index.refs
+            tensors = self.model_index.tensors(sorted(name for name in names if name in refs))
+            self._shard_digests.update({n: digest(t) for n, t in tensors if is_shard(t)})
 
     def _stored_names(self, plan: Plan) -> list[str]:
         """Return the keys of the `state_dict` that the plan freezes."""

@@ -25,6 +25,7 @@ from frostline.run.folder import append_to, as_line, describe_plan
 from frostline.run.lock import lock_folder
 from frostline.run.saved_run import FORMAT, METRICS, DamagedError, SavedRun, read_lines
 from frostline.tensors.digests import digest, file_digest
+from frostline.tensors.shards import is_shard
 
 _ELSEWHERE = "give FreezeCallback another folder as ledger="
 
@@ -32,8 +33,9 @@ _ELSEWHERE = "give FreezeCallback another folder as ledger="
 class CallbackLedger:
     """Serves one call of the trainer, on rank 0. Its enforcer checks before each entry."""
 
-    def __init__(self, folder: Path, planner: Planner) -> None:
-        self._folder, self._planner = folder, planner
+    def __init__(self, folder: Path, planner: Planner, of_shards: Mapping[str, str]) -> None:
+        """`of_shards` has the digests of sharded tensors, which all ranks compute beforehand."""
+        self._folder, self._planner, self._of_shards = folder, planner, of_shards
         self._ledger, self._length = Ledger(), 0
         self._held: dict[str, tuple[str, int]] = {}
         """Each frozen tensor has its digest here, and the step since which it has been frozen."""
@@ -178,7 +180,8 @@ class CallbackLedger:
 
     def _digests(self, names: Sequence[str] | None = None) -> dict[str, str]:
         stored = self._stored()
-        return {name: digest(stored[name]) for name in (stored if names is None else names)}
+        wanted = stored if names is None else names
+        return {n: self._of_shards[n] if is_shard(stored[n]) else digest(stored[n]) for n in wanted}
 
     def _write(self, name: str, content: bytes) -> int:
         with replacing(self._folder / name) as partial:

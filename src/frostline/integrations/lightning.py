@@ -42,13 +42,12 @@ class FreezeCallback(BaseFreezeCallback, _pl.Callback):  # type: ignore[misc,nam
             return
         strategies, callbacks = _pl.strategies, _pl.callbacks
         strategy = trainer.strategy
-        is_sharded = isinstance(strategy, strategies.DeepSpeedStrategy)
-        if is_sharded or not isinstance(
-            strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy
-        ):
+        known = strategies.SingleDeviceStrategy, strategies.DDPStrategy, strategies.ModelParallelStrategy
+        if isinstance(strategy, strategies.DeepSpeedStrategy) or not isinstance(strategy, known):
             raise PlanError(
                 f"FreezeCallback cannot keep its rules under {type(strategy).__name__}, which "
-                'keeps the parameters in its own way. Use one device, or strategy="ddp".'
+                'keeps the parameters in its own way. Use one device, strategy="ddp", or '
+                "ModelParallelStrategy with fully_shard."
             )
         conflicting = (
             FreezeCallback,
@@ -72,7 +71,7 @@ class FreezeCallback(BaseFreezeCallback, _pl.Callback):  # type: ignore[misc,nam
         self.on_train_end(trainer, pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._start(trainer, pl_module, has_ledger=trainer.is_global_zero)
+        self._start(trainer, pl_module, has_ledger=True)
 
     def _start(self, trainer: Any, pl_module: Any, has_ledger: bool) -> None:
         if len(trainer.optimizers) > 1 and (timed := list(filter(is_timed, self.rules))):
@@ -87,9 +86,10 @@ class FreezeCallback(BaseFreezeCallback, _pl.Callback):  # type: ignore[misc,nam
         if is_replicated and (ddp.static_graph or not ddp.find_unused_parameters):
             enforcer.require_ddp_to_skip('strategy="ddp_find_unused_parameters_true"')
         if self._folder and has_ledger:
-            facts = self._describe(
-                "lightning", pl_module, trainer.train_dataloader, **_facts(trainer)
-            )
+            facts = None
+            if trainer.is_global_zero:
+                data = trainer.train_dataloader
+                facts = self._describe("lightning", pl_module, data, **_facts(trainer))
             enforcer.open_ledger(self._folder, facts)
         self._enforcer, self._loss, self._logged_step = enforcer, 0, trainer.global_step
         enforcer.start()
@@ -146,7 +146,7 @@ class FreezeCallback(BaseFreezeCallback, _pl.Callback):  # type: ignore[misc,nam
         self._restore_modes()
         # A second error would hide the first. If it is a breach, the ledger has it.
         with suppress(Exception):
-            if self._enforcer and self._enforcer.ledger:
+            if self._enforcer and self._enforcer.ledger and not self._enforcer.is_sharded:
                 self._enforcer.checkpoint(trainer.global_step)
                 if not isinstance(exception, Exception):
                     self._enforcer.end(trainer.global_step, is_interrupted=True)

@@ -8,6 +8,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from frostline.engine.distributed.fsdp_units import is_sharded
 from frostline.errors import PlanError, extra
 from frostline.integrations.enforcer import BaseFreezeCallback, CallbackEnforcer, release_leftover
 from frostline.run.fingerprints import data_fingerprint
@@ -31,9 +32,9 @@ class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[m
     """
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
-        _require_whole_parameters(args)
+        _require_reachable_parameters(args, is_first_fsdp=_fsdp_version(args) == 1)
         release_leftover(model)
-        if _is_replicated(args):
+        if _is_replicated(args, model):
             self._hide_from_ddp(model)
 
     def on_train_begin(
@@ -46,10 +47,11 @@ class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[m
         train_dataloader: Any = None,
         **_: Any,
     ) -> None:
-        _require_whole_parameters(args)
-        enforcer = CallbackEnforcer(model, self.rules, state.global_step, _is_replicated(args))
+        _require_reachable_parameters(args, _uses_fsdp(args) and not is_sharded(model))
+        is_replicated = _is_replicated(args, model)
+        enforcer = CallbackEnforcer(model, self.rules, state.global_step, is_replicated)
         enforcer.require_fit([optimizer])
-        if _is_replicated(args) and (
+        if is_replicated and (
             getattr(args, "ddp_static_graph", False) or not args.ddp_find_unused_parameters
         ):
             enforcer.require_ddp_to_skip("ddp_find_unused_parameters=True")
@@ -67,6 +69,8 @@ class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[m
             # To find a batch size that fits, the Trainer starts again after an error.
             is_retry = args.auto_find_batch_size and self._enforcer is not None
             enforcer.open_ledger(self._folder, facts, is_retry)
+        elif self._folder:
+            enforcer.open_ledger(self._folder, None)
         self._enforcer = enforcer
         enforcer.start()
 
@@ -87,7 +91,7 @@ class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[m
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # An evaluation or a later callback may have asked for this checkpoint.
-        if self._enforcer and self._enforcer.ledger:
+        if self._enforcer and self._folder:
             self._enforcer.checkpoint(state.global_step)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
@@ -128,17 +132,29 @@ class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[m
         return self._enforcer
 
 
-def _is_replicated(args: Any) -> bool:
+def _is_replicated(args: Any, model: Any) -> bool:
     """Return whether DDP wraps the model, as it does under torchrun even with one process."""
-    return args.parallel_mode.name == "DISTRIBUTED"
+    return args.parallel_mode.name == "DISTRIBUTED" and not (_uses_fsdp(args) or is_sharded(model))
 
 
-def _require_whole_parameters(args: Any) -> None:
+def _uses_fsdp(args: Any) -> bool:
+    return bool(args.fsdp) or getattr(args.distributed_state, "distributed_type", "") == "FSDP"
+
+
+def _fsdp_version(args: Any) -> int | None:
+    """Return the version that the arguments name, if any."""
+    version = (args.fsdp_config or {}).get("version") if args.fsdp else None
+    return version and int(version)
+
+
+def _require_reachable_parameters(args: Any, is_first_fsdp: bool) -> None:
+    parallelism = getattr(args, "parallelism_config", None)
+    sizes = (getattr(parallelism, f"{way}_size", None) or 1 for way in ("tp", "cp", "sp"))
     kind = getattr(args.distributed_state, "distributed_type", "")
     ways = {
-        "FSDP": args.fsdp or kind == "FSDP",
+        "FSDP 1": is_first_fsdp,
         "DeepSpeed": args.deepspeed or kind == "DEEPSPEED",
-        "tensor or context parallelism": getattr(args, "parallelism_config", None),
+        "tensor or context parallelism": max(sizes) > 1,
         "Megatron-LM": kind == "MEGATRON_LM",
         "DataParallel": args.n_gpu > 1,
     }
@@ -146,5 +162,5 @@ def _require_whole_parameters(args: Any) -> None:
         if is_used:
             raise PlanError(
                 f"FreezeCallback cannot keep its rules under {way}, which keeps the parameters in "
-                "its own way. Use one device, or one process for each device, with torchrun."
+                "its own way. Use one device, or torchrun with DDP or FSDP 2."
             )

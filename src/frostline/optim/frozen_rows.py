@@ -6,12 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
+from frostline._torch_compat import local_shard
 from frostline.plan.rows import Rows
+from frostline.tensors.shards import is_shard
 
 
 def clear_gradient(parameter: Tensor, rows: Rows) -> None:
     """Zero the frozen rows, so that whoever clips or measures gradients sees only what trains."""
-    if parameter.grad is not None:
+    if parameter.grad is not None and is_shard(parameter):
+        if own := rows.in_shard(parameter):
+            own.clear(local_shard(parameter.grad))
+    elif parameter.grad is not None:
         parameter.grad = parameter.grad.to_dense()
         rows.clear(parameter.grad)
 

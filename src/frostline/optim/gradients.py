@@ -1,12 +1,17 @@
 """Check, clip and penalize gradients before they reach the optimizer."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from frostline._torch_compat import foreach_norm
 from frostline.plan.update_rules import Clip
+
+WholeNorms = Callable[[Mapping[str, float]], dict[str, float]]
+"""It takes the norms of this rank's parts of some tensors, and returns those of their wholes."""
 
 
 def elements(tensor: Tensor) -> Tensor:
@@ -23,18 +28,37 @@ def to_host(scalars: Sequence[Tensor]) -> list[Any]:
     return torch.stack([s.to(scalars[0].device) for s in scalars]).tolist() if scalars else []
 
 
-def are_finite(tensors: Sequence[Tensor]) -> bool:
-    return all(to_host([elements(tensor).isfinite().all() for tensor in tensors]))
+def norms(tensors: Mapping[str, Tensor], whole: WholeNorms | None) -> dict[str, float]:
+    wide = [t.to(torch.promote_types(t.dtype, torch.float32)) for t in tensors.values()]
+    found = dict(zip(tensors, to_host(foreach_norm(wide)) if wide else [], strict=True))
+    return whole(found) if whole else found
 
 
-def clip(rule: Clip, tensors: Sequence[Tensor]) -> None:
+def on_any_rank(flags: Mapping[str, bool], whole: WholeNorms | None) -> list[str]:
+    """Return the names whose flag is set for any part of the tensor."""
+    found = whole({name: float(flag) for name, flag in flags.items()}) if whole else flags
+    return [name for name, flag in found.items() if flag]
+
+
+def are_finite(tensors: Mapping[str, Tensor], whole: WholeNorms | None) -> bool:
+    flags = to_host([~elements(tensor).isfinite().all() for tensor in tensors.values()])
+    return not on_any_rank(dict(zip(tensors, flags, strict=True)), whole)
+
+
+def clip(rule: Clip, tensors: Mapping[str, Tensor], whole: WholeNorms | None) -> None:
     """Clip with the same arithmetic as `clip_grad_value_` and `clip_grad_norm_` of PyTorch."""
-    gradients = [elements(tensor) for tensor in tensors]
+    gradients = [elements(tensor) for tensor in tensors.values()]
     for gradient in gradients if rule.value is not None else ():
         gradient.clamp_(-rule.value, rule.value)  # type: ignore[operator]
     if rule.norm is not None and gradients:
-        wide = (g.to(torch.promote_types(g.dtype, torch.float32)) for g in gradients)
-        factor = (rule.norm / (torch.nn.utils.get_total_norm(list(wide)) + 1e-6)).clamp(max=1)
+        if whole:
+            each = norms(dict(zip(tensors, gradients, strict=True)), whole)
+            total = torch.tensor(math.hypot(*each.values()), dtype=torch.float64)
+        else:
+            wide = (g.to(torch.promote_types(g.dtype, torch.float32)) for g in gradients)
+            total = torch.nn.utils.get_total_norm(list(wide))
+        factor = (rule.norm / (total + 1e-6)).clamp(max=1)
+        factor = factor.float() if whole and gradients[0].dtype != torch.float64 else factor
         for gradient in gradients:
             gradient.mul_(factor.to(gradient.device))
 

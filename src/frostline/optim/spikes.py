@@ -15,9 +15,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from frostline._torch_compat import foreach_norm
-from frostline.optim.copies import widened
-from frostline.optim.gradients import elements, to_host
+from frostline.optim import gradients
+from frostline.optim.gradients import WholeNorms, elements
 
 # The usual size of a gradient is the largest recent one, which fades with each update.
 _DECAY = 0.9
@@ -81,7 +80,8 @@ class _SpikeCounts:
 
 
 class SpikeGuard:
-    def __init__(self) -> None:
+    def __init__(self, whole_norms: WholeNorms | None = None) -> None:
+        self._whole_norms = whole_norms
         self._history: dict[str, _NormHistory] = {}
         self._counts = _SpikeCounts()
 
@@ -94,7 +94,7 @@ class SpikeGuard:
     ) -> Spike | None:
         """Judge the mean gradients of an update, and scale them down if they are a spike.
         `sgd_rates` has, for the tensors under SGD, how far a gradient of 1 moves them in all."""
-        norms = dict(zip(tensors, _norms(map(elements, tensors.values())), strict=True))
+        norms = gradients.norms({n: elements(t) for n, t in tensors.items()}, self._whole_norms)
         if not all(map(math.isfinite, norms.values())):
             return Spike("the gradient was not finite", "skipped")
         keys = {name: f"{name}@{phase}" if phase else name for name in tensors}
@@ -178,13 +178,9 @@ class SpikeGuard:
             return 1
         if max(history.updates for history in known.values()) < _LEAST_UPDATES_UNDER_SGD:
             return 1
-        length = math.hypot(*_norms(tensors[name].detach() for name in known))
+        weights = {name: tensors[name].detach() for name in known}
+        length = math.hypot(*gradients.norms(weights, self._whole_norms).values())
         if usual > _LONG_USUAL_STEP * length:
             return min(1, _SAFE_IF_NEAR * length / step) or 1
         is_known = step <= _NORMAL.times_usual_under_sgd * longest
         return 1 if is_known else min(1, _SAFE_OTHERWISE * length / step)
-
-
-def _norms(tensors: Iterable[Tensor]) -> list[float]:
-    wide = [widened(tensor) for tensor in tensors]
-    return to_host(foreach_norm(wide)) if wide else []

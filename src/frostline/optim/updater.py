@@ -1,7 +1,7 @@
 """Apply gradients: take their mean, check for overflow, clip, penalize, optimize and average.
 
 A parameter without a gradient is left out, with all its state. One that has never had a gradient
-holds no optimizer memory.
+holds no optimizer memory. Of a sharded parameter, only this rank's rows are seen here.
 """
 
 import math
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from frostline._torch_compat import local_shard
 from frostline.errors import PlanError
 from frostline.optim import gradients
 from frostline.optim.copies import HALVES, Averages, Masters
@@ -27,6 +28,7 @@ from frostline.plan.custom_optimizers import InnerSGD
 from frostline.plan.planner import Planner
 from frostline.plan.rows import Rows
 from frostline.plan.update_rules import Clip
+from frostline.tensors.shards import Key, is_shard, own_part, sharded_like
 
 Bound = Callable[[Mapping[str, Tensor], Mapping[str, float]], Spike | None]
 _Key = tuple[str, str | None]
@@ -52,7 +54,10 @@ class _Selection(NamedTuple):
 
 class Updater:
     def __init__(self, planner: Planner, fast: bool) -> None:
-        self._parameters = parameters = planner.model_index.parameters
+        self._model_parameters = parameters = planner.model_index.parameters
+        self._parameters = {name: local_shard(tensor) for name, tensor in parameters.items()}
+        self._sharded = {name: tensor for name, tensor in parameters.items() if is_shard(tensor)}
+        self.whole_norms: gradients.WholeNorms | None = None
         self.thaws, self.scale = Thaws(planner.thaws), LossScaler(planner.loss_scale)
         self.masters, self.averages = Masters(), Averages(planner.averages)
         self._optimizers: dict[_Key, OptimizerWrapper] = {}
@@ -83,6 +88,9 @@ class Updater:
         Return whether the update was made, and any spike that `bound` found in the clipped
         gradients. After an overflow, or a spike that must be skipped, nothing has changed.
         """
+        if self._sharded:
+            self._follow_shards()
+            frozen_rows = self._own_rows(frozen_rows)
         _, parameters, groups = self._select(assignments)
         rates = self._rates_of(groups, steps)  # This may raise, so nothing has changed yet.
         self._require_same_shapes(parameters)
@@ -91,13 +99,15 @@ class Updater:
         targets, divisor = parameters, total_weight * self.scale.value
         has_halves = not set(map(_dtype_of, parameters.values())).isdisjoint(HALVES)
         if has_halves or self.scale.rule:
-            risky = [p for p in parameters.values() if self.scale.rule or p.dtype == torch.float16]
-            if not gradients.are_finite(risky):
+            risky = {
+                n: p for n, p in parameters.items() if self.scale.rule or p.dtype == torch.float16
+            }
+            if not gradients.are_finite(risky, self.whole_norms):
                 return False, None
         if has_halves or divisor != 1:
             targets = {n: self._target(n, given, divisor) for n, given in assignments.items()}
         for rule, names in clips.items():
-            gradients.clip(rule, [tensor for name, tensor in targets.items() if name in names])
+            gradients.clip(rule, {n: t for n, t in targets.items() if n in names}, self.whole_norms)
         by_sgd = _sgd_rates(groups, rates) if bound else {}
         if (spike := bound(targets, by_sgd) if bound else None) and spike.is_skipped:
             for master in self.masters.values.values():
@@ -125,12 +135,16 @@ class Updater:
         """Return the names whose gradient is not finite, but for overflows that will be handled."""
         if self.scale.rule:
             return []
+        self._follow_shards()
         tensors = {n: self._parameters[n] for n in names}
         found = {n: gradients.elements(t) for n, t in tensors.items() if t.dtype != torch.float16}
-        if all(map(math.isfinite, gradients.to_host([g.sum().float() for g in found.values()]))):
-            return []
+        sums = gradients.to_host([g.sum().float() for g in found.values()])
         is_clamped = any(rule.value is not None for rule in clips)
-        return [n for n, g in found.items() if (g.isnan() if is_clamped else ~g.isfinite()).any()]
+        flags = {
+            name: not math.isfinite(total) and bool((g.isnan() if is_clamped else ~g.isfinite()).any())
+            for (name, g), total in zip(found.items(), sums, strict=True)
+        }
+        return gradients.on_any_rank(flags, self.whole_norms)
 
     def rates(self, steps: int, assignments: Mapping[str, Assignment]) -> dict[str, float]:
         groups = self._select(assignments).groups
@@ -141,12 +155,18 @@ class Updater:
         return max(self._rates_of(self._select(assignments).groups, steps), default=0.0)
 
     def forget_gradients(self) -> None:
-        for parameter in self._parameters.values():
+        for parameter in (*self._parameters.values(), *self._sharded.values()):
             parameter.grad = None
 
     def state(self) -> dict[str, dict[str, Any]]:
         """Return the optimizer state by parameter name, that of frozen parameters included."""
-        return {_label(*key): state for key, state in self._state.items() if state}
+        return {
+            _label(*key): {part: self.find_shard(["state", *key, part]) for part in state}
+            if key[0] in self._sharded
+            else state
+            for key, state in self._state.items()
+            if state
+        }
 
     def state_of(self, name: str) -> dict[str, Any]:
         """Return a parameter's optimizer state outside phases, to read or to change in place."""
@@ -154,7 +174,22 @@ class Updater:
 
     def copies(self) -> dict[str, Tensor]:
         kinds = {"master": self.masters.values, "average": self.averages.values}
-        return {f"{kind}/{name}": t for kind, table in kinds.items() for name, t in table.items()}
+        return {
+            f"{kind}/{name}": self.find_shard([kind, name])
+            for kind, table in kinds.items()
+            for name in table
+        }
+
+    def find_shard(self, key: Key) -> Any:
+        """Return a part of a parameter's `state`, its `master`, its `average`, or that average
+        `rounded` to its own type. It is sharded if the parameter is."""
+        kind, name, *rest = key
+        parameter = self._model_parameters[name]
+        if kind == "state":
+            value = self._state[name, rest[0]][rest[1]]
+        else:
+            value = (self.masters if kind == "master" else self.averages).values[name]
+        return sharded_like(parameter, value.to(parameter.dtype) if kind == "rounded" else value, key)
 
     def kinds(self) -> dict[str, str]:
         return {_label(*key): o.rule.implementation.__name__ for key, o in self._optimizers.items()}
@@ -168,15 +203,33 @@ class Updater:
         self._state.clear()
         for key, wrapper in self._optimizers.items():
             for part, value in state.get(_label(*key), {}).items():
+                if isinstance(value, Tensor):
+                    value = own_part(self._model_parameters[key[0]], value)
                 self._state[key][part] = wrapper.place_state(part, value, self._parameters[key[0]])
         tables: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for label, value in copies.items():
+        for label in copies:
             kind, _, name = label.partition("/")
-            like = self._parameters[name]
-            tables[kind][name] = torch.empty_like(like, dtype=value.dtype).copy_(value)
+            if kind in ("master", "average"):
+                like = self._parameters[name]
+                value = own_part(self._model_parameters[name], copies[label])
+                tables[kind][name] = torch.empty_like(like, dtype=value.dtype).copy_(value)
         self.masters.values = tables["master"]
         self.averages.restore(tables["average"])
         self.scale.restore(scale)
+
+    def _follow_shards(self) -> None:
+        """Give this rank's rows of each sharded parameter their part of its gradient."""
+        for name, tensor in self._sharded.items():
+            if (part := local_shard(tensor)) is not self._parameters[name]:
+                self._parameters[name], self._selection = part, _Selection({}, {}, [])
+            part.grad = None if tensor.grad is None else local_shard(tensor.grad)
+
+    def _own_rows(self, frozen: Mapping[str, Rows]) -> dict[str, Rows]:
+        found = {
+            name: rows.in_shard(self._sharded[name]) if name in self._sharded else rows
+            for name, rows in frozen.items()
+        }
+        return {name: rows for name, rows in found.items() if rows}
 
     def _select(self, assignments: Mapping[str, Assignment]) -> _Selection:
         if assignments != self._selection.assignments:

@@ -1,6 +1,5 @@
 """Find what feeds a module, from the flow of data and never from the order of declaration."""
 
-import copy
 import inspect
 import operator
 from collections import defaultdict
@@ -14,6 +13,7 @@ from frostline._torch_compat import DropoutBase
 from frostline.errors import PlanError, some
 from frostline.plan.model_index import join, lineage, parent_of
 from frostline.plan.rng import preserved_rng
+from frostline.plan.unsharded_copy import deep_copy
 
 T = TypeVar("T", bound=Hashable)
 
@@ -48,6 +48,11 @@ def upstream_names(model: nn.Module, targets: Collection[str]) -> set[str]:
         for name in _upstream_within(modules[caller], caller, callees)
     }
     return found - set(callers)
+
+
+def called_modules(module: nn.Module) -> list[str]:
+    """Return the names of the modules that `forward` calls, in order. Tracing it may raise."""
+    return [str(node.target) for node in _trace(module) if node.op == "call_module"]
 
 
 def _upstream_within(module: nn.Module, name: str, callees: set[str]) -> set[str]:
@@ -132,7 +137,7 @@ def _trace(module: nn.Module) -> list[fx.Node]:
 
 def _trace_with(module: nn.Module, fixed: dict[str, object]) -> list[fx.Node]:
     """Trace a copy that shares the parameters, since `forward` may store things on its module."""
-    clone = copy.deepcopy(module, {id(tensor): tensor for tensor in _uncopied_tensors(module)})
+    clone = deep_copy(module, {id(tensor): tensor for tensor in _uncopied_tensors(module)})
     with preserved_rng():
         return list(_ShallowTracer().trace(clone, fixed or None).nodes)
 

@@ -4,12 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from frostline._torch_compat import (
+    is_fsdp,
+    local_shard,
     non_persistent_buffers,
     own_buffers,
     own_parameters,
@@ -19,6 +22,7 @@ from frostline.errors import PlanError
 from frostline.plan.members import Members
 from frostline.plan.packed import can_train, find_packed, require_whole
 from frostline.plan.roles import Role, buffer_role, is_norm, parameter_role
+from frostline.tensors.shards import is_shard
 from frostline.tensors.storage import address, extent, storage_of
 
 _EMPTY = torch.empty(0, device="cpu")
@@ -73,7 +77,22 @@ class TensorRef:
     @property
     def is_plain(self) -> bool:
         """Return whether the tensor is stored as it is. A quantised one is stored as its parts."""
-        return self.is_stored and not storage_of(self.tensor).has_parts
+        return self.is_stored and not storage_of(local_shard(self.tensor)).has_parts
+
+
+@dataclass(frozen=True)
+class ShardRef(TensorRef):
+    """Refers to a sharded parameter, also while FSDP has put the gathered one in its place."""
+
+    held: dict[str, Any] = field(compare=False)
+
+    @property
+    def table(self) -> dict[str, Tensor | None]:
+        return self.held
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.held[self.attribute]
 
 
 @dataclass(frozen=True)
@@ -115,6 +134,8 @@ class ModelIndex:
         self.modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
         for name, module in self.modules.items():
             require_whole(name, module)
+            if is_fsdp(module):
+                module.reshard()  # type: ignore[operator]
         self.refs = dict(self._find_slots())
         self.packed = {
             join(name, part.key): part
@@ -178,9 +199,12 @@ class ModelIndex:
 
     def _list_members(self) -> list[tuple[str, str, int]]:
         members = []
+        shards = {n: ref.tensor for n, ref in self.refs.items() if isinstance(ref, ShardRef)}
         for name, module in self.modules.items():
             for table in (submodules(module), own_parameters(module)):
-                members += [(name, key, id(member)) for key, member in table.items()]
+                for key, member in table.items():
+                    is_gathered = shards and join(name, key) in shards and not is_shard(member)
+                    members.append((name, key, id(shards[join(name, key)] if is_gathered else member)))
             caches = non_persistent_buffers(module)
             members += [
                 (name, key, 0) for key, _ in own_buffers(module).items() if key not in caches
@@ -205,14 +229,17 @@ class ModelIndex:
                     role = parameter_role(module, tensor, grandparent)
                 else:
                     role = buffer_role(module)
-                yield join(name, key), TensorRef(module, key, role, is_parameter)
+                if is_parameter and is_shard(tensor):
+                    yield join(name, key), ShardRef(module, key, role, True, {key: tensor})
+                else:
+                    yield join(name, key), TensorRef(module, key, role, is_parameter)
 
     def _find_ties(self) -> list[tuple[str, ...]]:
         """Return the groups of names for the same memory: one object, or overlapping views."""
         extents: dict[object, list[tuple[int, int, str]]] = defaultdict(list)
         for name, ref in self.refs.items():
             tensor = ref.tensor
-            if tensor.numel() and (memory := address(tensor)):
+            if tensor.numel() and not is_shard(tensor) and (memory := address(tensor)):
                 extents[memory].append((*extent(tensor), name))
             elif tensor is not _EMPTY:
                 extents["object", id(tensor)].append((0, 1, name))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from frostline._torch_compat import (
     custom_state,
+    local_shard,
     non_persistent_buffers,
     own_buffers,
     own_parameters,
@@ -22,7 +23,7 @@ from frostline.errors import PlanError
 from frostline.tensors.parts import flatten
 from frostline.tensors.storage import storage_of
 
-_SHARDED_KINDS = {"DTensor", "ShardedTensor", "FSDPModule", "FullyShardedDataParallel"}
+_SHARDED_KINDS = {"ShardedTensor", "FullyShardedDataParallel"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def find_packed(module: nn.Module) -> Iterator[PackedPart]:
     members = {**own_parameters(module), **own_buffers(module)}
     own = {name: tensor for name, tensor in members.items() if tensor is not None}
     for name, tensor in own.items():
-        if storage_of(tensor).has_parts and name not in non_persistent_buffers(module):
+        if storage_of(local_shard(tensor)).has_parts and name not in non_persistent_buffers(module):
             yield from (PackedPart(module, key, name) for key in flatten({name: tensor}))
     fixed = [name for name in own if name in own_parameters(module) and not can_train(own[name])]
     for key in _extra_tensors(module):
@@ -62,20 +63,20 @@ def find_packed(module: nn.Module) -> Iterator[PackedPart]:
 def can_train(parameter: Tensor) -> bool:
     """Return False for integer and quantised weights, which take no gradient."""
     has_state = getattr(parameter, "quant_state", None) is not None
-    is_quantised = has_state or storage_of(parameter).has_parts
+    is_quantised = has_state or storage_of(local_shard(parameter)).has_parts
     is_real = parameter.is_floating_point() or parameter.is_complex()
     return parameter.requires_grad or (is_real and not is_quantised)
 
 
 def require_whole(name: str, module: nn.Module) -> None:
-    """Refuse a sharded module, of whose weights this process has only a part."""
+    """Refuse a module that is sharded in a way that hides its parameters."""
     for member in (module, *own_parameters(module).values()):
         kinds = {kind.__name__ for kind in type(member).__mro__}
         if kinds & _SHARDED_KINDS or (isinstance(member, Tensor) and hasattr(member, "ds_id")):
             raise PlanError(
-                f"{name or 'The model'} is sharded (by FSDP, DeepSpeed or tensor parallelism), "
-                "and frostline cannot train or prove sharded weights. Give it the whole model; "
-                "under torchrun it keeps a replica in each process."
+                f"{name or 'The model'} is sharded by DeepSpeed or the first FSDP, whose weights "
+                "frostline cannot train or prove. Give it the whole model with shard=True, or one "
+                "that fully_shard has sharded."
             )
 
 

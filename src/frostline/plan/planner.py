@@ -89,6 +89,10 @@ class _PhaseRules(NamedTuple):
     clips: Mapping[Clip, Container[str]]
 
 
+def _are_one(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a is b or a.is_set_to(b)
+
+
 def _of_kind(kind: type[R], rules: Iterable[Rule]) -> list[R]:
     return [rule for rule in rules if isinstance(rule, kind)]
 
@@ -326,7 +330,7 @@ class Planner:
                 for name in tie:
                     rows = parts[first].rows
                     agrees = parts[name].rows == rows if name in parts else name not in trained
-                    if not agrees or not refs[name].tensor.is_set_to(refs[first].tensor):
+                    if not agrees or not _are_one(refs[name].tensor, refs[first].tensor):
                         raise PlanError(
                             f"{first} and {name} are one tied tensor, but {parts[first].reason} "
                             "does not freeze the same rows of both. Select both names in one rule."

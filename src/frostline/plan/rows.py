@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from frostline.errors import PlanError
+from frostline.tensors.shards import own_rows
 
 RowChoice = slice | Sequence[int] | Sequence[bool] | Tensor
 
@@ -41,6 +42,13 @@ class Rows:
         if other == self:
             return self
         return Rows.at([*self.index.tolist(), *other.index.tolist()])
+
+    def in_shard(self, tensor: Tensor) -> "Rows | None":
+        """Return those that this rank has of a sharded tensor, counted from its first."""
+        own = own_rows(tensor)
+        runs = ((max(a, own.start) - own.start, min(b, own.stop) - own.start) for a, b in self.runs)
+        kept = tuple((start, stop) for start, stop in runs if start < stop)
+        return Rows(kept) if kept else None
 
     def key(self, name: str) -> str:
         return f"{name}[{self.text}]"

@@ -224,7 +224,7 @@ class RecipeExperiment(Experiment):
         if network := self._network():
             found = network.for_export(weights)
             return replace(found, files=[network.path, *found.files])
-        prepared = _with_weights(self._recipe_for(weights), weights)
+        prepared = _with_weights(self._recipe_for(weights), weights, self._recipe.train.shard)
         model, images, tokens = prepared.model, prepared.collator.images, prepared.collator.tokens
         fold_target_scale(prepared)
         metadata: dict[str, Any] = {}
@@ -292,7 +292,7 @@ def _prepared(recipe: Recipe, kept: dict[str, Any]) -> Recipe:
     return recipe.changed(*(Override(f"data.{key}", kept[key], "the run") for key in left))
 
 
-def _with_weights(recipe: Recipe, weights: Path) -> PreparedModel:
+def _with_weights(recipe: Recipe, weights: Path, defers: bool = False) -> PreparedModel:
     """The data is opened only if the recipe does not say what the model takes and gives."""
     classes, train = named_classes(recipe), None
     has_targets = classes or recipe.data.layout or (recipe.data.target and recipe.data.fingerprint)
@@ -302,7 +302,7 @@ def _with_weights(recipe: Recipe, weights: Path) -> PreparedModel:
         recipe = with_reading(recipe, splits)
     kept = base_of_weights(weights)
     with seeded(0):
-        prepared = prepare(recipe, classes, train, is_blank=True, kept=kept)
+        prepared = prepare(recipe, classes, train, is_blank=True, kept=kept, defers=defers)
     load_whole(prepared.model.module.eval(), weights, kept.record if kept else None)
     follow_weights(prepared, weights)
     return prepared

@@ -13,6 +13,7 @@ from frostline.data.datasets.indexed import IndexedDataset
 from frostline.data.pipeline import Batch, LoadBatch
 from frostline.data.requests import Item, Request
 from frostline.data.transforms.language import LanguageEncoder, Seq2SeqEncoder
+from frostline.engine.distributed.fsdp_units import is_sharded
 from frostline.engine.executor import Inputs
 from frostline.engine.managed import ManagedEngine
 from frostline.errors import FormatError, warn
@@ -93,7 +94,9 @@ class AnswerSamples:
     def before_training(self, device: torch.device) -> None:
         modes = {inner: inner.training for inner in self._module.modules()}
         try:
-            self._module.to(device).eval()
+            self._module.eval()
+            if not is_sharded(self._module):
+                self._module.to(device)
             self._before = self._answers(device)
         except Exception as cause:  # The model may still train.
             warn(f"The report will have no answers from before the training: {cause!r}.")

@@ -52,9 +52,11 @@ def prepare(
     train: IndexedDataset | None,
     is_blank: bool = False,
     kept: KeptBase | None = None,
+    defers: bool = False,
 ) -> PreparedModel:
     """Build the model, with draws from PyTorch's generator. If `is_blank`, no weights are fetched,
-    because the caller has its own. Those of an adapter need the `kept` base all the same."""
+    because the caller has its own. Those of an adapter need the `kept` base all the same.
+    If it `defers`, the source may leave weights in their files, as `DeferredTensor`s."""
     if kept := kept or (None if is_blank else base_of_start(recipe)):
         recipe = with_kept_keys(recipe, kept)
     is_fetched = not is_blank or bool(kept and not kept.record.is_copied)
@@ -64,6 +66,7 @@ def prepare(
     labels, model = _head_labels(recipe, task, train), None
     if source is not None:
         source.head, source.revision = task.head, recipe.model.revision
+        source._defers = defers and (not is_fetched or recipe.model.pretrained is not False)
         if "adapter" in recipe.document.top or task.head == "language":
             source.storage = recipe.model.storage
         with table.running("source", f"loading {recipe.model.source}"):

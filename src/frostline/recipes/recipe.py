@@ -34,7 +34,7 @@ _CHOSEN_RULES = re.compile(r"(optimize|multiply|on_thaw)\b|freeze\.\d")
 _PATHS = ("data", "data.train", "data.valid", "model", "model.source", "model.weights")
 RUN_OPTIONS = (
     *("seed", "cache", "cache_gb", "fast", "checkpoint_every", "validate_every", "spike_guard"),
-    *("cache_half", "compile", "tensorboard", "keep"),
+    *("cache_half", "compile", "tensorboard", "keep", "shard"),
 )
 """These keys of [train] are also fields of a `TrainConfig`."""
 _FLAGS = {"data": "data.train", "weights": "model.weights", "views": "augment.views"}

@@ -99,6 +99,7 @@ class TrainKeys:
     cache_half: bool = False
     fast: bool = True
     compile: bool = False
+    shard: bool = False
     tensorboard: bool = False
     spike_guard: bool = True
 

@@ -6,12 +6,13 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from frostline.codecs.base_record import BaseRecord
-from frostline.codecs.tensor_files import read_model_tensors
+from frostline.codecs.tensor_files import defer_model_tensors, read_model_tensors
 from frostline.codecs.weight_folders import adapter_config, weights_file
 from frostline.errors import FormatError, some, warn
 from frostline.plan.model_index import lineage
 from frostline.proof.prefixes import align
 from frostline.sources.base import Model
+from frostline.tensors.deferred import has_deferred
 from frostline.tensors.parts import flatten
 from frostline.tensors.storage import address
 
@@ -55,7 +56,7 @@ def _fitting(module: nn.Module, path: Path) -> tuple[dict[str, Tensor], list[str
     """Return the file's tensors under the module's keys, and the keys that got none. A tied tensor
     needs only one of its names."""
     own = {key: value for key, value in module.state_dict().items() if isinstance(value, Tensor)}
-    given = read_model_tensors(path)
+    given = defer_model_tensors(path) if has_deferred(module) else read_model_tensors(path)
     ours, theirs = align(list(own), list(given))
     stored = {name: key for key, name in theirs.names.items()}
     found = {key: given[stored[name]] for key, name in ours.names.items() if name in stored}

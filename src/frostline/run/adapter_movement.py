@@ -8,7 +8,7 @@ from frostline.engine.managed import ManagedEngine
 from frostline.errors import some, warn
 from frostline.proof.names import split_adapter, usual_spelling
 from frostline.tensors.changes import ChangeTracker
-from frostline.tensors.raw_bytes import checksum
+from frostline.tensors.digests import whole_checksum
 
 _ENOUGH, _USUAL = 3, 10
 """A warm-up starts at a rate of 0, and LoRA's A has no gradient until its B has moved."""
@@ -24,7 +24,7 @@ class UnmovedAdapters:
             for name in trained
             if (parts := split_adapter(usual_spelling(name)))
         }
-        self._start = ChangeTracker[str](checksum, ((n, trained[n]) for n in self._layers))
+        self._start = ChangeTracker[str](whole_checksum, ((n, trained[n]) for n in self._layers))
         self._steps = {_USUAL, last_step}
 
     def __call__(self, engine: ManagedEngine, scores: Mapping[str, float]) -> None:

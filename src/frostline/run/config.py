@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from frostline.engine.devices import choose_device
+from frostline.engine.distributed.communicator import launched_as
 from frostline.fast.cache.settings import Cache
 from frostline.plan.rules import Rule
 from frostline.plan.update_rules import FrozenPrecision
@@ -39,6 +40,7 @@ class TrainConfig:
     views: int | None = None
     frozen_precision: str | None = None
     compile: bool = False
+    shard: bool = False
     tensorboard: bool = False
     spike_guard: bool = True
     seed: int | None = None
@@ -62,6 +64,10 @@ class TrainConfig:
             return rules
         return [*rules, FrozenPrecision(self.frozen_precision)]
 
+    @property
+    def is_sharded(self) -> bool:
+        return self.shard and launched_as()[1] > 1
+
     def run_options(self) -> RunOptions:
         is_automatic = self.cache in (None, "auto")
         place = "memory" if is_automatic else str(self.cache)
@@ -78,6 +84,7 @@ class TrainConfig:
             compile=self.compile,
             tensorboard=self.tensorboard,
             spike_guard=self.spike_guard,
+            shard=self.shard,
         )
 
     def input_files(self) -> dict[str, str]:

@@ -12,6 +12,7 @@ from torch.nn.utils import get_total_norm
 
 from frostline.engine.managed import ManagedEngine
 from frostline.optim.spikes import Spike, SpikeGuard
+from frostline.tensors.shards import served
 
 _MOST_SPIKES, _WINDOW, _MILD = 10, 25, 0.5
 _SUSPECT_LOSS, _RUNAWAY_LOSS, _RUNAWAY_UPDATES = 10, 1e4, 5
@@ -48,7 +49,7 @@ class DivergenceCheck:
     """Follows the spikes and losses, which all ranks share. Methods return any reason to stop."""
 
     def __init__(self, engine: ManagedEngine) -> None:
-        self._engine, self.guard = engine, SpikeGuard()
+        self._engine, self.guard = engine, SpikeGuard(engine.updater.whole_norms)
         self.state, self._scanned_at = DivergenceState(), engine.steps
         self._set_limits()
 
@@ -182,5 +183,10 @@ def _is_measurable(value: Any) -> bool:
 
 
 def _largest(tensors: Iterable[Tensor]) -> list[float]:
-    ends = [torch.stack(tensor.detach().aminmax()).abs().max().cpu() for tensor in tensors]
+    ends = [
+        torch.tensor(found.server.largest(found.key), dtype=torch.float64)
+        if (found := served(tensor))
+        else torch.stack(tensor.detach().aminmax()).abs().max().cpu()
+        for tensor in tensors
+    ]
     return torch.stack([end.double() for end in ends]).tolist() if ends else []

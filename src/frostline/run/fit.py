@@ -56,6 +56,7 @@ def fit(
     tensorboard: bool = False,
     spike_guard: bool = True,
     observers: Sequence[Observer] = (),
+    shard: bool = False,
 ) -> Result:
     """Train `model` by `rules`, for `steps` updates or `epochs` passes, whichever ends first.
 
@@ -77,6 +78,7 @@ def fit(
     `observers` are told of the run's start, updates, validations and end, and only read.
 
     Under `torchrun`, give every rank all of the data. Each takes `accumulate` batches an update.
+    With `shard=True` each holds only a share of the weights.
     """
     counts = {"steps": steps, "epochs": epochs, "validate_every": validate_every}
     counts |= {"patience": patience}
@@ -159,6 +161,7 @@ def fit(
         tensorboard=tensorboard,
         spike_guard=spike_guard,
         observers=observers,
+        shard=shard,
     )
     return run(job, options)
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from frostline import __version__
+from frostline._torch_compat import class_of
 from frostline.codecs.base_record import BASE
 from frostline.codecs.files import replacing, writing
 from frostline.codecs.tensor_files import write_safetensors
@@ -29,7 +30,7 @@ from frostline.tensors.digests import file_digest
 def describe_modules(model: nn.Module) -> dict[str, str]:
     """Return each module's class and `extra_repr`, by name."""
     return {
-        name: describe_rule(f"{type(module).__name__}({module.extra_repr()})")[1:-1]
+        name: describe_rule(f"{class_of(module).__name__}({module.extra_repr()})")[1:-1]
         for name, module in model.named_modules()
         if name
     }

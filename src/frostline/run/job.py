@@ -111,6 +111,8 @@ class RunOptions:
     spike_guard: bool = True
     """If so, wild updates are scaled down or skipped, and a run that diverges is stopped."""
     observers: Sequence[Observer] = ()
+    shard: bool = False
+    """If so, each rank holds only a share of the weights."""
 
 
 @dataclass(frozen=True)

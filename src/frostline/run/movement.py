@@ -20,12 +20,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from frostline._torch_compat import submodules
+from frostline._torch_compat import class_of, submodules
 from frostline.nn.graph import Graph
 from frostline.plan.model_index import ModelIndex, parent_of
 from frostline.plan.planner import Plan
 from frostline.tensors.changes import ChangeTracker
-from frostline.tensors.raw_bytes import checksum
+from frostline.tensors.digests import whole_checksum
+from frostline.tensors.shards import whole
 
 FROZEN, UNMOVED, STATISTICS, MOVED = "frozen", "unmoved", "statistics", "moved"
 """These say what a layer did over some updates. A known distance takes the place of `MOVED`."""
@@ -57,7 +58,7 @@ class LayerMovement:
             if ref.is_parameter or ref.role == "statistic":
                 kept = self._weights if ref.is_parameter else self._statistics
                 kept[layer_of(name, self._in_graph)].append(name)
-        self._changes = ChangeTracker[str](checksum)
+        self._changes = ChangeTracker[str](whole_checksum)
         for names in self._statistics.values():
             self._changes.record(model_index.tensors(names))
         self._plans: set[Plan] = set()
@@ -76,7 +77,7 @@ class LayerMovement:
         counted = set[int]()
         for layer in layers:
             name = layer["name"]
-            layer["kind"] = type(modules[name]).__name__ if name in modules else "function"
+            layer["kind"] = class_of(modules[name]).__name__ if name in modules else "function"
             weights = [t for _, t in self._model_index.tensors(self._weights.get(name, ()))]
             layer["parameters"] = sum(tensor.numel() for tensor in weights)
             if tied := sum(tensor.numel() for tensor in weights if id(tensor) in counted):
@@ -135,10 +136,10 @@ def sketch(tensors: Iterable[Tensor]) -> NDArray[np.float32]:
     for number, block in enumerate(_blocks(tensors)):
         start, count = number * _STRIDE % _BLOCK, len(block)
         signed = (block.float() * _signs()[start : start + count]).numpy()
-        whole = count - count % _SKETCH_SIZE
+        filled = count - count % _SKETCH_SIZE
         with np.errstate(all="ignore"):
-            part = signed[:whole].reshape(-1, _SKETCH_SIZE).sum(0)
-            part[: count - whole] += signed[whole:]
+            part = signed[:filled].reshape(-1, _SKETCH_SIZE).sum(0)
+            part[: count - filled] += signed[filled:]
             sums += np.roll(part, seen)
         seen += count
     with np.errstate(all="ignore"):
@@ -156,7 +157,7 @@ def distance(one: NDArray[np.float32], other: NDArray[np.float32]) -> float:
 
 def _blocks(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     for tensor in tensors:
-        dense = tensor.detach().cpu().to_dense()
+        dense = whole(tensor).detach().cpu().to_dense()
         real = torch.view_as_real(dense) if dense.is_complex() else dense
         yield from real.reshape(-1).split(_BLOCK)
 

@@ -4,6 +4,7 @@ import time
 from contextlib import ExitStack, closing
 from typing import Any
 
+from frostline._torch_compat import class_of
 from frostline.data.pipeline import Batch
 from frostline.engine.checkpoint import Checkpoint
 from frostline.engine.distributed.communicator import Communicator
@@ -45,9 +46,14 @@ def run(job: Job, options: RunOptions) -> Result:
             device=options.device,
             probe=_probe(job, first),
             steps=job.first_step,
+            shard=options.shard,
         )
+        if job.before_training and engine.is_sharded:  # Until now the model was too large to run.
+            with seeded(seed, [options.device]):
+                job.before_training(options.device)
+            engine.train()
         auto_cache = None
-        if options.cache and options.if_it_pays and options.fast:
+        if options.cache and options.if_it_pays and options.fast and not engine.is_sharded:
             auto_cache = AutoCache(job, engine, options.cache, first)
         unit = "texts" if "input_ids" in first.inputs.kwargs else "images"
         del first
@@ -104,7 +110,7 @@ def _settings(job: Job, options: RunOptions, engine: ManagedEngine, batch: int) 
         "out": options.out and str(options.out),
         "device": str(options.device),
         "batch": batch,
-        "model": type(job.model).__name__,
+        "model": class_of(job.model).__name__,
         "parameters": sum(p.numel() for p in parameters.values()),
         "frozen_parameters": sum(p.numel() for name, p in parameters.items() if name in frozen),
     }
@@ -135,7 +141,7 @@ def _open_folder(
     is_main, saved = engine.communicator.is_main, None
     found = ResumePoint.find(out, engine, options.keep) if options.resume and is_main else None
     if found:
-        saved = Checkpoint.read(out / found.checkpoint)
+        saved = engine.saver.read(out / found.checkpoint)
         found.require_same_run(job, engine, saved)
         engine.saver.require_fit(saved, out / found.checkpoint)
     if saved := engine.saver.share(saved):

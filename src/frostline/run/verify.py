@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from frostline.codecs.base_record import BaseRecord
-from frostline.codecs.tensor_files import read_model_tensors
+from frostline.codecs.tensor_files import open_model_tensors
 from frostline.codecs.weight_folders import CHECKPOINTS, LEDGER, RECORD
 from frostline.engine.managed import ManagedEngine
 from frostline.errors import FormatError, some
@@ -197,6 +197,10 @@ def _check_left_out(
         found.not_stored = f"{len(absent)} tensors of {base}"
 
 
+def _differs(key: str, tensors: Mapping[str, Tensor], sha256: str) -> bool:
+    return (tensor := look_up(key, tensors)) is not None and digest(tensor) != sha256
+
+
 def _check_file(
     folder: Path, name: str, entry: Entry, record: dict[str, Any], reopen: Reopen
 ) -> Verdict:
@@ -211,19 +215,21 @@ def _check_file(
         if entry["event"] == "end" and record["network"]:
             model, tensors, probe = reopen(folder / record["network"], path)
         else:
-            tensors = read_model_tensors(path)
+            tensors = open_model_tensors(path)
             if base := BaseRecord.in_weights(path):
                 _check_left_out(name, entry, base, tensors, found)
+        differing = {
+            state: [key for key, sha256 in entry[state].items() if _differs(key, tensors, sha256)]
+            for state in ("frozen", "free")
+        }
     except (FormatError, OSError) as cause:
         found.damage.append(
             f"{name} cannot be read: {cause}" if path.exists() else f"{name} is missing"
         )
         return found
     for state, problems in (("frozen", found.breaches), ("free", found.damage)):
-        for key, sha256 in entry[state].items():
-            if (tensor := look_up(key, tensors)) is not None and digest(tensor) != sha256:
-                kind = "frozen tensor" if state == "frozen" else "tensor"
-                problems.append(f"{name}: {kind} {key} differs from the ledger")
+        kind = "frozen tensor" if state == "frozen" else "tensor"
+        problems += [f"{name}: {kind} {key} differs from the ledger" for key in differing[state]]
     if model is not None and (recorded := entry.get("probe")):
         rules = Freeze(*(module.rstrip("'") for module in recorded)), Optimize("*", SGD())
         engine = ManagedEngine(model, rules, probe=probe, parallel=False)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from frostline.sources.base import Model, ModelSource, linear_layers, reset_head
 from frostline.sources.hf_files import ModelFiles, commit_of, name_and_revision, quiet
 from frostline.sources.image_processors import read_processor, write_processor
 from frostline.sources.positions import PositionInterpolation
+from frostline.tensors.deferred import has_deferred
+
+_BYTES_IN_FILE = 2**28
 
 
 class TransformersSource(ModelSource):
@@ -29,14 +33,14 @@ class TransformersSource(ModelSource):
         hf = extra("transformers", "transformers", f"hf:{name}")
         with quiet(hf):
             config = _config(hf, name, revision, arguments)
-            files = ModelFiles(name, commit_of(hf, name, revision), self.storage)
+            files = ModelFiles(name, commit_of(hf, name, revision), self.storage, self._defers)
         model = self._build(hf, files, config, labels, pretrained)
         return replace(
             model,
             is_published=pretrained,
             revision=files.revision,
             save_inputs=partial(_save_inputs, model.tokenizer),
-            load_saved=partial(_load_saved, hf, type(model.module)) if model.tokenizer else None,
+            load_saved=partial(_load_saved, hf, type(model.module), self._defers) if model.tokenizer else None,
         )
 
     def _build(
@@ -65,7 +69,7 @@ class TransformersSource(ModelSource):
                 tokenizer = files.tokenizer(hf)
                 padding.choose_pad_token(tokenizer, config)
             module, new = (
-                _pretrained(auto, files, config) if pretrained else (auto.from_config(config), [])
+                _pretrained(auto, files, config) if pretrained else files.untrained(auto, config)
             )
             ignores_padding = bool(tokenizer) and padding.hide_padding(
                 tokenizer, files.computing(module)
@@ -144,7 +148,7 @@ def _language_model(hf: Any, files: ModelFiles, config: Any, pretrained: bool) -
             "language model, or give data with labels."
         )
     tokenizer = files.tokenizer(hf)
-    module, new = _pretrained(auto, files, config) if pretrained else (auto.from_config(config), [])
+    module, new = _pretrained(auto, files, config) if pretrained else files.untrained(auto, config)
     return Model(
         module=files.computing(module),
         tokenizer=tokenizer,
@@ -162,7 +166,7 @@ def _tagger(
 ) -> Model:
     auto, before = hf.AutoModelForTokenClassification, tagging.known_tags(config)
     tokenizer = tagging.configure(hf, files, config, tags)
-    module, new = _pretrained(auto, files, config) if pretrained else (auto.from_config(config), [])
+    module, new = _pretrained(auto, files, config) if pretrained else files.untrained(auto, config)
     last = list(linear_layers(module))[-1:]
     if last[0] not in new:
         tagging.fit_head(module.get_submodule(last[0]), tags, before)
@@ -232,7 +236,9 @@ def _save(
         model = positions.for_export(images.channels if images else 0)
         # A model that was dequantised for a merge cannot go back to its file's layout.
         is_as_loaded = not getattr(model, "is_quantized", False) or hasattr(model, "hf_quantizer")
-        model.save_pretrained(folder, save_original_format=is_as_loaded)
+        # transformers holds one file's tensors in memory.
+        size = {"max_shard_size": _BYTES_IN_FILE} if has_deferred(model) else {}
+        model.save_pretrained(folder, save_original_format=is_as_loaded, **size)
         _save_inputs(tokenizer, folder, images)
 
 
@@ -243,6 +249,9 @@ def _save_inputs(tokenizer: Any, folder: Path, images: ImagePreprocessor | None)
         write_processor(folder, images)
 
 
-def _load_saved(hf: Any, kind: Any, folder: Path) -> Any:
+def _load_saved(hf: Any, kind: Any, defers: bool, folder: Path) -> Any:
     with quiet(hf):
+        if defers:
+            files, auto = ModelFiles(str(folder), None, "float32", True), SimpleNamespace(from_config=kind)
+            return files.model(auto, kind.config_class.from_pretrained(folder))[0]
         return kind.from_pretrained(folder, dtype=torch.float32)

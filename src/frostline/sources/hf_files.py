@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from frostline.errors import FormatError, extra
+from frostline.sources.hf_deferred import blank_deferred, find_safetensors, load_deferred
 from frostline.sources.stored_types import in_float32
 
 
@@ -39,6 +40,7 @@ class ModelFiles:
     revision: str | None
     storage: str | None
     """Without one, the model is loaded in its config's type and then widened."""
+    defers: bool = False
 
     def tokenizer(self, hf: Any) -> Any:
         given = {"revision": self.revision, "trust_remote_code": False}
@@ -46,14 +48,21 @@ class ModelFiles:
 
     def model(self, auto: Any, config: Any) -> tuple[Any, Any]:
         """Return the model, and what transformers says of its loading."""
-        given: dict[str, Any] = {"revision": self.revision, "ignore_mismatched_sizes": True}
+        given: dict[str, Any] = {"ignore_mismatched_sizes": True}
         given |= {"dtype": torch.float32} if self.storage == "float32" else {}
-        module, found = auto.from_pretrained(
-            self.name, config=config, output_loading_info=True, **given
-        )
+        may_defer = self.defers and getattr(config, "quantization_config", None) is None
+        if may_defer and (file := find_safetensors(self.name, self.revision)):
+            module, found = load_deferred(auto, config, self.name, self.revision, file, **given)
+        else:
+            module, found = auto.from_pretrained(
+                self.name, config=config, revision=self.revision, output_loading_info=True, **given
+            )
         if self.storage == "published":
             _compute_buffers_again(auto, module)
         return module, found
+
+    def untrained(self, auto: Any, config: Any) -> tuple[Any, list[str]]:
+        return blank_deferred(auto, config) if self.defers else auto.from_config(config), []
 
     def computing(self, module: nn.Module) -> nn.Module:
         return in_float32(module, keeps_halves=self.storage == "published")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from frostline._torch_compat import tree_leaves
+from frostline.tensors.shards import served
 from frostline.tensors.storage import storage_of
 
 
@@ -26,7 +27,8 @@ def needs_gradient(value: Any) -> bool:
 def flatten(state: Mapping[str, Any]) -> dict[str, Tensor]:
     """Return the plain tensors in a `state_dict`. A part's key is its owner's key and its name.
 
-    These keys are stored in ledgers and checkpoints, so they must not change.
+    These keys are stored in ledgers and checkpoints, so they must not change. A sharded
+    parameter of an engine stands for its whole, and has no parts.
     """
     return dict(part for key, value in state.items() for part in _parts(key, value))
 
@@ -37,8 +39,8 @@ def _parts(key: str, value: Any) -> Iterator[tuple[str, Tensor]]:
         yield from _parts(key, value.__getstate__())
     elif isinstance(value, tuple | list):
         inside = dict(enumerate(value))
-    elif isinstance(value, Tensor) and (storage := storage_of(value)).has_parts:
-        inside = storage.parts(value)
+    elif isinstance(value, Tensor) and storage_of(value).has_parts and not served(value):
+        inside = storage_of(value).parts(value)
     elif isinstance(value, Tensor):
         yield key, value
     for name, part in inside.items():

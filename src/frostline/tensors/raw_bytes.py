@@ -7,6 +7,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from frostline._torch_compat import local_shard
 from frostline.tensors.parts import flatten
 from frostline.tensors.storage import storage_of
 
@@ -14,7 +15,7 @@ from frostline.tensors.storage import storage_of
 def raw_bytes(tensor: Tensor) -> Tensor:
     """Return the elements' bytes in row-major order, whatever the device and memory layout. A
     quantised or sharded tensor gives those of its local parts, one after another."""
-    if (storage := storage_of(tensor)).has_parts:
+    if (storage := storage_of(tensor := local_shard(tensor))).has_parts:
         return torch.cat([raw_bytes(part) for part in flatten({"": tensor}).values()])
     flat = storage.dense(tensor.detach().cpu()).resolve_conj().reshape(-1)
     if flat.stride() != (1,):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from frostline._torch_compat import local_shard, sparse_values, version_of
+from frostline.tensors.shards import own_part
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 
@@ -131,6 +132,13 @@ class _Shard(_Wrapper):
     def elements(self, tensor: Tensor) -> Tensor:
         shard = local_shard(tensor)
         return storage_of(shard).elements(shard)
+
+    def leaves(self, tensor: Tensor) -> list[Tensor]:
+        shard = local_shard(tensor)
+        return storage_of(shard).leaves(shard)
+
+    def load(self, tensor: Tensor, dense: Tensor) -> None:
+        local_shard(tensor).copy_(own_part(tensor, dense))
 
 
 _PLAIN = TensorStorage()

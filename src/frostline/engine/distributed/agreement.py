@@ -15,6 +15,7 @@ from frostline.errors import PlanError, some
 from frostline.plan.model_index import ModelIndex, TensorRef
 from frostline.tensors.changes import content_key
 from frostline.tensors.raw_bytes import checksum
+from frostline.tensors.shards import is_shard
 
 
 def summary(value: Any) -> str:
@@ -59,8 +60,8 @@ def broadcast_model(communicator: Communicator, model_index: ModelIndex, seed: i
 
 
 def copy_from_main(communicator: Communicator, refs: Mapping[str, TensorRef], doing: str) -> None:
-    """Give every rank the values that rank 0 has in these tensors."""
-    keys = {name: content_key(ref.tensor) for name, ref in refs.items()}
+    """Give every rank the values that rank 0 has in these tensors, unless they are sharded."""
+    keys = {name: content_key(ref.tensor) for name, ref in refs.items() if not is_shard(ref.tensor)}
     if len({message["keys"] for message in communicator.exchange(doing, keys=summary(keys))}) > 1:
         equalize(communicator, refs, communicator.exchange(doing, keys=keys), "keys")
 
@@ -98,5 +99,5 @@ def equalize(
 
 
 def _describe(tensor: Tensor) -> str:
-    layout = ", channels-last" if is_channels_last(tensor) else ""
+    layout = ", sharded" if is_shard(tensor) else ", channels-last" * is_channels_last(tensor)
     return f"is {list(tensor.shape)} of {tensor.dtype} on {tensor.device.type}{layout}"

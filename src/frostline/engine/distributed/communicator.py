@@ -2,6 +2,7 @@
 
 All that ranks do together opens with `exchange`, a collective of a size that all of them know. So
 ranks that have come to different points find that out, where mismatched collectives would hang.
+While a rank waits in an exchange, it serves the others' requests for its shards.
 """
 
 import atexit
@@ -9,6 +10,7 @@ import json
 import os
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -30,6 +32,7 @@ _TIMEOUT = "FROSTLINE_TIMEOUT"
 _DEFAULT_TIMEOUT = 600
 _LENGTH_BYTES = 4
 _TENSOR = "frostline/tensor"
+_REQUESTING = "requesting"
 _LEAST_SIZE, _MOST_SIZE = 128, 2048
 
 
@@ -50,6 +53,7 @@ class Communicator:
         self.rank, self.world_size = (0, 1) if group is None else launched_as()
         self.bytes_sent = 0
         """The bytes of tensors that were sent, not counting the messages."""
+        self._servers: list[weakref.ref[Any]] = []
 
     @classmethod
     def join(cls) -> "Communicator":
@@ -68,15 +72,30 @@ class Communicator:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def group(self) -> Any:
+        return self._group
+
+    def add_server(self, server: Any) -> int:
+        """Have `server.serve(...)` answer the requests that name the returned number."""
+        self._servers.append(weakref.ref(server))
+        return len(self._servers) - 1
+
+    def request(self, order: list[int], server: int, *details: Any) -> None:
+        """Return when every rank is ready for the collective that these `details` describe. Those
+        that have not asked for it serve it. Requests of a lower `order` go first."""
+        if self.world_size > 1:
+            self._meet(_REQUESTING, [order, server, *details])
+
+    def gather_served(self, value: T) -> list[T]:
+        """Return every rank's plain data, as the collective of a request."""
+        return self._gather(value) if self.world_size > 1 else [value]
+
     def exchange(self, doing: str, /, **content: Any) -> list[Message]:
         """Return every rank's `content`, as plain JSON data. All must be `doing` the same."""
         if self.world_size == 1:
             return [content]
-        received = self._gather([doing, content])
-        for rank, (theirs, message) in enumerate(received):
-            if theirs == "failing":
-                kind = getattr(errors, message["kind"], TrainingError)
-                raise raised_on_all_ranks(kind(f"On rank {rank}: {message['text']}"))
+        received = self._meet(doing, content)
         for rank, (theirs, _) in enumerate(received):
             if theirs != received[0][0]:
                 text = (
@@ -133,6 +152,28 @@ class Communicator:
             work = dist.all_reduce(tensor, group=self._group, async_op=True)
         return _peer_errors()(work.wait)
 
+    def all_gather(self, result: Tensor, ours: Tensor) -> None:
+        """Fill `result` with the bytes that each rank has in `ours`, which may be a part of it."""
+        result, ours = (tensor.view(-1).view(torch.uint8) for tensor in (result, ours))
+        self.bytes_sent += ours.nbytes * (self.world_size - 1)
+        if not result.is_cpu and self.world_size > 1:
+            with _peer_errors():
+                _all_gather(result, ours, group=self._group)
+            return
+        # gloo's own all-gather takes a second buffer, and copies twice.
+        parts = result.view(self.world_size, -1).unbind()
+        if parts[self.rank].data_ptr() != ours.data_ptr():
+            parts[self.rank].copy_(ours)
+        with _peer_errors():
+            for rank, part in enumerate(parts if self.world_size > 1 else ()):
+                dist.broadcast(part, rank, group=self._group)
+
+    def reduce_scatter(self, ours: Tensor, parts: Tensor, op: Any = None) -> None:
+        """Fill `ours` with the sum over the ranks of this rank's part of `parts`."""
+        self.bytes_sent += ours.nbytes * (self.world_size - 1)
+        with _peer_errors():
+            _reduce_scatter(ours, parts, dist.ReduceOp.SUM if op is None else op, self._group)
+
     def broadcast(self, doing: str, value: T) -> T:
         """Return rank 0's plain data and tensors on every rank."""
         if self.world_size == 1:
@@ -169,6 +210,27 @@ class Communicator:
         with suppress(AssertionError, ValueError):  # The user has destroyed all groups.
             dist.destroy_process_group(group)
 
+    def _meet(self, doing: str, content: Any) -> list[Any]:
+        """Gather the ranks' messages once no request is left, or once our own has its turn."""
+        while True:
+            received = self._gather([doing, content])
+            for rank, (theirs, message) in enumerate(received):
+                if theirs == "failing":
+                    kind = getattr(errors, message["kind"], TrainingError)
+                    raise raised_on_all_ranks(kind(f"On rank {rank}: {message['text']}"))
+            requests = [message for theirs, message in received if theirs == _REQUESTING]
+            if not requests:
+                return received
+            _, number, *details = first = min(requests, key=lambda request: request[0])
+            if doing == _REQUESTING and received[self.rank][1][1:] == first[1:]:
+                return received
+            if number >= len(self._servers) or (server := self._servers[number]()) is None:
+                raise TrainingError(
+                    f"Another rank is using a sharded model that rank {self.rank} does not have. "
+                    "Make the same engines on every rank, and keep their models."
+                )
+            server.serve(*details)
+
     def _gather(self, value: Any) -> list[Any]:
         """Return every rank's value. What exceeds the agreed size follows in a second collective,
         and raises the size of the next."""
@@ -197,6 +259,14 @@ def raised_on_all_ranks(error: FrostlineError) -> FrostlineError:
     """Mark an error that every rank raises by itself, so that none waits to tell the others."""
     vars(error)["_is_known"] = True
     return error
+
+
+def _all_gather(*arguments: Any, **keywords: Any) -> None:
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(*arguments, **keywords)
+
+
+def _reduce_scatter(*arguments: Any) -> None:
+    getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(*arguments)
 
 
 @cache

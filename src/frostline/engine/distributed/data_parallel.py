@@ -30,6 +30,7 @@ from frostline.plan.planner import Plan, Planner
 from frostline.plan.rows import Rows
 from frostline.plan.rules import Rules
 from frostline.tensors.changes import ChangeTracker, content_key
+from frostline.tensors.shards import is_shard
 from frostline.tensors.storage import version_key
 
 _UPDATING = "making an update"
@@ -44,6 +45,7 @@ class DataParallel(Strategy):
         self._planner, _ = super().prepare(model, rules, step, seed)
         self._index = model_index = self._planner.model_index
         self._parameters, self._refs = model_index.parameters, model_index.refs
+        self._replicated = [name for name, ref in self._refs.items() if not is_shard(ref.tensor)]
         self._bits = {name: 1 << number for number, name in enumerate(self._refs)}
         self._summaries: WeakKeyDictionary[Plan, str] = WeakKeyDictionary()
         self._early: GradientBuckets | None = None
@@ -57,7 +59,7 @@ class DataParallel(Strategy):
 
     def end_step(self) -> None:
         """Record the tensors, which are now the same on all ranks."""
-        self._versions = ChangeTracker(version_key, self._index.tensors(self._refs))
+        self._versions = ChangeTracker(version_key, self._index.tensors(self._replicated))
         self._contents = ChangeTracker(content_key, self._index.tensors(self._other_buffers()))
 
     def during_backward(self, loss: Tensor, step: int, last: bool) -> AbstractContextManager[None]:
@@ -87,6 +89,7 @@ class DataParallel(Strategy):
         early, self._early = self._early, None
         sums = dict(early.results()) if early else {}
         names = self._union(messages, "have")
+        sums |= {n: total for n in names if (total := self._summed_already(n)) is not None}
         sparse = set(self._union(messages, "sparse"))
         stale = set(self._union(messages, "stale"))
         late = [n for n in names if n not in sparse and (n not in sums or n in stale)]
@@ -128,6 +131,10 @@ class DataParallel(Strategy):
         if step % _UPDATES_BETWEEN_COMPARISONS == 0:
             live = {n: s for n, s in self._refs.items() if n not in self._enforcer.plan.frozen}
             agreement.copy_from_main(self.communicator, live, "comparing tensors")
+
+    def _summed_already(self, name: str) -> Tensor | None:
+        """Return the sum of a gradient over the ranks, if the backward passes have made it."""
+        return None
 
     def _post_generators(self) -> None:
         self.communicator.post(lambda: rng.capture(self._index.devices()))
@@ -191,7 +198,7 @@ class DataParallel(Strategy):
     def _written(self) -> Iterable[str]:
         """Return what someone else wrote to since the last update, perhaps on this rank only."""
         frozen, guarded = self._enforcer.plan.frozen, self._enforcer.guard.suspects
-        names = (n for n, ref in self._refs.items() if ref.is_parameter or n in frozen)
+        names = (n for n in self._replicated if self._refs[n].is_parameter or n in frozen)
         unguarded = self._index.tensors(name for name in names if name not in guarded)
         return self._versions.changed(unguarded)
 

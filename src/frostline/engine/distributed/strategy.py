@@ -11,6 +11,7 @@ from frostline.engine.checkpoint import Checkpoint
 from frostline.engine.distributed.communicator import Communicator, Message
 from frostline.engine.enforcement import FreezeEnforcer
 from frostline.engine.update import PendingUpdate
+from frostline.optim.updater import Updater
 from frostline.plan.model_index import ModelIndex
 from frostline.plan.planner import Planner
 from frostline.plan.rules import Rules
@@ -23,6 +24,8 @@ class Strategy(ABC):
     true. The methods that have a body suit a process that holds the whole model.
     """
 
+    is_sharded = False
+
     def __init__(self, communicator: Communicator) -> None:
         self.communicator = communicator
 
@@ -30,6 +33,18 @@ class Strategy(ABC):
         """Broadcast or shard the model. Return its planner, and the seed that all ranks use."""
         with self.communicator.sharing_errors():
             return Planner(ModelIndex(model), rules, step), seed
+
+    def connect(self, updater: Updater) -> None:  # noqa: B027
+        """Take note of the updater, before the model is first run."""
+
+    def wait(self, doing: str) -> None:  # noqa: B027
+        """Wait for any rank that may still need this one's tensors."""
+
+    def close(self) -> None:  # noqa: B027
+        """Leave the model fit for a loop without an engine."""
+
+    def during_forward(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     @abstractmethod
     def start(self, enforcer: FreezeEnforcer, doing: str) -> None:
@@ -59,13 +74,11 @@ class Strategy(ABC):
         """Return whether this rank takes part in saving. If not, it need not call `Engine.save`."""
         return self.communicator.is_main
 
+    def before_saving(self) -> None:  # noqa: B027
+        """Prepare for `write`, before the checkpoint is taken."""
+
     def write(self, saved: Checkpoint, path: Path, digests: Mapping[str, str]) -> None:
         saved.write(path, digests)
-
-    def read(self, path: Path) -> Checkpoint:
-        saved = self.share(Checkpoint.read(path) if self.communicator.is_main else None)
-        assert saved is not None
-        return saved
 
     def share(self, saved: Checkpoint | None) -> Checkpoint | None:
         """Give every rank what it needs of rank 0's checkpoint, if that has one."""

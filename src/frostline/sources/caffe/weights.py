@@ -22,6 +22,8 @@ from frostline.codecs.tensor_files import read_model_tensors
 from frostline.errors import FormatError, some
 from frostline.sources.caffe.layout import Layout, NetLayer
 
+from frostline.tensors.shards import whole
+
 
 class HasBlobs(Protocol):
     """The part of a `Net` that loading and saving use."""
@@ -131,7 +133,7 @@ def stored_layers(net: HasBlobs) -> list[StoredLayer]:
         StoredLayer(
             layer.block["name"],
             [
-                Blob(state[key].float().cpu().numpy().reshape(spec.shape))
+                Blob(whole(state[key]).float().cpu().numpy().reshape(spec.shape))
                 for key, spec in zip(layer.keys, layer.spec.blobs, strict=True)
             ],
             layer.type,

@@ -1,0 +1,214 @@
+"""Find a model's repeated blocks from its structure, without running it.
+
+A layer is a module with a matrix or a kernel, and an adapter counts as part of its layer. A block
+normally has several layers. Only a model with no such block has single layers as its blocks.
+"""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from inspect import unwrap
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import is_parametrized
+
+from frostline._torch_compat import class_of
+from frostline.errors import PlanError
+from frostline.plan.dataflow import ancestors, called_modules
+from frostline.plan.model_index import join, lineage
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+# These come in numbers too, but side by side and not one after another.
+_SIDE_BY_SIDE = re.compile(r"^(?!.*multi_?head).*(heads?\d*$|expert|classifier)", re.IGNORECASE)
+_MOST_LAYERS_BETWEEN_STAGES = 2
+
+_Found = list[str]
+
+
+def blocks(model: nn.Module) -> list[str]:
+    """Return the names of the model's repeated blocks, in the order in which data passes them.
+
+    They are a transformer's layers or a ResNet's residual blocks, and not the stages that hold
+    them. In a plain stack of layers, each one with a matrix or a kernel is a block, but the head.
+    """
+    model = model.as_torch_module() if hasattr(type(model), "as_torch_module") else model  # type: ignore[operator]
+    if not isinstance(model, nn.Module):
+        raise PlanError(f"blocks() needs a torch.nn.Module, got a {type(model).__name__}.")
+    search = _Search(model)
+    found = search.of_several_layers(model) or search.of_graph(model) or search.of_one_layer(model)
+    return found or search.plain_layers(model)
+
+
+class _Search:
+    def __init__(self, model: nn.Module) -> None:
+        self._layers: dict[nn.Module, int] = {}
+        for module in reversed(list(model.modules())):
+            self._count_layers(module)
+        self._alike: dict[Hashable, list[nn.Module]] = {}
+        for module in model.modules():
+            if self._layers[module]:
+                self._alike.setdefault(_kind(module), []).append(module)
+
+    def of_several_layers(self, module: nn.Module) -> _Found:
+        siblings = Counter(_kind(child) for _, child in self._children(module))
+        is_container = isinstance(module, _CONTAINERS)
+
+        def visit(child: nn.Module) -> _Found:
+            if self._layers[child] < 2:
+                return []
+            inside = self.of_several_layers(child)
+            if not _is_callable(child) or (inside and _is_plain_container(child)):
+                return inside
+            (name, first), *others = child.named_children()
+            may_be_stage = _is_named_stage(child) or (is_container and _is_plain_container(child))
+            if may_be_stage and not (others or inside or _is_plain_container(first)):
+                return [name]  # It is a stage of one block.
+            if not is_container:
+                is_stage = self._stacked(child) or (inside and _is_named_stage(child))
+                return [""] if siblings[_kind(child)] > 1 and not is_stage else inside
+            is_repeated = isinstance(module, nn.ModuleList) or len(self._alike[_kind(child)]) > 1
+            return [""] if is_repeated and not (inside and self._is_stage(child)) else inside
+
+        found = self._collect(module, visit)
+        if stacked := [name for name in found if "." in name]:
+            return found if is_container else stacked
+        return self._with_those_between(module, found)
+
+    def of_graph(self, model: nn.Module) -> _Found:
+        """Return the layers of a `Graph` that another layer reads, directly or not."""
+        if not (wiring := getattr(model, "node_inputs", None)):
+            return []
+        layers = dict(self._children(model))
+        read = ancestors([source for name in layers for source in wiring[name]], wiring.__getitem__)
+        return [name for name in model.node_order if name in layers and name in read]  # type: ignore[union-attr]
+
+    def of_one_layer(self, module: nn.Module) -> _Found:
+        siblings = Counter(_kind(child) for _, child in self._children(module))
+
+        def visit(child: nn.Module) -> _Found:
+            if self._layers[child] > 1 or not _is_callable(child):
+                return self.of_one_layer(child)
+            is_listed = isinstance(module, nn.ModuleList) or not _is_layer(child)
+            return [""] if is_listed and siblings[_kind(child)] > 1 else []
+
+        return self._collect(module, visit)
+
+    def plain_layers(self, model: nn.Module) -> _Found:
+        def visit(module: nn.Module) -> _Found:
+            is_one = self._layers[module] == 1 and _is_callable(module)
+            return [""] if is_one else self._collect(module, visit)
+
+        found = self._collect(model, visit)
+        others = sum(self._layers[child] for child in model.children()) - len(found)
+        return found if others else found[:-1]
+
+    def _count_layers(self, module: nn.Module) -> int:
+        if module not in self._layers:
+            if _is_layer(module):
+                base = getattr(module, "base_layer", module)
+                self._layers[module] = int(not isinstance(base, _EMBEDDINGS))
+            else:
+                own = sum(map(_is_matrix, module.parameters(recurse=False)))
+                inside = sum(map(self._count_layers, module.children()))
+                self._layers[module] = inside + own * isinstance(module, nn.MultiheadAttention)
+        return self._layers[module]
+
+    def _children(self, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        for name, child in () if _is_layer(module) else module.named_children():
+            words = name, class_of(child).__name__
+            is_beside = any(map(_SIDE_BY_SIDE.match, words))
+            # A whole model may be named for its head.
+            if self._layers[child] and (not is_beside or hasattr(child, "base_model_prefix")):
+                yield name, child
+
+    def _collect(self, module: nn.Module, visit: Callable[[nn.Module], _Found]) -> _Found:
+        """Return what `visit` finds in the children, where "" stands for a child itself."""
+        found = [
+            join(name, inner) if inner else name
+            for name, child in self._children(module)
+            for inner in visit(child)
+        ]
+        return _in_order_of_data(module, found)
+
+    def _with_those_between(self, module: nn.Module, found: _Found) -> _Found:
+        """Add the children that are one of a kind, but have blocks before and after them."""
+        names = [name for name, child in self._children(module) if self._layers[child] > 1]
+        places = [names.index(name) for name in found]
+        between = names[min(places, default=0) : max(places, default=-1) + 1]
+        return found if len(between) == len(found) else _in_order_of_data(module, between)
+
+    def _stacked(self, module: nn.Module) -> list[nn.Module]:
+        """Return the members of the module's largest list of blocks of one kind."""
+        lists = []
+        waiting = [module]
+        for outer in waiting:
+            children = [child for _, child in self._children(outer)]
+            waiting += children
+            members = [child for child in children if self._layers[child] > 1]
+            if isinstance(outer, _CONTAINERS) and len(set(map(class_of, members))) == 1:
+                lists.append(members)
+        return max(lists, key=lambda members: sum(map(self._layers.get, members)), default=[])  # type: ignore[arg-type]
+
+    def _is_stage(self, module: nn.Module) -> bool:
+        """Return whether modules of this kind are little more than lists of blocks."""
+        if _is_named_stage(module):
+            return True
+        longest = 0
+        for other in self._alike[_kind(module)]:
+            members = self._stacked(other)
+            inside = sum(self._layers[member] for member in members)
+            if self._layers[other] - inside > min(inside - 1, _MOST_LAYERS_BETWEEN_STAGES):
+                return False
+            longest = max(longest, len(members))
+        return longest > 1
+
+
+def _is_matrix(tensor: nn.Parameter) -> bool:
+    return is_lazy(tensor) or tensor.ndim > 1
+
+
+def _is_layer(module: nn.Module) -> bool:
+    if hasattr(type(module), "adapter_layer_names") or is_parametrized(module):
+        return any(map(_is_matrix, module.parameters()))
+    inner = (tensor for child in module.children() for tensor in child.parameters())
+    return any(map(_is_matrix, module.parameters(recurse=False))) and not any(map(_is_matrix, inner))
+
+
+def _is_named_stage(module: nn.Module) -> bool:
+    return "stage" in class_of(module).__name__.lower()
+
+
+def _is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _is_plain_container(module: nn.Module) -> bool:
+    return type(module).forward in (nn.Sequential.forward, nn.Module.forward)
+
+
+def _kind(module: nn.Module) -> Hashable:
+    """Return what modules have in common that repeat each other."""
+    if class_of(module) is nn.Sequential:
+        return tuple(class_of(getattr(child, "base_layer", child)) for child in module)  # type: ignore[attr-defined]
+    return class_of(getattr(module, "base_layer", module))
+
+
+def _in_order_of_data(module: nn.Module, names: _Found) -> _Found:
+    """Sort by the calls in a trace of `forward`, or else by the names in its code."""
+    owners = {name.partition(".")[0] for name in names}
+    if len(owners) < 2 or _is_plain_container(module):
+        return names
+    order: list[str] = list(getattr(module, "node_order", ()))
+    with suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        order = order or called_modules(module)
+    if not order:
+        code = getattr(unwrap(type(module).forward), "__code__", None)
+        order = list(code.co_names) if code and owners <= set(code.co_names) else []
+    places = {name: place for place, name in reversed(list(enumerate(order)))}
+    found = {name: [places[n] for n in lineage(name) if n in places] for name in names}
+    return sorted(names, key=found.__getitem__) if all(found.values()) else names
