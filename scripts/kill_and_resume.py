@@ -2,7 +2,7 @@
 
 Two fifths of the kills go to a run in two processes. Of each run's kills, a third come while a
 checkpoint is being written, and a sixth within a second after the run has locked its folder. The
-script exits with 1 on any difference.
+script exits with 1 on any difference. With `--shard`, all kills go to a sharded run.
 """
 
 import argparse
@@ -82,10 +82,12 @@ def kill_once(command: list[str], run: Path, moment: str, rng: random.Random) ->
     return "saving" if is_saving(run) else "training"
 
 
-def check_kills(folder: Path, data: Path, processes: int, kills: int, rng: random.Random) -> bool:
+def check_kills(
+    folder: Path, data: Path, processes: int, kills: int, rng: random.Random, flags: list[str]
+) -> bool:
     cfg, whole, killed = (folder / f"{processes}{end}" for end in (".cfg", "-whole", "-killed"))
     cfg.write_text(network(updates=20 + 15 * kills))
-    command = [*_COMMAND, "train", str(cfg), "--data", str(data), "--device", "cpu"]
+    command = [*_COMMAND, "train", str(cfg), "--data", str(data), "--device", "cpu", *flags]
     command += ["--processes", str(processes), "--checkpoint-every", str(_EVERY), "--out"]
     subprocess.run([*command, str(whole)], check=True, capture_output=True)
     command += [str(killed), "--resume"]
@@ -117,12 +119,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shard", action="store_true")
     options = parser.parse_args()
     rng, shared = random.Random(options.seed), options.kills * 2 // 5
     with tempfile.TemporaryDirectory() as name:
         data = draw_set(Path(name) / "set", ["disc", "cross"], train=24, valid=9, seed=0)
-        plans = (1, options.kills - shared), (2, shared)
-        passed = [check_kills(Path(name), data, count, kills, rng) for count, kills in plans]
+        plans = {2: options.kills} if options.shard else {1: options.kills - shared, 2: shared}
+        flags = ["--shard"] * options.shard
+        passed = [check_kills(Path(name), data, *plan, rng, flags) for plan in plans.items()]
     sys.exit(not all(passed))
 
 

@@ -17,6 +17,8 @@ import pytest
         "pretrained",
         "pretrained_contender",
         "processes",
+        "sharding",
+        "sharding_contender",
         "switching",
     ],
 )

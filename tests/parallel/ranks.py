@@ -58,9 +58,11 @@ def on_ranks(world_size, function, *arguments, timeout=60):
 
 def results(world_size, function, *arguments):
     found = on_ranks(world_size, function, *arguments)
-    for result in found:
-        if isinstance(result, BaseException):
-            raise result
+    errors = [result for result in found if isinstance(result, BaseException)]
+    for other in errors[1:]:  # The first may only have lost contact with the one that failed.
+        errors[0].add_note("".join(["On another rank: ", *other.__notes__]))
+    if errors:
+        raise errors[0]
     return found
 
 

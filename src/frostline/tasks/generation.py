@@ -85,6 +85,7 @@ class TextGenerator(GenerationTask):
             num_beams=1,
             eos_token_id=ends or None,
             pad_token_id=encoder.pad_id,
+            synced_gpus=False,  # One rank may answer alone, also with a sharded model.
         )
         answers = []
         for row in rows[:, start:].tolist():

@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ from frostline.plan.model_index import ModelIndex, lineage
 from frostline.tensors.deferred import materialize
 from frostline.tensors.parts import tensor_leaves
 from frostline.tensors.shards import is_shard
+
+_LARGE_TABLE = 2**24
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -55,7 +58,7 @@ def shard_by_block(model: nn.Module, mesh: Any, device: torch.device) -> None:
     del model_index
     gc.collect()  # Nothing may keep the parameters that FSDP replaces.
     outermost = _callable_parts(model)
-    units = [model.get_submodule(name) for name in blocks(model)]
+    units = [*_large_tables(model), *map(model.get_submodule, blocks(model))]
     for unit in _sharing_nothing([*dict.fromkeys([*units, *outermost])], model):
         own = [tensor for tensor in unit.parameters() if not is_shard(tensor)]
         materialize(own)
@@ -64,6 +67,8 @@ def shard_by_block(model: nn.Module, mesh: Any, device: torch.device) -> None:
                 tensor.data = tensor.data.contiguous()
         own.clear()
         fully_shard(unit, mesh=mesh, ignored_params=whole)
+        if isinstance(unit, nn.Embedding):
+            unit.set_unshard_in_backward(False)  # type: ignore[operator]
     for root in (root for root in outermost if is_fsdp(root) and hasattr(root, "generate")):
         register_fsdp_forward_method(root, "generate")
     materialize(model.parameters())
@@ -71,6 +76,18 @@ def shard_by_block(model: nn.Module, mesh: Any, device: torch.device) -> None:
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             if not is_shard(tensor) and tensor.device != device:
                 tensor.data = tensor.data.to(device)
+
+
+def _large_tables(model: Any) -> list[nn.Module]:
+    """Return the embedding and the head of a language model of transformers. Sharded by themselves,
+    they are not in memory all through a pass."""
+    found = []
+    for name in ("get_input_embeddings", "get_output_embeddings"):
+        with suppress(AttributeError, NotImplementedError):
+            found.append(getattr(model, name)())
+    own = set(model.modules())
+    tables = (m for m in found if isinstance(m, nn.Embedding | nn.Linear) and m in own)
+    return [table for table in tables if table.weight.numel() >= _LARGE_TABLE]
 
 
 def _callable_parts(model: nn.Module) -> list[nn.Module]:
