@@ -40,9 +40,13 @@ def save_llama(folder: Path, layers: int) -> None:
 def updates(folder: Path, processes: int, rounds: int) -> list[str]:
     alone = Runner(_MODEL, "plain", folder, program=_PROGRAM)
     time_in_turns([alone], 1)
-    sides = [Runner(_MODEL, name, folder, processes, 1, _PROGRAM) for name in ("plain", "frostline")]
+    sides = [
+        Runner(_MODEL, name, folder, processes, 1, _PROGRAM) for name in ("plain", "frostline")
+    ]
     time_in_turns(sides, rounds)
-    table = ["| Contender | Peak of a process, MB | Against one | Update, s | Range, s | Set-up, s | Second loss |"]
+    table = [
+        "| Contender | Peak of a process, MB | Against one | Update, s | Range, s | Set-up, s | Second loss |"
+    ]
     table.append("|---|---|---|---|---|---|---|")
     labels = "PyTorch, one process", "FSDP2 by hand", "frostline, `shard=True`"
     for label, runner in zip(labels, (alone, *sides), strict=True):
@@ -58,10 +62,15 @@ def updates(folder: Path, processes: int, rounds: int) -> list[str]:
 def commands(folder: Path, processes: int) -> list[str]:
     """The samples of the report are left out, by texts that are longer than `data.tokens`."""
     text = json.dumps({"text": "a tall tree and a red apple, " * 4})
-    (data := folder / "texts.jsonl").write_text("".join(text.replace("red", str(n)) + "\n" for n in range(4)))
+    (data := folder / "texts.jsonl").write_text(
+        "".join(text.replace("red", str(n)) + "\n" for n in range(4))
+    )
     run, table = folder / "run", ["| Command | Peak of a process, MB |", "|---|---|"]
     train = "train", f"hf:{folder / _MODEL}", f"--data={data}", f"--out={run}", "--task=generate"
-    keys = (f"--set={key}" for key in ("train.steps=2", "train.batch=2", "data.tokens=16", "data.split=0"))
+    keys = (
+        f"--set={key}"
+        for key in ("train.steps=2", "train.batch=2", "data.tokens=16", "data.split=0")
+    )
     for label, words in {
         "train --shard": (*train, *keys, "--shard", f"--processes={processes}"),
         "verify --base": ("verify", run, f"--base=hf:{folder / _MODEL}"),

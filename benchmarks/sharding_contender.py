@@ -38,7 +38,9 @@ def first_values(name: str, shape: torch.Size) -> Tensor:
 def by_frostline(folder: Path) -> Update:
     """The model is loaded as `frostline train --shard` loads it."""
     files = ModelFiles(str(folder), None, "float32", defers=True)
-    model = with_lora(files.model(hf.AutoModelForCausalLM, hf.AutoConfig.from_pretrained(folder))[0])
+    model = with_lora(
+        files.model(hf.AutoModelForCausalLM, hf.AutoConfig.from_pretrained(folder))[0]
+    )
     for name, tensor in model.named_parameters():
         if tensor.requires_grad:
             tensor.data = first_values(name, tensor.shape)

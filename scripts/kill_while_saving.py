@@ -22,7 +22,9 @@ import frostline as fl
 from frostline.codecs.tensor_files import read_model_tensors
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "frostline.engine.engine"])
+_CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "torch.distributed.fsdp", "frostline.engine.engine"]
+)
 _RANKS = 2
 
 
@@ -79,9 +81,11 @@ def main() -> None:
         for path in (killed, whole):
             attempt(path, 10 * kills, None)
         ours, theirs = map(read_model_tensors, (killed, whole))
-        is_same = all(ours[key].numpy().tobytes() == theirs[key].numpy().tobytes() for key in theirs)
+        is_same = all(
+            ours[key].numpy().tobytes() == theirs[key].numpy().tobytes() for key in theirs
+        )
         is_tidy = len(list(killed.iterdir())) == 2 and not any(Path(name).glob(".*"))
-    print(f"{kills} kills, {while_saving} while saving; same bytes: {is_same}; no leftovers: {is_tidy}")
+    print(f"{kills} kills, {while_saving} while saving; same bytes: {is_same}; tidy: {is_tidy}")
     sys.exit(not (is_same and is_tidy))
 
 

@@ -12,7 +12,9 @@ import torch
 import torch.distributed as dist
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "frostline.run.fit", "tests.support"])
+_CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "torch.distributed.fsdp", "frostline.run.fit", "tests.support"]
+)
 
 
 class Shared(dict):

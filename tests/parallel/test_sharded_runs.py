@@ -24,7 +24,11 @@ from tests.parallel.test_sharding import assert_close, outcome, whole
 from tests.run.test_resuming import DATA, RULES, model
 from tests.support import TINY_CFG, scramble
 
-STEADY = [fl.Optimize("*", fl.SGD(lr=0.05, momentum=0.9)), *RULES[1:], fl.Freeze(fl.role("statistic"))]
+STEADY = [
+    fl.Optimize("*", fl.SGD(lr=0.05, momentum=0.9)),
+    *RULES[1:],
+    fl.Freeze(fl.role("statistic")),
+]
 CHATS = ("train.batch=3", "train.epochs=1", "data.split=0.25")
 
 
@@ -33,7 +37,17 @@ def fitted(out, steps, ranks, shard=True):
     network.flat[1].p = 0
     options = {"progress": False, "device": "cpu", "checkpoint_every": 3, "resume": True}
     data, loss = DATA["loader"](), torch.nn.functional.cross_entropy
-    fl.fit(network, STEADY, data, loss, steps=steps, accumulate=4 // ranks, out=out, shard=shard, **options)
+    fl.fit(
+        network,
+        STEADY,
+        data,
+        loss,
+        steps=steps,
+        accumulate=4 // ranks,
+        out=out,
+        shard=shard,
+        **options,
+    )
 
 
 def command(net, out, shard=True, **options):
@@ -97,7 +111,11 @@ def with_lightning(rank):
             network.backbone[0].weight.detach().to_local().add_(1)
 
     wanted = theirs.oracle(lambda step: 2 <= step < 7)[0].state_dict()
-    return run("lightning"), wanted, outcome(run, "breach", LambdaCallback(on_train_batch_end=tamper))
+    return (
+        run("lightning"),
+        wanted,
+        outcome(run, "breach", LambdaCallback(on_train_batch_end=tamper)),
+    )
 
 
 def with_trainer():
@@ -117,7 +135,9 @@ def with_trainer():
 
     run(None, mp_policy=MixedPrecisionPolicy(torch.float64, output_dtype=torch.float32))
     got, wanted = run("trainer"), theirs.oracle(lambda step: step < 5)
-    return got, {n: torch.frombuffer(wanted[n], dtype=t.dtype).view(t.shape) for n, t in got.items()}
+    return got, {
+        n: torch.frombuffer(wanted[n], dtype=t.dtype).view(t.shape) for n, t in got.items()
+    }
 
 
 def everything(rank, folder):
@@ -178,12 +198,17 @@ def lines(run, name="ledger.jsonl"):
 
 def test_fit_agrees_with_one_process_and_resumes_on_any_number(ranks, cli):
     fitted("to-one", 9, 1)
-    assert Path("resumed/final.safetensors").read_bytes() == Path("whole/final.safetensors").read_bytes()
+    assert (
+        Path("resumed/final.safetensors").read_bytes()
+        == Path("whole/final.safetensors").read_bytes()
+    )
     for run in ("whole", "from-one", "to-one"):
         assert_close(final(run), final("alone"), 1e-5)
         assert cli("verify", run, "--json").data["finished"]
     assert_close(*(load_file(f"{run}/average.safetensors") for run in ("whole", "alone")), 1e-5)
-    assert cli("report", "whole").status == cli("export", "whole", "--out=a.safetensors").status == 0
+    assert (
+        cli("report", "whole").status == cli("export", "whole", "--out=a.safetensors").status == 0
+    )
     assert_close(load_file("a.safetensors"), final("whole"), 0)
 
 
@@ -197,7 +222,9 @@ def test_the_ledger_has_the_digests_of_one_process(ranks, ours, theirs):
 
 def test_a_darknet_network(ranks, cli):
     detector("detector-alone", shard=False)
-    ours, theirs = (fl.load("tiny.cfg", f"{run}/final.weights") for run in ("detector", "detector-alone"))
+    ours, theirs = (
+        fl.load("tiny.cfg", f"{run}/final.weights") for run in ("detector", "detector-alone")
+    )
     assert_close(ours.state_dict(), theirs.state_dict(), 1e-5)
     assert cli("verify", "detector").status == 0
 
@@ -207,17 +234,25 @@ def test_an_adapter_trains_on_a_base_that_is_read_a_block_at_a_time(ranks, cli):
     assert_close(final("lora"), final("lora-alone"), 1e-4)
     assert_close(final("lora-resumed"), final("lora"), 0)
     assert cli("verify", "lora", "--base=hf:base").status == 0
-    answers = (cli("predict", run, "--text=1 red", "--new-tokens=3", "--json") for run in ("lora", "lora-alone"))
+    answers = (
+        cli("predict", run, "--text=1 red", "--new-tokens=3", "--json")
+        for run in ("lora", "lora-alone")
+    )
     assert next(answers).data == next(answers).data != None  # noqa: E711
     assert json.loads(Path("lora/samples.json").read_text())
 
 
-@pytest.mark.parametrize(("run", "kind"), [("lora", "adapter"), ("lora", "native"), ("full", "native")])
+@pytest.mark.parametrize(
+    ("run", "kind"), [("lora", "adapter"), ("lora", "native"), ("full", "native")]
+)
 def test_an_export_that_reads_a_tensor_at_a_time_is_the_usual_one(ranks, cli, run, kind):
     with mock.patch.object(deferred, "_with_source", wraps=deferred._with_source) as made:
         assert cli("export", run, "--format", kind, "--out", f"{run}-{kind}").status == 0
     assert made.called
-    with mock.patch("frostline.sources.hf.TransformersSource._defers", property(lambda _: False, lambda *_: None)):
+    with mock.patch(
+        "frostline.sources.hf.TransformersSource.defers",
+        property(lambda _: False, lambda *_: None),
+    ):
         assert cli("export", run, "--format", kind, "--out", f"{run}-{kind}-usual").status == 0
     for file in Path(f"{run}-{kind}-usual").iterdir():
         ours = Path(f"{run}-{kind}", file.name)

@@ -3,7 +3,6 @@
 import json
 import shutil
 import warnings
-from collections import OrderedDict
 from functools import partial
 from unittest import mock
 
@@ -18,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import frostline as fl
 from frostline.codecs.tensor_files import read_model_tensors
-from tests.parallel.ranks import Shared, on_ranks, results
+from tests.parallel.ranks import Shared, results
 from tests.support import FIXTURES, TRAIN_ALL, batches, net
 
 WORDS, WIDTH, BATCHES = 11, 6, 4
@@ -28,7 +27,11 @@ ADAM = fl.Optimize("*", fl.AdamW(lr=0.01, eps=1e-3, weight_decay=0.1))
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3), nn.Linear(3, WIDTH)
+        self.norm, self.up, self.down = (
+            nn.LayerNorm(WIDTH),
+            nn.Linear(WIDTH, 3),
+            nn.Linear(3, WIDTH),
+        )
 
     def forward(self, x):
         return x + self.down(torch.tanh(self.up(self.norm(x))))
@@ -119,10 +122,18 @@ CASES = {
     "phases": (Model, PHASES, in_phases),
     "stochastic depth": (Model, [ADAM, fl.StochasticDepth("layers", 0.3)], steady),
     "depth by sample": (Model, [ADAM, fl.StochasticDepth("layers", 0.2, True)], steady),
-    "cut gradients": (Model, [TRAIN_ALL, fl.StopGradient("layers.2"), fl.Freeze("layers.[01]")], steady),
-    "other optimizers": (Model, [fl.Optimize("*", fl.AdaGrad(l1=0.01, eps=1e-3)), fl.Clip(value=0.1)], steady),
+    "cut gradients": (
+        Model,
+        [TRAIN_ALL, fl.StopGradient("layers.2"), fl.Freeze("layers.[01]")],
+        steady,
+    ),
+    "other optimizers": (
+        Model,
+        [fl.Optimize("*", fl.AdaGrad(l1=0.01, eps=1e-3)), fl.Clip(value=0.1)],
+        steady,
+    ),
     "loss scale": (Model, [TRAIN_ALL, fl.LossScale(2.0**127)], partial(steady, steps=8)),
-}  # fmt: skip
+}
 
 
 def train(case):
@@ -181,12 +192,19 @@ def traffic():
     """Return the bytes of gradients that one update sends, and the elements that a rank holds."""
     engine = fl.Engine(Model(), [ADAM, fl.Freeze(~fl.select("layers.1.down"))], shard=True)
     communicator = engine._communicator
-    with mock.patch.object(communicator, "reduce_scatter", wraps=communicator.reduce_scatter) as sent:
+    with mock.patch.object(
+        communicator, "reduce_scatter", wraps=communicator.reduce_scatter
+    ) as sent:
         update(engine, engine.world_size)
     held = engine.model.layers[0].down.weight.to_local().numel()
     said = engine.explain(words(0, 0)) if engine.rank == 0 else ""
     engine.close()
-    return [call.args[0].numel() for call in sent.call_args_list], held, set(engine._updater.state()), str(said)
+    return (
+        [call.args[0].numel() for call in sent.call_args_list],
+        held,
+        set(engine._updater.state()),
+        str(said),
+    )
 
 
 def outcome(function, *arguments):
@@ -203,11 +221,16 @@ def refusals():
     mixed, model = Model(), Model()
     mixed.layers[1].up.bfloat16()
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    by_columns = fully_shard(nn.Linear(4, 4, False), mesh=mesh, shard_placement_fn=lambda _: Shard(1))
+    by_columns = fully_shard(
+        nn.Linear(4, 4, False), mesh=mesh, shard_placement_fn=lambda _: Shard(1)
+    )
     with mock.patch("frostline.engine.distributed.sharding_checks.memory_limit", lambda: 100):
         too_large = engine(model)
     return {
         "may need the whole of": engine(model, fl.Optimize("*", fl.YellowFin())),
+        "FrozenPrecision needs": engine(
+            model, ADAM, fl.Freeze("layers"), fl.FrozenPrecision("int8")
+        ),
         "cache= does not work": engine(model, cache="memory"),
         "compile= does not work": engine(model, compile=True),
         "needs all ranks": engine(model, parallel=False),
@@ -244,7 +267,9 @@ def saved(folder):
         found[name] = whole(other.model)
     with mock.patch("frostline.codecs.sharded_folders.sync_folder", side_effect=fl.FrostlineError):
         outcome(engine.save, folder / "saved")
-    found["alone in save"] = outcome(engine.save if engine.rank else lambda _: engine.check(), folder / "x")
+    found["alone in save"] = outcome(
+        engine.save if engine.rank else lambda _: engine.check(), folder / "x"
+    )
     return found
 
 
@@ -261,7 +286,9 @@ def in_half(folder):
 
 def parts_of_a_dict():
     torch.manual_seed(0)
-    model = nn.ModuleDict({"first": nn.Linear(4, 4), "second": nn.Sequential(nn.ReLU(True), nn.Linear(4, 1))})
+    model = nn.ModuleDict(
+        {"first": nn.Linear(4, 4), "second": nn.Sequential(nn.ReLU(True), nn.Linear(4, 1))}
+    )
     engine = fl.Engine(model, TRAIN_ALL, shard=True)
     for _ in range(2):
         engine.backward(model.second(model.first(torch.ones(2, 3, 4))).mean())

@@ -47,7 +47,9 @@ def test_transformers(kind, sizes, wanted):
 
 
 def test_adapters_change_only_the_prefix():
-    model = get_peft_model(built("LlamaForCausalLM", **TEXT), LoraConfig(target_modules="all-linear"))
+    model = get_peft_model(
+        built("LlamaForCausalLM", **TEXT), LoraConfig(target_modules="all-linear")
+    )
     assert fl.blocks(model) == numbered("base_model.model.model.layers")
     layers = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4), nn.Linear(4, 2))
     model = get_peft_model(layers, LoraConfig(target_modules=["0", "2"]))

@@ -43,14 +43,18 @@ def make_place(path: Path) -> Path:
     return place
 
 
-def commit(path: Path, place: Path, shapes: Mapping[str, list[int]], about: Any, open_file: Any) -> None:
+def commit(
+    path: Path, place: Path, shapes: Mapping[str, list[int]], about: Any, open_file: Any
+) -> None:
     """Make the files in `place` the checkpoint at `path`, and delete all older ones."""
     files = sorted(file.name for file in place.glob("*.safetensors"))
     header = {"format": FORMAT, "folder": place.name, "files": files, "shapes": shapes}
     try:
         _find_pieces(place, header, open_file)
     except FormatError as cause:
-        raise FormatError(f"{path}: rank 0 does not see the others' files. Save to a shared disk.") from cause
+        raise FormatError(
+            f"{path}: rank 0 does not see the others' files. Save to a shared disk."
+        ) from cause
     sync_folder(place)
     with replacing(place.parent / HEADER) as draft:
         draft.write_text(json.dumps(header | {"checkpoint": about}))

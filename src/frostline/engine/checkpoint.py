@@ -16,7 +16,14 @@ from typing import Any
 from torch import Tensor
 
 from frostline.codecs import sharded_folders
-from frostline.codecs.tensor_files import (ELSEWHERE, PRIVATE, StoredTensors, commit_shards, open_checkpoint, write_safetensors)
+from frostline.codecs.tensor_files import (
+    ELSEWHERE,
+    PRIVATE,
+    StoredTensors,
+    commit_shards,
+    open_checkpoint,
+    write_safetensors,
+)
 from frostline.errors import FormatError, some, warn
 from frostline.plan import descriptions
 from frostline.plan.planner import Planner

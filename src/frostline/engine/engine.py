@@ -104,7 +104,9 @@ class Engine:
         additions = Additions(self._model_index, planner.additions, clock)
         self._updater = Updater(planner, fast)
         self._updater.forget_gradients()
-        self._executor = executor = Executor(planner, additions, planner.decide(steps), fast and not strategy.is_sharded)
+        self._executor = executor = Executor(
+            planner, additions, planner.decide(steps), fast and not strategy.is_sharded
+        )
         if strategy.is_sharded:
             executor.rows.refusal = "the fast path cannot read weights that are sharded"
         strategy.connect(self._updater)

@@ -243,7 +243,8 @@ class IntegrityChecker:
         sizes = [self._packed_bytes[key] for key in keys if key in self._packed]
         tensors = [self._watched[key].tensor for key in keys if key not in self._packed]
         sizes += [
-            0 if storage_of(local_shard(t)).has_parts else t.numel() * t.element_size() for t in tensors
+            0 if storage_of(local_shard(t)).has_parts else t.numel() * t.element_size()
+            for t in tensors
         ]
         cost = sum(sizes) + _COST_PER_TENSOR * len(sizes)
         least = 0 if all(t.is_cpu for t in tensors) else _LEAST_INTERVAL_OFF_CPU

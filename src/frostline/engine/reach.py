@@ -89,7 +89,10 @@ class ReachedModules:
             for name, ref in self._model_index.refs.items()
             if not ref.is_parameter and all(name not in plan.frozen for plan in plans)
         }
-        return [_Owner(name, m, _trainable(self._model_index, name, m, *plans)) for name, m in modules.items()]
+        return [
+            _Owner(name, m, _trainable(self._model_index, name, m, *plans))
+            for name, m in modules.items()
+        ]
 
     def _watch(self, module: nn.Module, args: Any, output: Any) -> None:
         tensors = [tensor for tensor in tensor_leaves(output) if tensor.is_floating_point()]

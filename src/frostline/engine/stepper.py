@@ -95,9 +95,9 @@ class Stepper:
             update.keep_buffers(plan)
         is_watched = is_training and not executor.is_compiled
         try:
-            with update.reached.watching(plan) if is_watched else nullcontext():
-                with self.strategy.during_forward():
-                    output = executor.forward(inputs, select)
+            watching = update.reached.watching(plan) if is_watched else nullcontext()
+            with watching, self.strategy.during_forward():
+                output = executor.forward(inputs, select)
         finally:
             if is_training:
                 update.accept_writes()

@@ -42,7 +42,11 @@ class FreezeCallback(BaseFreezeCallback, _pl.Callback):  # type: ignore[misc,nam
             return
         strategies, callbacks = _pl.strategies, _pl.callbacks
         strategy = trainer.strategy
-        known = strategies.SingleDeviceStrategy, strategies.DDPStrategy, strategies.ModelParallelStrategy
+        known = (
+            strategies.SingleDeviceStrategy,
+            strategies.DDPStrategy,
+            strategies.ModelParallelStrategy,
+        )
         if isinstance(strategy, strategies.DeepSpeedStrategy) or not isinstance(strategy, known):
             raise PlanError(
                 f"FreezeCallback cannot keep its rules under {type(strategy).__name__}, which "

@@ -141,7 +141,8 @@ class Updater:
         sums = gradients.to_host([g.sum().float() for g in found.values()])
         is_clamped = any(rule.value is not None for rule in clips)
         flags = {
-            name: not math.isfinite(total) and bool((g.isnan() if is_clamped else ~g.isfinite()).any())
+            name: not math.isfinite(total)
+            and bool((g.isnan() if is_clamped else ~g.isfinite()).any())
             for (name, g), total in zip(found.items(), sums, strict=True)
         }
         return gradients.on_any_rank(flags, self.whole_norms)
@@ -189,7 +190,9 @@ class Updater:
             value = self._state[name, rest[0]][rest[1]]
         else:
             value = (self.masters if kind == "master" else self.averages).values[name]
-        return sharded_like(parameter, value.to(parameter.dtype) if kind == "rounded" else value, key)
+        return sharded_like(
+            parameter, value.to(parameter.dtype) if kind == "rounded" else value, key
+        )
 
     def kinds(self) -> dict[str, str]:
         return {_label(*key): o.rule.implementation.__name__ for key, o in self._optimizers.items()}

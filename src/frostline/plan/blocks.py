@@ -7,7 +7,7 @@ normally has several layers. Only a model with no such block has single layers a
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from inspect import unwrap
 
@@ -48,7 +48,7 @@ class _Search:
         self._layers: dict[nn.Module, int] = {}
         for module in reversed(list(model.modules())):
             self._count_layers(module)
-        self._alike: dict[Hashable, list[nn.Module]] = {}
+        self._alike: dict[object, list[nn.Module]] = {}
         for module in model.modules():
             if self._layers[module]:
                 self._alike.setdefault(_kind(module), []).append(module)
@@ -175,7 +175,9 @@ def _is_layer(module: nn.Module) -> bool:
     if hasattr(type(module), "adapter_layer_names") or is_parametrized(module):
         return any(map(_is_matrix, module.parameters()))
     inner = (tensor for child in module.children() for tensor in child.parameters())
-    return any(map(_is_matrix, module.parameters(recurse=False))) and not any(map(_is_matrix, inner))
+    return any(map(_is_matrix, module.parameters(recurse=False))) and not any(
+        map(_is_matrix, inner)
+    )
 
 
 def _is_named_stage(module: nn.Module) -> bool:
@@ -190,7 +192,7 @@ def _is_plain_container(module: nn.Module) -> bool:
     return type(module).forward in (nn.Sequential.forward, nn.Module.forward)
 
 
-def _kind(module: nn.Module) -> Hashable:
+def _kind(module: nn.Module) -> object:
     """Return what modules have in common that repeat each other."""
     if class_of(module) is nn.Sequential:
         return tuple(class_of(getattr(child, "base_layer", child)) for child in module)  # type: ignore[attr-defined]

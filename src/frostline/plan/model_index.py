@@ -204,7 +204,9 @@ class ModelIndex:
             for table in (submodules(module), own_parameters(module)):
                 for key, member in table.items():
                     is_gathered = shards and join(name, key) in shards and not is_shard(member)
-                    members.append((name, key, id(shards[join(name, key)] if is_gathered else member)))
+                    members.append(
+                        (name, key, id(shards[join(name, key)] if is_gathered else member))
+                    )
             caches = non_persistent_buffers(module)
             members += [
                 (name, key, 0) for key, _ in own_buffers(module).items() if key not in caches

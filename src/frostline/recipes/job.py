@@ -67,7 +67,9 @@ def job(recipe: Recipe, config: TrainConfig, kept: Sequence[str] = ()) -> Job:
         splits = open_splits(recipe, kept)
         recipe = with_reading(recipe, splits)
         base = None if config.first_step is None else base_of_run(config.out)
-        prepared = prepare(recipe, splits.classes, splits.train, kept=base, defers=config.is_sharded)
+        prepared = prepare(
+            recipe, splits.classes, splits.train, kept=base, defers=config.is_sharded
+        )
         resumed = None if config.first_step is None else config.out
         recipe = with_target_scale(recipe, prepared, splits.train, resumed)
         recipe = recipe.changed(Override("data.fingerprint", splits.fingerprint, "the data"))

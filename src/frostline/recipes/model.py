@@ -27,6 +27,7 @@ from frostline.recipes.recipe import Recipe
 from frostline.recipes.tasks import target_names, task_of
 from frostline.sources.base import Model, ModelSource, linear_layers
 from frostline.sources.experiment import NetworkSource
+from frostline.sources.hf import TransformersSource
 from frostline.sources.stored_types import widen_where_noticed
 from frostline.sources.timm import timm_preprocessor
 from frostline.tasks.base import Task, numbered
@@ -66,7 +67,8 @@ def prepare(
     labels, model = _head_labels(recipe, task, train), None
     if source is not None:
         source.head, source.revision = task.head, recipe.model.revision
-        source._defers = defers and (not is_fetched or recipe.model.pretrained is not False)
+        if isinstance(source, TransformersSource):
+            source.defers = defers and (not is_fetched or recipe.model.pretrained is not False)
         if "adapter" in recipe.document.top or task.head == "language":
             source.storage = recipe.model.storage
         with table.running("source", f"loading {recipe.model.source}"):

@@ -86,8 +86,6 @@ class ModelSource(ABC):
     revision: str | None = None
     storage: str | None = None
     """These two are set likewise, from the recipe's `[model]`."""
-    _defers = False
-    """If so, the model may be too large for one process, and its weights should stay on disk."""
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder

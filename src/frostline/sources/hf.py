@@ -26,6 +26,9 @@ class TransformersSource(ModelSource):
     """NAME is on the hub, or a folder. With a head for whole samples, it becomes an image
     classifier if its architecture has one, and else a text classifier."""
 
+    defers = False
+    """If so, the model may be too large for one process, and its weights stay on disk."""
+
     def load(
         self, labels: Sequence[str] | None, pretrained: bool, arguments: Mapping[str, Any]
     ) -> Model:
@@ -33,14 +36,16 @@ class TransformersSource(ModelSource):
         hf = extra("transformers", "transformers", f"hf:{name}")
         with quiet(hf):
             config = _config(hf, name, revision, arguments)
-            files = ModelFiles(name, commit_of(hf, name, revision), self.storage, self._defers)
+            files = ModelFiles(name, commit_of(hf, name, revision), self.storage, self.defers)
         model = self._build(hf, files, config, labels, pretrained)
         return replace(
             model,
             is_published=pretrained,
             revision=files.revision,
             save_inputs=partial(_save_inputs, model.tokenizer),
-            load_saved=partial(_load_saved, hf, type(model.module), self._defers) if model.tokenizer else None,
+            load_saved=partial(_load_saved, hf, type(model.module), self.defers)
+            if model.tokenizer
+            else None,
         )
 
     def _build(
@@ -252,6 +257,9 @@ def _save_inputs(tokenizer: Any, folder: Path, images: ImagePreprocessor | None)
 def _load_saved(hf: Any, kind: Any, defers: bool, folder: Path) -> Any:
     with quiet(hf):
         if defers:
-            files, auto = ModelFiles(str(folder), None, "float32", True), SimpleNamespace(from_config=kind)
+            files, auto = (
+                ModelFiles(str(folder), None, "float32", True),
+                SimpleNamespace(from_config=kind),
+            )
             return files.model(auto, kind.config_class.from_pretrained(folder))[0]
         return kind.from_pretrained(folder, dtype=torch.float32)

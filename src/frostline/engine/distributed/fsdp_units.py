@@ -35,9 +35,9 @@ def is_sharded(model: nn.Module) -> bool:
 
 def must_stay_whole(model_index: ModelIndex) -> dict[str, str]:
     """Return the parameters that FSDP cannot shard faithfully, each with the reason."""
-    refs, found = model_index.refs, {}
+    refs = model_index.refs
     views = (tie for tie in model_index.ties if len({id(refs[n].tensor) for n in tie}) > 1)
-    found |= {name: "shares memory with another" for tie in views for name in tie}
+    found = {name: "shares memory with another" for tie in views for name in tie}
     for name, ref in refs.items():
         is_table = isinstance(ref.module, nn.Embedding | nn.EmbeddingBag)
         if name in model_index.untrainable:
@@ -73,9 +73,9 @@ def shard_by_block(model: nn.Module, mesh: Any, device: torch.device) -> None:
         register_fsdp_forward_method(root, "generate")
     materialize(model.parameters())
     for module in model.modules():
-        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-            if not is_shard(tensor) and tensor.device != device:
-                tensor.data = tensor.data.to(device)
+        for kept in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            if not is_shard(kept) and kept.device != device:
+                kept.data = kept.data.to(device)
 
 
 def _large_tables(model: Any) -> list[nn.Module]:
@@ -132,7 +132,9 @@ class FsdpUnits:
             if len(set(around)) == 1 and module not in units:
                 outside_blocks.add(module)
         self._roots = [unit for unit in self._units if unit in outermost]
-        self._outside_blocks = [m for m in outside_blocks if any(map(is_shard, m.parameters(False)))]
+        self._outside_blocks = [
+            m for m in outside_blocks if any(map(is_shard, m.parameters(False)))
+        ]
 
     def attach(self) -> None:
         self._hooks.remove()

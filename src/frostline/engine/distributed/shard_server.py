@@ -123,7 +123,9 @@ class ShardServer:
         for place, flat in zip(members, ours.split(sizes), strict=True):
             like = local_shard(tensor := parameters[place])
             part = flat[: like.numel()].view(like.shape).to(like.dtype)
-            self.received[tensor] = self.received[tensor] + part if tensor in self.received else part
+            self.received[tensor] = (
+                self.received[tensor] + part if tensor in self.received else part
+            )
 
 
 class _Collective:

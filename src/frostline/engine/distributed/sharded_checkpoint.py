@@ -23,7 +23,9 @@ def write_shards(
     communicator: Communicator, saved: Checkpoint, path: Path, digests: Mapping[str, str]
 ) -> None:
     """Each rank writes its own rows, and rank 0 also all that is not sharded."""
-    from torch.distributed import checkpoint as dcp
+    from torch.distributed.checkpoint.api import CheckpointException
+    from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageWriter
+    from torch.distributed.checkpoint.state_dict_saver import save
 
     tensors, about = saved.contents(digests)
     shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
@@ -40,10 +42,10 @@ def write_shards(
         else:
             ours[name] = tensor.detach()
         seen.add(id(tensor))
-    writer = dcp.HuggingFaceStorageWriter(place, files, save_distributed=True)
+    writer = HuggingFaceStorageWriter(place, files, save_distributed=True)
     try:
-        dcp.save(ours, storage_writer=writer, process_group=communicator.group)
-    except dcp.CheckpointException as error:
+        save(ours, storage_writer=writer, process_group=communicator.group)
+    except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         text = f"{path}: cannot write: {cause}. What was saved before is whole. Free some space."
         raise raised_on_all_ranks(FormatError(text)) from None
@@ -67,7 +69,7 @@ def share_lazily(communicator: Communicator, saved: Checkpoint | None) -> Checkp
 
     if not (fields := communicator.broadcast(_LOADING, saved and outline(saved))):
         return None
-    found: dict[str, Any] = dict(fields)  # type: ignore[arg-type]
+    found: dict[str, Any] = dict(fields)
     found["model"] = sent(lambda saved: saved.model, found["model"])
     found["copies"] = sent(lambda saved: saved.copies, found["copies"])
     found["state"] = {

@@ -29,10 +29,15 @@ def require_rules_for_shards(planner: Planner, sharded: Iterable[str]) -> None:
         for given in (scope[name] for scope in planner.assignments if name in scope):
             if given.optimizer.implementation not in _ELEMENTWISE:
                 raise PlanError(
-                    f"{given.optimizer!r} may need the whole of {name} for an update, but each rank "
+                    f"{given.optimizer!r} may need the whole of {name} for an update, but a rank "
                     "has only some rows. Use an optimizer that updates each element by itself, "
                     "such as AdamW or SGD, or do not shard."
                 )
+    if planner.precisions:
+        raise PlanError(
+            "FrozenPrecision needs the fast path, which keeps converted copies of whole weights, "
+            "and so does not work on a sharded model. Use Autocast, or do not shard."
+        )
     modules = planner.model_index.modules.values()
     if any(compiled_call(m) or compiled_original(m) is not None for m in modules):
         raise PlanError("A compiled model cannot be trained in shards. Leave out torch.compile.")
@@ -40,7 +45,9 @@ def require_rules_for_shards(planner: Planner, sharded: Iterable[str]) -> None:
 
 def require_room(model: nn.Module, world_size: int, device: torch.device) -> None:
     """Compare a rank's share of the parameters with the memory, from their shapes alone."""
-    share = sum(tensor.numel() * tensor.element_size() for tensor in model.parameters()) / world_size
+    share = (
+        sum(tensor.numel() * tensor.element_size() for tensor in model.parameters()) / world_size
+    )
     if device.type == "cpu":
         limit = min(memory_limit(), machine_memory() / processes_here())
     else:

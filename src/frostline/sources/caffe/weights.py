@@ -21,7 +21,6 @@ from frostline.codecs.prototxt import Block, quoted
 from frostline.codecs.tensor_files import read_model_tensors
 from frostline.errors import FormatError, some
 from frostline.sources.caffe.layout import Layout, NetLayer
-
 from frostline.tensors.shards import whole
 
 

@@ -142,5 +142,9 @@ def save_weights(network: Network, path: Path, steps: int, layers: int | None = 
 def write_network(network: Network, path: Path, seen: int, layers: int | None = None) -> None:
     """Write a .weights file. `seen` counts images, and need not make a count of whole updates."""
     blocks = (b for b in _blocks(network, for_loading=False) if layers is None or b[0] < layers)
-    arrays = (whole_tensor(tensor).float().cpu().numpy() for _, block in blocks for tensor in block.values())
+    arrays = (
+        whole_tensor(tensor).float().cpu().numpy()
+        for _, block in blocks
+        for tensor in block.values()
+    )
     write_weights(path, seen, arrays)
