@@ -43,6 +43,7 @@ def updates(folder: Path, processes: int, rounds: int) -> list[str]:
     sides = [
         Runner(_MODEL, name, folder, processes, 1, _PROGRAM) for name in ("plain", "frostline")
     ]
+    print("Timing the updates.", file=sys.stderr)
     time_in_turns(sides, rounds)
     table = [
         "| Contender | Peak of a process, MB | Against one | Update, s | Range, s | Set-up, s | Second loss |"

@@ -18,7 +18,7 @@ from torch.distributed.tensor import distribute_tensor, init_device_mesh
 
 import frostline as fl
 from benchmarks.runner import peak_megabytes
-from frostline.engine.distributed.communicator import launched_as
+from frostline.engine.distributed.communicator import Communicator, launched_as
 from frostline.sources.hf_files import ModelFiles
 
 TOKENS, TEXTS, RATE = 32, 2, 1e-3
@@ -48,10 +48,10 @@ def by_frostline(folder: Path) -> Update:
     engine = fl.Engine(model, fl.Optimize("*", fl.AdamW(RATE, weight_decay=0)), shard=True)
 
     def update(ids: Tensor) -> dict[str, float]:
-        before = engine._communicator.bytes_sent
+        before = Communicator.join().bytes_sent
         engine.backward(loss := engine.loss(input_ids=ids, labels=ids, use_cache=False))
         engine.step()
-        return {"loss": loss.item(), "bytes": engine._communicator.bytes_sent - before}
+        return {"loss": loss.item(), "bytes": Communicator.join().bytes_sent - before}
 
     return update
 

@@ -235,7 +235,7 @@ def test_a_parametrised_weight_is_averaged_into_a_working_copy(name, frozen):
     assert not torch.equal(average[1].weight, engine.model[1].weight)
 
 
-def test_a_sharded_model_is_refused_by_name():
+def test_a_model_that_is_sharded_over_one_rank_trains():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
     from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -244,7 +244,12 @@ def test_a_sharded_model_is_refused_by_name():
     try:
         model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
         fully_shard(model[0], mesh=init_device_mesh("cpu", (1,)))
-        with pytest.raises(fl.FrostlineError, match="0 is sharded"):
+        engine, before = fl.Engine(model, [TRAIN_ALL]), model[0].bias.to_local().clone()
+        engine.backward(engine(torch.ones(4)).sum())
+        engine.step()
+        assert not torch.equal(model[0].bias.to_local(), before)
+        model[1].weight.ds_id = 0
+        with pytest.raises(fl.FrostlineError, match="1 is sharded by DeepSpeed"):
             fl.Engine(model, [TRAIN_ALL])
     finally:
         dist.destroy_process_group()

@@ -196,7 +196,7 @@ def test_distributed_data_parallel(until, finds_unused):
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
-class Sharded(pl.strategies.ModelParallelStrategy):
+class Sharded(pl.strategies.FSDPStrategy):
     """The real one, short of starting processes."""
 
     def _configure_launcher(self):

@@ -178,6 +178,7 @@ def test_refusals(tmp_path):
     for key, way in (("fsdp", "FSDP"), ("deepspeed", "DeepSpeed")):
         trainer = make_trainer(tmp_path, model, FreezeCallback(thaw))
         setattr(trainer.args, key, True)  # Neither can be set up on a CPU.
+        trainer.args.fsdp_config = {"version": 1}
         with pytest.raises(fl.FrostlineError, match=f"under {way}"):
             trainer.callback_handler.on_init_end(trainer.args, trainer.state, trainer.control)
     with pytest.raises(fl.FrostlineError, match="a second one"):

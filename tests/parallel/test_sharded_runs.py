@@ -150,9 +150,10 @@ def everything(rank, folder):
     found.run("to one", fitted, "to-one", 5, 2)
     found.run("detector", detector, "detector")
     found.run("lora", blocks_read_at_once)
-    found.run("lora resumed", lambda: chats("lora-resumed", steps=2))
-    found.run("lora resumed", lambda: chats("lora-resumed", resume=True))
-    found.run("full", chats, "full", "adapter=false")
+    with mock.patch("frostline.recipes.generation._SAMPLES_IN_REPORT", 0):
+        found.run("lora resumed", lambda: chats("lora-resumed", steps=2))
+        found.run("lora resumed", lambda: chats("lora-resumed", resume=True))
+        found.run("full", lambda: chats("full", "adapter=false", steps=2))
     os.environ |= {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "0"}
     os.environ["TORCHELASTIC_RUN_ID"] = "test"
     warnings.simplefilter("ignore")

@@ -82,10 +82,10 @@ def steady(engine, steps=5):
 
 def uneven(engine):
     for count in (1, 3, 5, 2):
-        update(engine, count, skip=lambda number: number % 4)
-        with torch.no_grad():
+        with torch.inference_mode():
             for _ in range(engine.rank):
                 engine(words(0, 0))
+        update(engine, count, skip=lambda number: number % 4)
 
 
 def by_hand(engine):

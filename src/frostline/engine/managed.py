@@ -22,6 +22,7 @@ class ManagedEngine(Engine):
         self.model_index, self.planner = self._model_index, self._planner
         self.executor, self.updater = self._executor, self._updater
         self.integrity, self.saver = self._integrity, self._saver
+        self.wait_for_ranks = self._stepper.strategy.wait
         self.is_sharded = self._stepper.strategy.is_sharded
         self.clock = self._stepper.clock.state
         self.abandon_update = self._stepper.abandon

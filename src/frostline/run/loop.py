@@ -123,6 +123,7 @@ class Loop:
         engine, job = self._engine, self._job
         if job.validate is None or self._validated_at == engine.steps:
             return
+        engine.wait_for_ranks("validating")  # The user's function may have collectives of its own.
         # An automatic cache was chosen for the training data alone.
         with self._evaluating(use_cache=self._auto_cache is None):
             scores = job.validate(engine)

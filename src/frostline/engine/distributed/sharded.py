@@ -6,7 +6,7 @@ parameters that stay whole, are kept equal as they are between replicas.
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -30,7 +30,7 @@ from frostline.engine.update import PendingUpdate
 from frostline.optim.updater import Updater
 from frostline.plan.model_index import ModelIndex
 from frostline.plan.planner import Planner
-from frostline.plan.rules import Rules
+from frostline.plan.rules import Rules, flatten
 from frostline.tensors.shards import is_shard, sharded_like
 
 
@@ -43,6 +43,7 @@ class Sharded(DataParallel):
         self._device = device
 
     def prepare(self, model: nn.Module, rules: Rules, step: int, seed: int) -> tuple[Planner, int]:
+        rules = flatten(rules)
         if not is_sharded(model):
             self._shard(model, rules, step, seed)
         planner, seed = super().prepare(model, rules, step, seed)
@@ -81,7 +82,11 @@ class Sharded(DataParallel):
     @contextmanager
     def during_forward(self) -> Iterator[None]:
         self._units.reshard()  # The shards may have been written to since the last pass.
-        yield
+        with ExitStack() as modes:
+            if torch.is_inference_mode_enabled():  # FSDP keeps what it gathers into, for training.
+                modes.enter_context(torch.inference_mode(False))
+                modes.enter_context(torch.no_grad())
+            yield
         if not torch.is_grad_enabled():
             self._units.reshard()
 
