@@ -45,9 +45,7 @@ def updates(folder: Path, processes: int, rounds: int) -> list[str]:
     ]
     print("Timing the updates.", file=sys.stderr)
     time_in_turns(sides, rounds)
-    table = [
-        "| Contender | Peak of a process, MB | Against one | Update, s | Range, s | Set-up, s | Second loss |"
-    ]
+    table = ["| Contender | Peak, MB | Against one | Update, s | Range, s | Set-up, s | Loss |"]
     table.append("|---|---|---|---|---|---|---|")
     labels = "PyTorch, one process", "FSDP2 by hand", "frostline, `shard=True`"
     for label, runner in zip(labels, (alone, *sides), strict=True):
@@ -61,7 +59,7 @@ def updates(folder: Path, processes: int, rounds: int) -> list[str]:
 
 
 def commands(folder: Path, processes: int) -> list[str]:
-    """The samples of the report are left out, by texts that are longer than `data.tokens`."""
+    """The texts are longer than `data.tokens`, so that the report has no answers to generate."""
     text = json.dumps({"text": "a tall tree and a red apple, " * 4})
     (data := folder / "texts.jsonl").write_text(
         "".join(text.replace("red", str(n)) + "\n" for n in range(4))
@@ -95,7 +93,8 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         # A child's peak starts at its parent's, so this process must stay small.
-        code = f"from benchmarks.sharding import *; save_llama(Path({name!r}, {_MODEL!r}), {options.layers})"
+        call = f"save_llama(Path({name!r}, {_MODEL!r}), {options.layers})"
+        code = f"from benchmarks.sharding import Path, save_llama; {call}"
         subprocess.run([sys.executable, "-c", code], check=True)
         if options.commands:
             print("\n".join(commands(Path(name), options.processes)))

@@ -26,7 +26,7 @@ from frostline.tensors.deferred import materialize
 from frostline.tensors.parts import tensor_leaves
 from frostline.tensors.shards import is_shard
 
-_LARGE_TABLE = 2**24
+_LARGE = 2**24
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -56,7 +56,8 @@ def shard_by_block(model: nn.Module, mesh: Any, device: torch.device) -> None:
     model_index = ModelIndex(model)
     whole: set[Any] = {model_index.refs[name].tensor for name in must_stay_whole(model_index)}
     del model_index
-    gc.collect()  # Nothing may keep the parameters that FSDP replaces.
+    if sum(tensor.numel() for tensor in model.parameters()) >= _LARGE:
+        gc.collect()  # Nothing may keep the parameters that FSDP replaces.
     outermost = _callable_parts(model)
     units = [*_large_tables(model), *map(model.get_submodule, blocks(model))]
     for unit in _sharing_nothing([*dict.fromkeys([*units, *outermost])], model):
@@ -87,7 +88,7 @@ def _large_tables(model: Any) -> list[nn.Module]:
             found.append(getattr(model, name)())
     own = set(model.modules())
     tables = (m for m in found if isinstance(m, nn.Embedding | nn.Linear) and m in own)
-    return [table for table in tables if table.weight.numel() >= _LARGE_TABLE]
+    return [table for table in tables if table.weight.numel() >= _LARGE]
 
 
 def _callable_parts(model: nn.Module) -> list[nn.Module]:
