@@ -27,6 +27,7 @@ lint: setup
 bench: setup
 	$(BIN)/python -m benchmarks.compare --write
 	$(BIN)/python -m benchmarks.pretrained --write
+	$(BIN)/python -m benchmarks.precision --write
 	$(BIN)/python -m benchmarks.processes --write
 	$(BIN)/python -m benchmarks.growth --write
 	$(BIN)/python -m benchmarks.switching --write

@@ -72,12 +72,22 @@ def plain(work: Workload, wrap: Callable[[nn.Module], Any] | None = None, **opti
     return update
 
 
-def tuned(work: Workload) -> Update:
+def tuned(work: Workload, wrap: Callable[[nn.Module], Any] = torch.compile) -> Update:
     """Train as `plain` does, with channels-last tensors, a fused optimizer and `torch.compile`."""
     layout = torch.channels_last
     work.model.to(memory_format=layout)
     work.batches = [(x.contiguous(memory_format=layout), y) for x, y in work.batches]
-    return plain(work, torch.compile, fused=True)
+    return plain(work, wrap, fused=True)
+
+
+def _under_autocast(model: nn.Module, compile: bool = False) -> Callable[..., Tensor]:
+    run = torch.compile(model) if compile else model
+
+    def forward(*args: Any, **kwargs: Any) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16):
+            return run(*args, **kwargs).float()
+
+    return forward
 
 
 def perturbed(work: Workload) -> Update:
@@ -85,9 +95,9 @@ def perturbed(work: Workload) -> Update:
     return plain(work)
 
 
-def frostline(work: Workload, **options: Any) -> Update:
+def frostline(work: Workload, more: Any = (), **options: Any) -> Update:
     optimizer = fl.SGD(lr=RATE, momentum=MOMENTUM, weight_decay=DECAY)
-    rules = [fl.Freeze(*work.frozen) if work.frozen else [], work.depth or []]
+    rules = [fl.Freeze(*work.frozen) if work.frozen else [], work.depth or [], more]
     engine = fl.Engine(work.model, [rules, fl.Optimize("*", optimizer)], **options)
 
     def update() -> None:
@@ -103,6 +113,12 @@ def distributed(work: Workload) -> Update:
     return plain(work, nn.parallel.DistributedDataParallel)
 
 
+PRECISIONS = {
+    "int8": [fl.FrozenPrecision("int8")],
+    "bfloat16": [fl.FrozenPrecision("bfloat16")],
+    "autocast": [fl.Autocast("bfloat16")],
+    "int8-autocast": [fl.FrozenPrecision("int8"), fl.Autocast("bfloat16")],
+}
 CONTENDERS: dict[str, Callable[[Workload], Update]] = {
     "plain": plain,
     "tuned": tuned,
@@ -112,6 +128,9 @@ CONTENDERS: dict[str, Callable[[Workload], Update]] = {
     "compiled": partial(frostline, compile=True),
     "no-fast": partial(frostline, fast=False),
     "ddp": distributed,
+    "bf16": partial(tuned, wrap=_under_autocast),
+    "bf16-compiled": partial(tuned, wrap=partial(_under_autocast, compile=True)),
+    **{name: partial(frostline, more=rules) for name, rules in PRECISIONS.items()},
 }
 
 
@@ -123,14 +142,21 @@ def main(workload: str, contender: str, changes: str) -> None:
     save_file(
         {n: p.detach().contiguous() for n, p in work.model.named_parameters()}, f"{changes}.0"
     )
-    started = time.perf_counter()
+    losses, compute_loss = [], work.loss
+
+    def noting_loss(*args: Any) -> Tensor:
+        losses.append((loss := compute_loss(*args)).detach())
+        return loss
+
+    work.loss, started = noting_loss, time.perf_counter()
     update = CONTENDERS[contender](work)
     seconds = time.perf_counter() - started + timed(update)
     save_file(
         {n: p.detach().contiguous() for n, p in work.model.named_parameters()}, f"{changes}.1"
     )
     while True:
-        print(json.dumps({"seconds": seconds, "megabytes": peak_megabytes()}), flush=True)
+        answer = {"seconds": seconds, "megabytes": peak_megabytes(), "first_loss": float(losses[0])}
+        print(json.dumps(answer), flush=True)
         if not sys.stdin.readline():
             return
         seconds = timed(update)

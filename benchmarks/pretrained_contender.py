@@ -20,11 +20,12 @@ from typing import Any
 import torch
 import transformers
 from safetensors.torch import save_file
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 import frostline as fl
+from benchmarks.contender import PRECISIONS
 from benchmarks.pretrained_workloads import WORKLOADS, Batch, Workload
 from benchmarks.runner import peak_megabytes
 from frostline.engine.managed import ManagedEngine
@@ -43,7 +44,7 @@ class Rounds:
         self._model, self._changes, self._answers = model, changes, sys.stdout
         self._dropout = {m: m.p for m in model.modules() if isinstance(m, nn.Dropout)}
         self._updates, self._untimed, self._timed = 0, 0, 1
-        self._rehearsed, self._per_round = 0, 1
+        self._rehearsed, self._per_round, self._first_loss = 0, 1, 0.0
         self._save_weights(0)
         self._started = time.perf_counter()
         for module in self._dropout:
@@ -65,7 +66,9 @@ class Rounds:
                 self._started += time.perf_counter() - before
                 yield batch
 
-    def finish_update(self) -> None:
+    def finish_update(self, loss: Tensor | None = None) -> None:
+        if self._changes and loss is not None:
+            self._first_loss = float(loss.detach())
         self._updates += 1
         if self._updates == self._untimed:
             self._started = time.perf_counter()
@@ -78,6 +81,7 @@ class Rounds:
             for module, probability in self._dropout.items():
                 module.p = probability
         answer = {"seconds": seconds, "megabytes": peak_megabytes()} | self.facts()
+        answer["first_loss"] = self._first_loss
         print(json.dumps(answer), file=self._answers, flush=True)
         if not sys.stdin.readline():
             sys.exit()
@@ -85,7 +89,7 @@ class Rounds:
         self._started = time.perf_counter()
 
     def _save_weights(self, version: int) -> None:
-        live = {n: p.detach() for n, p in self._model.named_parameters() if p.requires_grad}
+        live = {n: p.detach().contiguous() for n, p in self._model.named_parameters() if p.requires_grad}
         save_file(live, f"{self._changes}.{version}")
 
 
@@ -94,23 +98,33 @@ def _adamw(model: nn.Module, **options: Any) -> torch.optim.Optimizer:
     return torch.optim.AdamW(live, **ADAMW, **options)
 
 
-def plain(work: Workload, rounds: Rounds, compile: bool = False, **options: Any) -> None:
+def plain(work: Workload, rounds: Rounds, compile: bool = False, autocast: bool = False, **options: Any) -> None:
     """Train in eager PyTorch, with `requires_grad_(False)` and `eval()` on the frozen part."""
     for name in work.frozen:
         work.model.get_submodule(name).eval()
     optimizer = _adamw(work.model, **options)
-    forward = torch.compile(work.model, dynamic=True) if compile else work.model
+    is_text = work.model.main_input_name == "input_ids"
+    forward = torch.compile(work.model, dynamic=is_text) if compile else work.model
     for batch in rounds.batches(work):
-        forward(**batch).loss.backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = forward(**batch).loss
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        rounds.finish_update()
+        rounds.finish_update(loss)
 
 
 def tuned(work: Workload, rounds: Rounds) -> None:
     """Add a fused optimizer and, where it helps, `torch.compile`. Keep no keys and values."""
     work.model.config.use_cache = False
     plain(work, rounds, work.gains_from_compiling, fused=True)
+
+
+def in_bfloat16(work: Workload, rounds: Rounds, compile: bool = False) -> None:
+    """Add autocast and a fused optimizer. Convolutions pass their weights' layout on."""
+    work.model.config.use_cache = False
+    work.model.to(memory_format=torch.channels_last)
+    plain(work, rounds, compile, autocast=True, fused=True)
 
 
 class _Batches(IterableDataset):
@@ -169,15 +183,15 @@ def flattened(work: Workload, rounds: Rounds) -> None:
     trainer(replace(work, collate=transformers.DataCollatorWithFlattening()), rounds)
 
 
-def frostline(work: Workload, rounds: Rounds, rehearse: bool = False, **options: Any) -> None:
+def frostline(work: Workload, rounds: Rounds, rehearse: bool = False, more: Any = (), **options: Any) -> None:
     rules = [fl.Freeze(*work.frozen) if work.frozen else [], fl.Optimize("*", fl.AdamW(**ADAMW))]
-    engine = ManagedEngine(work.model, rules, **options)
+    engine = ManagedEngine(work.model, [rules, more], **options)
     if features := engine.executor.features:
         rounds.facts = lambda: {"cache_megabytes": features.store.used / 2**20}
     for batch in rounds.batches(work, rehearse):
-        engine.backward(engine.loss(**batch))
+        engine.backward(loss := engine.loss(**batch))
         engine.step()
-        rounds.finish_update()
+        rounds.finish_update(loss)
 
 
 CONTENDERS: dict[str, Callable[[Workload, Rounds], None]] = {
@@ -190,6 +204,9 @@ CONTENDERS: dict[str, Callable[[Workload, Rounds], None]] = {
     "filling": partial(frostline, cache="memory"),
     "cached": partial(frostline, cache="memory", rehearse=True),
     "no-fast": partial(frostline, fast=False),
+    "bf16": in_bfloat16,
+    "bf16-compiled": partial(in_bfloat16, compile=True),
+    **{name: partial(frostline, more=rules) for name, rules in PRECISIONS.items()},
 }
 
 

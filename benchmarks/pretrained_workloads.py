@@ -133,21 +133,21 @@ def _read_images(samples: Sequence[tuple[Path, int]]) -> Batch:
     return {"pixel_values": (pixels / 255 - 0.45) / 0.225, "labels": labels}
 
 
-def vit() -> Workload:
-    """Classify clothes with DINOv2 at 224 x 224 and batch 16. Ten of twelve blocks are frozen."""
+def images(name: str, frozen: list[str], batch_size: int) -> Workload:
+    """Classify clothes at 224 x 224."""
     folders = sorted((DATA / "clothing" / "train").iterdir())
     samples = [
         (path, label) for label, folder in enumerate(folders) for path in sorted(folder.iterdir())
     ]
     model = transformers.AutoModelForImageClassification.from_pretrained(
-        "facebook/dinov2-small", num_labels=len(folders), dtype=torch.float32
+        name, num_labels=len(folders), ignore_mismatched_sizes=True, dtype=torch.float32
     )
     return Workload(
         model=model,
-        frozen=["dinov2.embeddings", *(f"dinov2.encoder.layer.{number}" for number in range(10))],
+        frozen=frozen,
         samples=_shuffled(samples),
         collate=_read_images,
-        batch_size=16,
+        batch_size=batch_size,
     )
 
 
@@ -157,5 +157,6 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "text-minilm": partial(text, "sentence-transformers/all-MiniLM-L6-v2", "encoder.layer", 4),
     "lora": partial(lora, batch_size=8),
     "lora-long": partial(lora, batch_size=2, longest=1024),
-    "vit": vit,
+    "vit": partial(images, "facebook/dinov2-small", ["dinov2.embeddings", *(f"dinov2.encoder.layer.{n}" for n in range(10))], 16),
+    "resnet50-hf": partial(images, "microsoft/resnet-50", ["resnet.embedder", *(f"resnet.encoder.stages.{n}" for n in range(3))], 32),
 }

@@ -40,7 +40,7 @@ class Runner:
         print(f"{workload}: {contender}", file=sys.stderr)
         self.name, self.stem = contender, folder / f"{workload}-{contender}-{processes}"
         self.seconds: list[float] = []
-        self.megabytes = self.cache_megabytes = 0.0
+        self.megabytes = self.cache_megabytes = self.first_loss = 0.0
         environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
         environment.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / "inductor"))
         command = [sys.executable, "-m", program, workload, contender]
@@ -87,6 +87,7 @@ class Runner:
         answers = [json.loads(process.stdout.readline()) for process in self._processes]
         self.megabytes = max(answer["megabytes"] for answer in answers)
         self.cache_megabytes = max(answer.get("cache_megabytes", 0) for answer in answers)
+        self.first_loss = answers[0]["first_loss"]
         return max(answer["seconds"] for answer in answers)
 
 

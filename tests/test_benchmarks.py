@@ -14,6 +14,8 @@ import pytest
         "finetuning_trainer",
         "growth",
         "overhead",
+        "precision",
+        "precision_scores",
         "pretrained",
         "pretrained_contender",
         "processes",

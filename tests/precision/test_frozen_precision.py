@@ -192,6 +192,19 @@ def test_transformers(kind, task, setting):
     assert 1e-4 < error(engine(**batch).logits[is_token], wanted.logits[is_token]) < 0.05
 
 
+@pytest.mark.parametrize("kind", ["bert", "llama"])
+def test_a_text_does_not_depend_on_its_batch_mates_or_their_lengths(kind):
+    model = with_lora(model_of(kind, "tag", width=128))
+    for weight in (p for p in model.parameters() if p.ndim == 2):
+        weight.data.mul_(0.25)
+    engine, batch = fl.Engine(model, [SGD, INT8]), batch_of("tag", lengths=(40, 7, 21, 16))
+    together = engine(**batch).logits
+    assert len(decisions(engine)["layers"]["int8"]) > 10
+    for row, length in enumerate(batch["attention_mask"].sum(1)):
+        alone = engine(input_ids=batch["input_ids"][row : row + 1, :length]).logits
+        assert error(alone[0], together[row, :length]) < 1e-5
+
+
 def test_inside_a_checkpoint_layers_run_as_written_and_that_is_said(capsys):
     class Checkpointed(nn.Sequential):
         def forward(self, x):

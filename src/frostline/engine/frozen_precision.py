@@ -6,11 +6,13 @@ fixed function of each sample, and a run that resumes computes what it would hav
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from safetensors.torch import load, save
 from torch import Tensor
 
 from frostline.engine.own_loss import loss_if_any
@@ -52,10 +54,9 @@ class PrecisionDecisions:
         self._refusals: dict[str, str] = {}
         self._unannounced: list[str] | None = None
         self._is_suspended = False
-        self.is_shared = True
+        self._is_shared = True
         """Whether other processes have been offered all that was decided here."""
-        self.loss_of: Callable[[Any], Tensor] | None = None
-        """A loop that computes the loss from the outputs may say how, for the first check."""
+        self._loss_of: Callable[[Any], Any] = loss_if_any
         self.note: Callable[[str], None] = lambda text: print(text, file=sys.stderr, flush=True)
         self.on_decision: Callable[[dict[str, Any]], object] = lambda facts: None
 
@@ -83,7 +84,8 @@ class PrecisionDecisions:
                 n: observer.kept.get(k, _NOT_CALLED) for k, n in names.items() if n not in fits
             }
             self._keep_within_error(fits, exact, run)
-            self.is_shared = False
+            self._drop_copies(fits.keys() - self._fits.keys())
+            self._is_shared = False
         self._decided_for = plan
         if wanted or refusals != self._refusals:
             self._unannounced = [name for name in wanted if name in self._fits]
@@ -98,6 +100,15 @@ class PrecisionDecisions:
             self._unannounced, facts = None, self.facts()
             self.on_decision(facts)
             self.note(describe(facts, len(missed)))
+
+    @contextmanager
+    def judged_by(self, loss_of: Callable[[Any], Tensor]) -> Iterator[None]:
+        """Surround a pass whose loss the caller will compute from the outputs in this way."""
+        self._loss_of = loss_of
+        try:
+            yield
+        finally:
+            self._loss_of = loss_if_any
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -159,8 +170,21 @@ class PrecisionDecisions:
             self._fits = {n: f for n, f in fits.items() if n in asked}
             self._kept = {name: why for name, why in about["kept"].items() if name in asked}
             self._error = about["error"] and tuple(about["error"])
-        self.is_shared = True
+        self._is_shared = True
+        self._drop_copies(self._parameters)
         self._apply()
+
+    def offer(self) -> dict[str, str]:
+        """Return what other processes must hear at the end of an update, if anything."""
+        if self._is_shared:
+            return {}
+        self._is_shared = True
+        return {"precision": b64encode(save(self.state())).decode()}
+
+    def adopt(self, messages: Iterable[Mapping[str, Any]]) -> None:
+        """Take the decisions of the lowest rank that has new ones, as every rank does."""
+        if offered := next((m["precision"] for m in messages if "precision" in m), None):
+            self.restore(load(b64decode(offered)))
 
     def refusals(self) -> dict[str, str]:
         """Return why each precision that the rules ask for is not used here, if it is not."""
@@ -213,7 +237,7 @@ class PrecisionDecisions:
 
     def _measure(self, exact: Any, found: Any) -> tuple[str, float]:
         """Return the relative error of the loss if there is one, or else of the worst output."""
-        exact, found = map(self.loss_of or loss_if_any, (exact, found))
+        exact, found = map(self._loss_of, (exact, found))
         kind = "loss" if isinstance(exact, Tensor) and exact.numel() == 1 else "outputs"
         errors = [0.0]
         for ours, theirs in zip(tensor_leaves(found), tensor_leaves(exact), strict=False):
@@ -223,6 +247,10 @@ class PrecisionDecisions:
                 error = gap / theirs.float()[is_known].norm().clamp_min(1e-30)
                 errors.append(float(error.nan_to_num(torch.inf)))
         return kind, max(errors)
+
+    def _drop_copies(self, names: Iterable[str]) -> None:
+        if self._weights:
+            self._weights.forget({id(self._parameters[name]) for name in names})
 
     def _by_id(self, named: Mapping[str, Any]) -> dict[int, Any]:
         return {id(self._parameters[name]): value for name, value in named.items()}

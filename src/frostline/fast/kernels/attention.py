@@ -14,16 +14,20 @@ from frostline.fast.kernels.matmul import Matmul, has_slow_blas
 
 _LEAST_PAIRS_IN_FLOAT32, _MOST_KEYS = 48 * 48, 512
 _MOST_KEPT_BYTES = 1024  # The backward pass keeps so much for each query of each head.
+_MOST_KEYS_FOR_EQUAL_BITS = 256
 _MOST_SCORES = 2**21
 
 
-def products_pay(q: Tensor, k: Tensor, v: Tensor) -> bool:
+def products_pay(q: Tensor, k: Tensor, v: Tensor, ignores_padding: bool) -> bool:
+    """With `ignores_padding`, short sequences always take products, whose bits it leaves alone."""
     dtype, keys = product_type(q.dtype, q.device), k.shape[2]
     if not has_onednn_in(dtype, q.device) or keys > _MOST_KEYS:
         return False
     has_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))
     if has_gradient and keys * dtype.itemsize > _MOST_KEPT_BYTES:
         return False
+    if ignores_padding and keys <= _MOST_KEYS_FOR_EQUAL_BITS:
+        return True
     if dtype == torch.bfloat16:
         return not has_amx()
     return q.shape[2] * keys >= _LEAST_PAIRS_IN_FLOAT32 and has_slow_blas()

@@ -26,6 +26,7 @@ from frostline.fast.rows.visibility import Visibility
 # Both costs are in pairs of a query and a key.
 _COST_OF_A_ROW = 8
 _COST_OF_A_CALL = 2000
+_VECTOR = 16  # Kernels sum fewer values than this in another order.
 
 
 @dataclass
@@ -96,13 +97,14 @@ class Attention(RowOperation):
 
     def kernel(self, node: RowNode, rows: Rows, context: Context) -> Kernel:
         query, key = node.inputs[0].meta, node.inputs[1].meta
-        arrange = partial(_arrange, self.visibility, rows, node, context)
+        pads = context.ignores_batch_size and self._is_fixed and query.device.type == "cpu"
+        arrange = partial(_arrange, self.visibility, rows, node, context, _VECTOR if pads else 1)
         buckets, queries, keys, order = context.sets.once(
-            (self.visibility, rows, query.dtype, query.device), arrange
+            (self.visibility, rows, node.meta.dtype, query.device, pads), arrange
         )
         pairs = sum(bucket.queries.size * bucket.keys.shape[1] for bucket in buckets)
         shape = *query.shape[:3], key.shape[2]
-        run = partial(self._run, buckets, order, shape, node.may_run_again, context.per_sample)
+        run = partial(self._run, buckets, order, shape, node.may_run_again, context)
         return Kernel(run, [queries, keys, keys], pairs * _flops_per_pair(node))
 
     def describe(self, node: RowNode) -> object:
@@ -133,7 +135,7 @@ class Attention(RowOperation):
         order: Tensor | None,
         shape: Any,
         draws_all: bool,
-        copies: bool,
+        context: Context,
         *inputs: Tensor,
     ) -> Tensor:
         if self.dropout and draws_all:
@@ -143,22 +145,22 @@ class Attention(RowOperation):
         results = []
         for number, (bucket, *parts) in enumerate(zip(buckets, *tables, strict=True)):
             count = len(bucket.samples)
-            if copies:  # The last bits of a product can depend on where its factors lie.
+            if context.per_sample:  # The last bits of a product can depend on where its factors lie.
                 parts = [part.clone(memory_format=torch.contiguous_format) for part in parts]
             q, k, v = (p.reshape(count, -1, p.shape[1], p.shape[3]).transpose(1, 2) for p in parts)
             pairs = [bucket.part_of(tensor, shape) for tensor in inputs[3:]]
-            result = self._attend(bucket, q, k, v, pairs, self.seed + number)
+            result = self._attend(bucket, q, k, v, pairs, self.seed + number, context)
             results.append(result.transpose(1, 2).reshape(-1, q.shape[1], 1, v.shape[3]))
         table = torch.cat(results) if results[1:] else results[0]
         return table if order is None else table.index_select(0, order)
 
     def _attend(
-        self, bucket: _Bucket, q: Tensor, k: Tensor, v: Tensor, pairs: list[Tensor], seed: int
+        self, bucket: _Bucket, q: Tensor, k: Tensor, v: Tensor, pairs: list[Tensor], seed: int, context: Context
     ) -> Tensor:
         attend = partial(F.scaled_dot_product_attention, q, k, v, scale=self.scale)
         repeats = q.shape[1] // k.shape[1]
         scale = q.shape[-1] ** -0.5 if self.scale is None else self.scale
-        if self._is_fixed and attention.products_pay(q, k, v):
+        if self._is_fixed and attention.products_pay(q, k, v, context.ignores_batch_size):
             return attention.attend(q, k, v, bucket.mask, scale, bucket.hides_all)
         if self._is_fixed and bucket.is_causal:
             return attend(is_causal=True, enable_gqa=repeats > 1)
@@ -182,9 +184,10 @@ def _flops_per_pair(node: RowNode) -> int:
 
 
 def _arrange(
-    visibility: Visibility, rows: Rows, node: RowNode, context: Context
+    visibility: Visibility, rows: Rows, node: RowNode, context: Context, least: int
 ) -> tuple[list[_Bucket], Rows, Rows, Tensor | None]:
-    """Return the buckets, the queries and keys that they read, and where each row's result is."""
+    """Return the buckets, the queries and keys that they read, and where each row's result is.
+    A bucket has at `least` so many keys, and as many queries unless it has only one."""
     meta, length, wanted = node.meta, node.inputs[1].meta.grid[1], np.unique(rows.numbers)
     samples, firsts, counts = np.unique(wanted // meta.grid[1], True, return_counts=True)
     starts, stops = visibility.starts[wanted], visibility.stops[wanted]
@@ -192,8 +195,8 @@ def _arrange(
     widths = np.maximum(np.maximum.reduceat(stops, firsts) - low, 1)
     buckets, places, filled = [], np.empty(meta.rows, np.int64), 0
     for group in _groups(counts, widths, context.per_sample, meta.device):
-        queries, is_query = _padded_ranges(firsts[group], counts[group])
-        keys, is_key = _padded_ranges(low[group], widths[group])
+        queries, is_query = _padded_ranges(firsts[group], counts[group], least if counts.max() > 1 else 1)
+        keys, is_key = _padded_ranges(low[group], widths[group], least)
         parts = samples[group], wanted[queries], keys, is_query, is_key
         buckets.append(_Bucket(*parts, visibility, meta.dtype, meta.device))
         places[wanted[queries[is_query]]] = filled + np.flatnonzero(is_query)
@@ -205,8 +208,8 @@ def _arrange(
     return buckets, all_queries, sets.of(np.concatenate(all_keys)), order
 
 
-def _padded_ranges(starts: Numbers, counts: Numbers) -> tuple[Numbers, Any]:
-    steps = np.arange(counts.max())
+def _padded_ranges(starts: Numbers, counts: Numbers, least: int) -> tuple[Numbers, Any]:
+    steps = np.arange(max(least, counts.max()))
     return starts[:, None] + np.minimum(steps, counts[:, None] - 1), steps < counts[:, None]
 
 

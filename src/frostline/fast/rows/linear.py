@@ -36,7 +36,7 @@ class Linear(RowOperation):
         if context.weights.converts(weight, self.is_transposed):  # Only its bias trains.
             layer = context.weights.pack([(weight, None)], [self.is_transposed])
             return Kernel(lambda x, _, bias: layer(x) + bias.to(node.meta.dtype), None, flops)
-        linear = unpacked_kernel(node, flops, is_narrow(node, 0))
+        linear = unpacked_kernel(node, flops, is_narrow(node, 0), context)
         return Kernel(partial(self._run, F.linear if context.per_sample else linear), None, flops)
 
     def describe(self, node: RowNode) -> object:
@@ -52,12 +52,12 @@ class Linear(RowOperation):
         return linear(x, weight.t() if self.is_transposed else weight, bias)
 
 
-def unpacked_kernel(node: RowNode, flops: int, is_adapter: bool) -> Callable[..., Tensor]:
+def unpacked_kernel(node: RowNode, flops: int, is_adapter: bool, context: Context) -> Callable[..., Tensor]:
     """Return `F.linear`, or its like through oneDNN if that is faster for the node's product."""
     meta = node.meta
     is_usable = meta.dtype == torch.float32 and has_onednn_in(meta.dtype, meta.device)
     pays = flops >= 2 * _LEAST_PRODUCTS and (has_slow_blas() if is_adapter else is_amd())
-    return UnpackedLinear.apply if is_usable and pays else F.linear
+    return UnpackedLinear.apply if is_usable and (pays or context.ignores_batch_size) else F.linear
 
 
 def is_packed(node: RowNode, weights: FrozenWeights) -> bool:
@@ -92,13 +92,13 @@ def packed(nodes: Sequence[RowNode], weights: FrozenWeights) -> PackedLinear:
 
 
 def merged_kernel(
-    nodes: Sequence[RowNode], rows: Rows, weights: FrozenWeights
+    nodes: Sequence[RowNode], rows: Rows, context: Context
 ) -> Callable[..., Any]:
     """Return a function that gives the table of each node, from one product."""
-    widths = [node.meta.shape[-1] for node in nodes]
+    widths, weights = [node.meta.shape[-1] for node in nodes], context.weights
     if not is_packed(nodes[0], weights):
         own = [node.inputs[1] for node in nodes]
-        linear = unpacked_kernel(nodes[0], 2 * rows.count * sum(map(Tensor.numel, own)), True)
+        linear = unpacked_kernel(nodes[0], 2 * rows.count * sum(map(Tensor.numel, own)), True, context)
         return lambda x, *_: linear(x, torch.cat(own), None).split(widths, -1)
     layer = packed(nodes, weights)
     return lambda x, *_: layer(x).split(widths, -1)

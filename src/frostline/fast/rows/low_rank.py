@@ -21,7 +21,7 @@ class LowRankUpdate(RowOperation):
 
     def kernel(self, node: RowNode, rows: Rows, context: Context) -> Kernel:
         flops = 2 * rows.count * node.inputs[2].numel()
-        if (linear := unpacked_kernel(node, flops, is_adapter=True)) is F.linear:
+        if (linear := unpacked_kernel(node, flops, True, context)) is F.linear:
             return Kernel(self._run, None, flops)
         return Kernel(lambda base, x, w: linear(x * self.scale, w, None).add_(base), None, flops)
 

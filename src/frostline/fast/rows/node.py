@@ -80,6 +80,12 @@ class Context(NamedTuple):
     per_sample: bool = False
     """Whether a sample's bytes must not depend on the other samples, as in the cache."""
 
+    @property
+    def ignores_batch_size(self) -> bool:
+        """Return whether kernels are chosen without regard to the number of rows. A layer in a
+        lower precision would magnify the difference in their rounding."""
+        return bool(self.weights.calibrations)
+
 
 class Kernel(NamedTuple):
     """Says how some rows of a node are computed."""

@@ -80,7 +80,7 @@ class Program:
                 self._select(value, next(asked), node) if type(value) is RowNode else value
                 for value in node.inputs
             ]
-            run = merged_kernel(nodes, rows, self._context.weights) if nodes[1:] else kernel.run
+            run = merged_kernel(nodes, rows, self._context) if nodes[1:] else kernel.run
             slots = [Slot() for _ in nodes]
             self._steps.append(Step(run, inputs, slots, node.has_grad_mode, node.segment))
             for each, slot in zip(nodes, slots, strict=True):

@@ -18,6 +18,7 @@ from markupsafe import Markup
 
 from frostline import __version__
 from frostline.codecs.columns import short_count
+from frostline.engine.precision_notes import describe
 from frostline.errors import FormatError
 from frostline.run.report import confusion, heatmap, layers
 from frostline.run.report.charts import charts
@@ -203,6 +204,8 @@ class _PageBuilder:
         for key, counts in (("phases", verdict.phases), ("skipped", verdict.skipped)):
             if parts := [f"{name} ({n:,}\N{MULTIPLICATION SIGN})" for name, n in counts.items()]:
                 yield key, [", ".join(parts)]
+        for entry in [entry for entry in self._run.entries if "precision" in entry][-1:]:
+            yield "frozen precision", [describe(entry["precision"]).partition(": ")[2]]
         if spikes := [_describe_spike(line) for line in self._run.spikes]:
             more = len(spikes) - _MOST_SPIKES
             yield "spikes", spikes[:_MOST_SPIKES] + [f"and {more:,} more"] * (more > 0)

@@ -1,0 +1,89 @@
+"""Time frostline's lower precisions against plain PyTorch in float32 and under autocast.
+
+`bf16` is plain PyTorch under autocast, channels-last and with a fused optimizer, and `bf16-compiled`
+adds `torch.compile`. A processor without bfloat16 leaves out every contender that needs it.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+from benchmarks import page
+from benchmarks.runner import Runner, time_in_turns
+from benchmarks.workloads import WORKLOADS
+from frostline.fast.kernels.checks import has_bfloat16
+
+_PLAIN = "plain", "bf16", "bf16-compiled"
+_OURS = "frostline", "int8", "bfloat16", "autocast", "int8-autocast"
+_WITHOUT_BFLOAT16 = "plain", "frostline", "int8"
+# Each workload has its contenders and its number of timed rounds.
+COMPARISONS = {
+    "resnet50": ((*_PLAIN, *_OURS), 5),
+    "resnet50-hf": ((*_PLAIN, *_OURS), 5),
+    "yolov2": ((*_PLAIN, *_OURS), 3),
+    "vit": ((*_PLAIN, *_OURS), 5),
+    "text": ((*_PLAIN, *_OURS), 5),
+    "lora": (("plain", "bf16", *_OURS), 5),
+}
+_MOST_LOSS_ERROR = 0.05
+
+
+def measure(workload: str, names: list[str], rounds: int, folder: Path) -> dict[str, Runner]:
+    program = "benchmarks.contender" if workload in WORKLOADS else "benchmarks.pretrained_contender"
+    runners = {name: Runner(workload, name, folder, program=program) for name in names}
+    for name, runner in runners.items():
+        if name in _OURS and not _loss_error(runner, runners["plain"]) <= _MOST_LOSS_ERROR:
+            sys.exit(f"{workload}: the first loss of {name} is more than 5% from that of plain.")
+    time_in_turns(runners.values(), rounds)
+    return runners
+
+
+def rows(workload: str, runners: dict[str, Runner]) -> list[str]:
+    """Return the table's lines. A speed is the median of the ratios in the same round."""
+    plain = runners["plain"]
+    best = min((runners[name] for name in _PLAIN if name in runners), key=lambda r: r.median)
+    lines = []
+    for name, runner in runners.items():
+        ratios = (
+            median(theirs / ours for theirs, ours in zip(base.seconds, runner.seconds, strict=True))
+            for base in (plain, best)
+        )
+        lines.append(
+            f"| `{workload}` | {name} | {runner.median:.3g} | {' | '.join(f'{r:.2f}' for r in ratios)} "
+            f"| {_loss_error(runner, plain):.1%} | {max(0, runner.first - runner.median):.1f} "
+            f"| {runner.megabytes:.0f} |"
+        )
+    return lines
+
+
+def _loss_error(runner: Runner, plain: Runner) -> float:
+    return abs(runner.first_loss / plain.first_loss - 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workload", action="append", choices=list(COMPARISONS))
+    parser.add_argument("--contender", action="append", help="time only plain and this one")
+    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--write", action="store_true", help=f"update {page.PATH}")
+    options = parser.parse_args()
+    table = [
+        "| Workload | Contender | Update, s | x plain | x best plain | First loss, off by "
+        "| Set-up, s | Peak MB |",
+        "|---|---|---|---|---|---|---|---|",
+    ]
+    for workload in options.workload or COMPARISONS:
+        usual, rounds = COMPARISONS[workload]
+        usual = usual if has_bfloat16() else _WITHOUT_BFLOAT16
+        names = ["plain", *options.contender] if options.contender else list(usual)
+        with tempfile.TemporaryDirectory() as folder:
+            runners = measure(workload, names, options.rounds or rounds, Path(folder))
+        table += rows(workload, runners)
+        print(*rows(workload, runners), sep="\n", file=sys.stderr)
+    page.show("precision", [page.hardware(), "", *table], options.write)
+
+
+if __name__ == "__main__":
+    main()
