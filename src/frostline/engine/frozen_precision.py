@@ -8,7 +8,8 @@ import json
 import sys
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -200,12 +201,12 @@ class PrecisionDecisions:
 
     def _usable(self, refusals: Mapping[str, str]) -> dict[str, Calibration]:
         """Return the calibrations that this hardware gains by. They may come from another."""
-        asked = self._asked()
+        asked, is_slower = self._asked(), cache(why_no_gain)
         return {
             name: calibration
             for name, (calibration, _) in self._fits.items()
             if asked[name] not in refusals
-            if not why_no_gain(calibration.precision, self._parameters[name].device)
+            if not is_slower(calibration.precision, self._parameters[name].device)
         }
 
     def _undecided(self, plan: Plan) -> dict[str, str]:
@@ -237,7 +238,8 @@ class PrecisionDecisions:
 
     def _measure(self, exact: Any, found: Any) -> tuple[str, float]:
         """Return the relative error of the loss if there is one, or else of the worst output."""
-        exact, found = map(self._loss_of, (exact, found))
+        with suppress(Exception):  # In evaluation mode a model may give outputs of another form.
+            exact, found = map(self._loss_of, (exact, found))
         kind = "loss" if isinstance(exact, Tensor) and exact.numel() == 1 else "outputs"
         errors = [0.0]
         for ours, theirs in zip(tensor_leaves(found), tensor_leaves(exact), strict=False):

@@ -5,6 +5,7 @@ speed there. The only way to oneDNN's batched product is the setting that allows
 bfloat16. oneDNN does that only with AMX, so on these processors it still computes in float32.
 """
 
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -15,6 +16,8 @@ from torch import Tensor
 
 from frostline._torch_compat import without_interception
 from frostline.fast.kernels.checks import has_amx, has_bfloat16, is_amd, is_onednn_on
+
+_lock = threading.RLock()  # The setting belongs to the whole process.
 
 
 def has_slow_blas() -> bool:
@@ -46,14 +49,15 @@ class Matmul(torch.autograd.Function):
 def _allowing_bfloat16() -> Iterator[None]:
     backends: Any = torch.backends
     setting = backends.mkldnn.matmul
-    before, setting.fp32_precision = setting.fp32_precision, "bf16"
-    try:
-        yield
-    finally:
-        # Reading gives the inherited value, and writing that back would pin it.
-        setting.fp32_precision = "none"
-        if setting.fp32_precision != before:
-            setting.fp32_precision = before
+    with _lock:
+        before, setting.fp32_precision = setting.fp32_precision, "bf16"
+        try:
+            yield
+        finally:
+            # Reading gives the inherited value, and writing that back would pin it.
+            setting.fp32_precision = "none"
+            if setting.fp32_precision != before:
+                setting.fp32_precision = before
 
 
 @cache

@@ -75,10 +75,11 @@ class FrozenPart:
         if origins or type(operation) is Attention:
             self._origins[node] = min(origins, default=node.position)
         parts = [self._digests[v] for v in operands], list(map(self._weights.digest, constants))
+        how = arithmetic_of(node, self._weights), bool(self._weights.calibrations)
         if type(operation) is Gather and node.meta.row_shape == operands[0].meta.row_shape:
             self._digests[node] = parts[0][0]  # A batch of one text is not broadcast.
         else:
-            self._digests[node] = digest_of(description, parts, arithmetic_of(node, self._weights))
+            self._digests[node] = digest_of(description, parts, how)
 
     def _choose(self, nodes: Sequence[RowNode], read: set[RowNode]) -> list[RowNode]:
         """Return the nodes that others read, unless they follow from stored ones row by row."""
