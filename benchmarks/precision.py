@@ -1,12 +1,13 @@
 """Time frostline's lower precisions against plain PyTorch in float32 and under autocast.
 
-`bf16` is plain PyTorch under autocast, channels-last and with a fused optimizer, and `bf16-compiled`
+`bf16` is plain PyTorch under autocast, channels-last and with a fused optimizer. `bf16-compiled`
 adds `torch.compile`. A processor without bfloat16 leaves out every contender that needs it.
 """
 
 import argparse
 import sys
 import tempfile
+from operator import truediv
 from pathlib import Path
 from statistics import median
 
@@ -46,12 +47,9 @@ def rows(workload: str, runners: dict[str, Runner]) -> list[str]:
     best = min((runners[name] for name in _PLAIN if name in runners), key=lambda r: r.median)
     lines = []
     for name, runner in runners.items():
-        ratios = (
-            median(theirs / ours for theirs, ours in zip(base.seconds, runner.seconds, strict=True))
-            for base in (plain, best)
-        )
+        ratios = (f"{median(map(truediv, b.seconds, runner.seconds)):.2f}" for b in (plain, best))
         lines.append(
-            f"| `{workload}` | {name} | {runner.median:.3g} | {' | '.join(f'{r:.2f}' for r in ratios)} "
+            f"| `{workload}` | {name} | {runner.median:.3g} | {' | '.join(ratios)} "
             f"| {_loss_error(runner, plain):.1%} | {max(0, runner.first - runner.median):.1f} "
             f"| {runner.megabytes:.0f} |"
         )

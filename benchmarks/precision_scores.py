@@ -45,7 +45,10 @@ def main() -> None:
     parser.add_argument("--job", action="append", choices=list(COMPARISONS))
     parser.add_argument("--write", action="store_true", help=f"update {page.PATH}")
     options = parser.parse_args()
-    table = ["| Job | Float32, by seed | int8, by seed | Difference of the means |", "|---|---|---|---|"]
+    table = [
+        "| Job | Float32, by seed | int8, by seed | Difference of the means |",
+        "|---|---|---|---|",
+    ]
     for name in options.job or COMPARISONS:
         found: dict[str, list[float]] = {"float32": [], "int8": []}
         for seed in COMPARISONS[name][0]:

@@ -89,7 +89,9 @@ class Rounds:
         self._started = time.perf_counter()
 
     def _save_weights(self, version: int) -> None:
-        live = {n: p.detach().contiguous() for n, p in self._model.named_parameters() if p.requires_grad}
+        live = {
+            n: p.detach().contiguous() for n, p in self._model.named_parameters() if p.requires_grad
+        }
         save_file(live, f"{self._changes}.{version}")
 
 
@@ -98,7 +100,9 @@ def _adamw(model: nn.Module, **options: Any) -> torch.optim.Optimizer:
     return torch.optim.AdamW(live, **ADAMW, **options)
 
 
-def plain(work: Workload, rounds: Rounds, compile: bool = False, autocast: bool = False, **options: Any) -> None:
+def plain(
+    work: Workload, rounds: Rounds, compile: bool = False, autocast: bool = False, **options: Any
+) -> None:
     """Train in eager PyTorch, with `requires_grad_(False)` and `eval()` on the frozen part."""
     for name in work.frozen:
         work.model.get_submodule(name).eval()
@@ -183,7 +187,9 @@ def flattened(work: Workload, rounds: Rounds) -> None:
     trainer(replace(work, collate=transformers.DataCollatorWithFlattening()), rounds)
 
 
-def frostline(work: Workload, rounds: Rounds, rehearse: bool = False, more: Any = (), **options: Any) -> None:
+def frostline(
+    work: Workload, rounds: Rounds, rehearse: bool = False, more: Any = (), **options: Any
+) -> None:
     rules = [fl.Freeze(*work.frozen) if work.frozen else [], fl.Optimize("*", fl.AdamW(**ADAMW))]
     engine = ManagedEngine(work.model, [rules, more], **options)
     if features := engine.executor.features:

@@ -157,6 +157,16 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "text-minilm": partial(text, "sentence-transformers/all-MiniLM-L6-v2", "encoder.layer", 4),
     "lora": partial(lora, batch_size=8),
     "lora-long": partial(lora, batch_size=2, longest=1024),
-    "vit": partial(images, "facebook/dinov2-small", ["dinov2.embeddings", *(f"dinov2.encoder.layer.{n}" for n in range(10))], 16),
-    "resnet50-hf": partial(images, "microsoft/resnet-50", ["resnet.embedder", *(f"resnet.encoder.stages.{n}" for n in range(3))], 32),
+    "vit": partial(
+        images,
+        "facebook/dinov2-small",
+        ["dinov2.embeddings", *(f"dinov2.encoder.layer.{n}" for n in range(10))],
+        16,
+    ),
+    "resnet50-hf": partial(
+        images,
+        "microsoft/resnet-50",
+        ["resnet.embedder", *(f"resnet.encoder.stages.{n}" for n in range(3))],
+        32,
+    ),
 }

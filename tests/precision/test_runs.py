@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import frostline as fl
+from tests.parallel.ranks import results
 from tests.precision.support import MODELS, SGD, dense, error, needs
 from tests.support import state
 
@@ -21,8 +22,7 @@ RECIPE = """
 source = "tests.precision.test_runs:wide"
 pretrained = true
 [data]
-train = "table.csv"
-target = "y"
+train = "tests.precision.test_runs:samples"
 split = 0.25
 [train]
 steps = 6
@@ -37,7 +37,14 @@ lr = 0.01
 
 
 def wide():
-    return dense(512)[0]
+    model = dense(512)[0]
+    model[2] = torch.nn.Linear(512, 2)
+    return model
+
+
+def samples():
+    x = torch.randn(64, 8, generator=torch.Generator().manual_seed(0))
+    return torch.utils.data.TensorDataset(x, torch.arange(64) % 2)
 
 
 def train(engine, batches):
@@ -63,6 +70,23 @@ def test_a_resumed_engine_keeps_its_calibration_and_its_bytes(make, cache, tmp_p
     assert len(resumed.explain().data["frozen_precision"]["layers"]["int8"]) >= 4
 
 
+def on_own_batches(rank, path):
+    (model, inputs), rules = dense(), [SGD, fl.Freeze("0", "1"), INT8]
+    twin, batches = copy.deepcopy(model), [inputs(8) + rank for _ in range(3)]
+    train(engine := fl.Engine(model, rules), batches[:1])
+    engine.save(path)
+    train(engine, batches[1:])
+    (resumed := fl.Engine(twin, rules)).load(path)
+    train(resumed, batches[1:])
+    return state(model), state(twin), engine(torch.ones(2, 8)).tolist()
+
+
+def test_all_ranks_take_one_calibration_and_resume_exactly(tmp_path):
+    first, second = results(2, on_own_batches, tmp_path / "saved.safetensors")
+    assert first == second
+    assert first[0] == first[1]
+
+
 def test_decisions_of_format_1_open(capsys):
     engine = fl.Engine(model := dense(48)[0], [SGD, fl.Freeze("0", "1"), INT8])
     engine.load(STORED)
@@ -83,19 +107,23 @@ def test_fit_scores_the_model_in_full_precision(tmp_path, capsys):
         return {"gap": error(engine(x), model(x))}
 
     rules = [SGD, fl.Freeze("0", "1"), INT8]
-    result = fl.fit(model, rules, data, loss=F.cross_entropy, validate=validate, out=tmp_path / "run")
+    result = fl.fit(
+        model, rules, data, epochs=1, loss=F.cross_entropy, validate=validate, out=tmp_path / "run"
+    )
     assert result.scores["gap"] < 1e-5
-    assert "int8 in 4 frozen layers. On the first batch, that changed the loss" in capsys.readouterr().err
+    assert (
+        "int8 in 4 frozen layers. On the first batch, that changed the loss"
+        in capsys.readouterr().err
+    )
 
 
 def test_the_command_records_it_and_keeps_the_full_model(cli, tmp_path):
-    rows = [",".join([*map(str, torch.randn(8).tolist()), "ab"[n % 2]]) for n in range(64)]
-    (tmp_path / "table.csv").write_text("\n".join(["a,b,c,d,e,f,g,h,y", *rows]))
     (recipe := tmp_path / "recipe.toml").write_text(RECIPE)
     plain, whole, parts = (tmp_path / name for name in ("plain", "whole", "parts"))
     common, flag = ("train", recipe, "--device", "cpu", "--cache", "off"), "--frozen-precision"
 
-    assert cli(*common, "--out", plain).err.count("--frozen-precision int8") == 1
+    done = cli(*common, "--out", plain)
+    assert done.err.count("--frozen-precision int8") == 1, done.err
     done = cli(*common, "--out", whole, flag, "int8", "--json")
     assert "Frozen precision: int8 in 4 frozen layers" in done.err
     last = json.loads((whole / "metrics.jsonl").read_text().splitlines()[-1])["scores"]

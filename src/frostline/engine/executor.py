@@ -21,6 +21,7 @@ from frostline.engine.compiling import Compiler
 from frostline.engine.enforcement import FreezeEnforcer
 from frostline.engine.frozen_precision import PrecisionDecisions
 from frostline.engine.interceptor import Interceptor
+from frostline.engine.own_loss import loss_if_any, own_loss
 from frostline.engine.row_policy import RowPolicy
 from frostline.engine.small_convolutions import SmallConvolutions
 from frostline.engine.stock_layers import StockLayers
@@ -119,17 +120,13 @@ class Executor(FreezeEnforcer):
 
     def forward(self, inputs: Inputs, select: Select | None = None) -> Any:
         """Call the model. Under autocast, widen its outputs, since the loss is computed outside."""
-        if not self.planner.precisions:
-            return self._autocasting(self._forward, inputs, select)
         if self.precision.is_due(self.plan):
             trial = partial(self._autocasting, self._trial, inputs, select)
             mask = inputs.kwargs.get("attention_mask")
             with torch.no_grad():
                 self.precision.decide(self.plan, trial, mask if isinstance(mask, Tensor) else None)
             torch.clear_autocast_cache()  # It has copies of the weights without their history.
-        output = self._autocasting(self._forward, inputs, select)
-        self.precision.announce()
-        return output
+        return self._autocasting(self._forward, inputs, select)
 
     def backward(self, loss: Tensor, forward_plan: Plan) -> None:
         """Run the backward pass. Activation checkpointing calls modules again there: they must be
@@ -185,6 +182,7 @@ class Executor(FreezeEnforcer):
 
     def _trial(self, inputs: Inputs, select: Select | None, fast: bool) -> Any:
         """Return the outputs of an evaluation pass that changes nothing."""
+        select = loss_if_any if select is own_loss else select
         with self.modes.evaluating():
             return self._run_and_undo(inputs.map(Tensor.clone), fast, 0, None, select, fast)
 

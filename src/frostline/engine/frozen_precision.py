@@ -59,7 +59,6 @@ class PrecisionDecisions:
         """Whether other processes have been offered all that was decided here."""
         self._loss_of: Callable[[Any], Any] = loss_if_any
         self.note: Callable[[str], None] = lambda text: print(text, file=sys.stderr, flush=True)
-        self.on_decision: Callable[[dict[str, Any]], object] = lambda facts: None
 
     @property
     def is_in_force(self) -> bool:
@@ -93,14 +92,17 @@ class PrecisionDecisions:
             if self._weights:
                 self._weights.lowered -= self._by_id(wanted).keys()
 
-    def announce(self) -> None:
-        """Say what was decided. After the pass itself it is known which layers it reached."""
-        if self._unannounced is not None:
-            reached = self._weights.lowered if self._weights else ()
-            missed = [n for n in self._unannounced if id(self._parameters[n]) not in reached]
-            self._unannounced, facts = None, self.facts()
-            self.on_decision(facts)
+    def announce(self, is_printed: bool) -> dict[str, Any] | None:
+        """Say and return what was newly decided. Call this after the pass itself, when it is known
+        which layers that reached."""
+        if self._unannounced is None:
+            return None
+        reached = self._weights.lowered if self._weights else ()
+        missed = [n for n in self._unannounced if id(self._parameters[n]) not in reached]
+        self._unannounced, facts = None, self.facts()
+        if is_printed:
             self.note(describe(facts, len(missed)))
+        return facts
 
     @contextmanager
     def judged_by(self, loss_of: Callable[[Any], Tensor]) -> Iterator[None]:

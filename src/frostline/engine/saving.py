@@ -18,7 +18,7 @@ from frostline.tensors.changes import ChangeTracker, content_key
 from frostline.tensors.raw_bytes import checksum
 from frostline.tensors.storage import storage_of
 
-_BUFFER = "buffer/"
+_BUFFER, _PRECISION = "buffer/", "precision/"
 
 
 class Saver:
@@ -59,6 +59,7 @@ class Saver:
         entry = stepper.integrity.full_entry(steps)
         counts = {key: entry.get(key, {}) for key in ("phases", "skipped")}
         devices = self._model_index.devices()
+        decisions = stepper.executor.precision.state()
         return Checkpoint(
             steps=steps,
             seed=stepper.clock.seed,
@@ -69,7 +70,9 @@ class Saver:
             optimizers=updater.kinds(),
             thaws=updater.thaws.since,
             loss_scale=updater.scale.state(),
-            copies=updater.copies() | self._changed_unlisted(),
+            copies=updater.copies()
+            | self._changed_unlisted()
+            | {_PRECISION + key: t for key, t in decisions.items()},
             model=planner.model_index.stored(),
             state=updater.state(),
             generators=[rng.capture(devices), *self._strategy.communicator.posted()],
@@ -134,6 +137,10 @@ class Saver:
         stepper.clock.state.seed = saved.seed
         stepper.clock.state.set_steps(steps)
         stepper.executor.skips_rows = saved.skips_rows
+        decisions = [key for key in saved.copies if key.startswith(_PRECISION)]
+        stepper.executor.precision.restore(
+            {k.removeprefix(_PRECISION): saved.copies[k] for k in decisions}
+        )
         stepper.executor.apply(planner.certain(steps, stepper.phase))
         stepper.executor.follow(self._model_index.refs)
         stepper.integrity.restart(event, planner.certain(steps), steps, **more)

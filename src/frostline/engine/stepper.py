@@ -102,6 +102,8 @@ class Stepper:
             if is_training:
                 update.accept_writes()
             self.integrity.end_pass(self.clock.steps)
+        if decided := executor.precision.announce(self.strategy.communicator.is_main):
+            self.integrity.ledger.add("change", self.clock.steps, {}, {}, precision=decided)
         update.note_output(output)
         return output
 
@@ -144,7 +146,9 @@ class Stepper:
         self.integrity.check_if_due(steps)
         ours: Message = {"weight": update.weight, "skipped": self.clock.state.skipped}
         ours |= {"notes": notes} | ({"veto": veto} if veto else {})
+        ours |= self.executor.precision.offer() if self.strategy.communicator.world_size > 1 else {}
         messages = self.strategy.reduce(update, steps, ours, self.follow_model)
+        self.executor.precision.adopt(messages)
         all_notes = [message["notes"] for message in messages]
         veto = next((message["veto"] for message in messages if "veto" in message), None)
         if veto or (samples is not None and not update.weight):

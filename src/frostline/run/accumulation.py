@@ -110,7 +110,8 @@ class Accumulator:
             outputs = loss = loss_of(engine, batch, "data")
         else:
             targets = tree_map_only(Tensor, lambda t: t.to(engine.device), targets)
-            outputs = engine.forward_only(batch.inputs, self._selection(targets))
+            with engine.executor.precision.judged_by(lambda found: loss_fn(found, targets)):
+                outputs = engine.forward_only(batch.inputs, self._selection(targets))
             loss = loss_fn(outputs, targets)
         require_scalar(loss)
         if self._weigh:

@@ -29,7 +29,7 @@ _CHUNK_BYTES = 14 * 2**20
 
 # These costs are counted in multiplications of a large matrix product.
 # One term of a transform costs this for each channel. AVX-512 doubles the speed of products alone.
-_TERM_COST = 9 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 4.5
+_TERM_COST = 9.0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 4.5
 _WEIGHT_COST = 18, 35  # Reading frozen weights, and transforming trainable ones, in tiles.
 _DIRECT_SHARE = 0.8  # Winograd must cost less than this share of a direct convolution.
 

@@ -145,7 +145,9 @@ class Attention(RowOperation):
         results = []
         for number, (bucket, *parts) in enumerate(zip(buckets, *tables, strict=True)):
             count = len(bucket.samples)
-            if context.per_sample:  # The last bits of a product can depend on where its factors lie.
+            if (
+                context.per_sample
+            ):  # The last bits of a product can depend on where its factors lie.
                 parts = [part.clone(memory_format=torch.contiguous_format) for part in parts]
             q, k, v = (p.reshape(count, -1, p.shape[1], p.shape[3]).transpose(1, 2) for p in parts)
             pairs = [bucket.part_of(tensor, shape) for tensor in inputs[3:]]
@@ -155,7 +157,14 @@ class Attention(RowOperation):
         return table if order is None else table.index_select(0, order)
 
     def _attend(
-        self, bucket: _Bucket, q: Tensor, k: Tensor, v: Tensor, pairs: list[Tensor], seed: int, context: Context
+        self,
+        bucket: _Bucket,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        pairs: list[Tensor],
+        seed: int,
+        context: Context,
     ) -> Tensor:
         attend = partial(F.scaled_dot_product_attention, q, k, v, scale=self.scale)
         repeats = q.shape[1] // k.shape[1]
@@ -195,7 +204,9 @@ def _arrange(
     widths = np.maximum(np.maximum.reduceat(stops, firsts) - low, 1)
     buckets, places, filled = [], np.empty(meta.rows, np.int64), 0
     for group in _groups(counts, widths, context.per_sample, meta.device):
-        queries, is_query = _padded_ranges(firsts[group], counts[group], least if counts.max() > 1 else 1)
+        queries, is_query = _padded_ranges(
+            firsts[group], counts[group], least if counts.max() > 1 else 1
+        )
         keys, is_key = _padded_ranges(low[group], widths[group], least)
         parts = samples[group], wanted[queries], keys, is_query, is_key
         buckets.append(_Bucket(*parts, visibility, meta.dtype, meta.device))

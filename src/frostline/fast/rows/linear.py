@@ -52,7 +52,9 @@ class Linear(RowOperation):
         return linear(x, weight.t() if self.is_transposed else weight, bias)
 
 
-def unpacked_kernel(node: RowNode, flops: int, is_adapter: bool, context: Context) -> Callable[..., Tensor]:
+def unpacked_kernel(
+    node: RowNode, flops: int, is_adapter: bool, context: Context
+) -> Callable[..., Tensor]:
     """Return `F.linear`, or its like through oneDNN if that is faster for the node's product."""
     meta = node.meta
     is_usable = meta.dtype == torch.float32 and has_onednn_in(meta.dtype, meta.device)
@@ -91,14 +93,14 @@ def packed(nodes: Sequence[RowNode], weights: FrozenWeights) -> PackedLinear:
     return weights.pack(layers, [vars(node.operation)["is_transposed"] for node in nodes])
 
 
-def merged_kernel(
-    nodes: Sequence[RowNode], rows: Rows, context: Context
-) -> Callable[..., Any]:
+def merged_kernel(nodes: Sequence[RowNode], rows: Rows, context: Context) -> Callable[..., Any]:
     """Return a function that gives the table of each node, from one product."""
     widths, weights = [node.meta.shape[-1] for node in nodes], context.weights
     if not is_packed(nodes[0], weights):
         own = [node.inputs[1] for node in nodes]
-        linear = unpacked_kernel(nodes[0], 2 * rows.count * sum(map(Tensor.numel, own)), True, context)
+        linear = unpacked_kernel(
+            nodes[0], 2 * rows.count * sum(map(Tensor.numel, own)), True, context
+        )
         return lambda x, *_: linear(x, torch.cat(own), None).split(widths, -1)
     layer = packed(nodes, weights)
     return lambda x, *_: layer(x).split(widths, -1)
