@@ -29,6 +29,7 @@ def save_llama(folder: Path, layers: int) -> None:
     config = hf.LlamaConfig(num_hidden_layers=layers, bos_token_id=0, eos_token_id=1, **_SIZES)
     with torch.device("meta"):
         model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    torch.manual_seed(0)
     noise = (0.02 * torch.randn(2**26 + 2**12)).bfloat16()
     for number, tensor in enumerate(model.to_empty(device="cpu").parameters()):
         values = noise[number : number + tensor.numel()].view(tensor.shape)

@@ -1,5 +1,6 @@
 """Find how much memory this process may use, so that a file is refused before it is loaded."""
 
+import ctypes
 import math
 import os
 import sys
@@ -33,6 +34,13 @@ def memory_limit() -> float:
 def processes_here() -> int:
     """Return how many of a run's processes share this machine's memory and cores."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def release_freed_memory() -> None:
+    """Have glibc return the holes in its heap. It does not reuse one for an aligned tensor of the
+    same size, so every block that FSDP gathers and frees would leave some behind."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def too_much(needed: float, limit: float) -> str:

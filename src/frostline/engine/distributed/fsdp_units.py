@@ -18,6 +18,7 @@ from frostline._torch_compat import (
     is_view,
     tree_map_only,
 )
+from frostline.codecs.memory import release_freed_memory
 from frostline.errors import PlanError, TrainingError, some
 from frostline.nn.attachments import Attachments
 from frostline.plan.blocks import blocks
@@ -68,6 +69,7 @@ def shard_by_block(model: nn.Module, mesh: Any, device: torch.device) -> None:
                 tensor.data = tensor.data.contiguous()
         own.clear()
         fully_shard(unit, mesh=mesh, ignored_params=whole)
+        release_freed_memory()
         if isinstance(unit, nn.Embedding):
             unit.set_unshard_in_backward(False)  # type: ignore[operator]
     for root in (root for root in outermost if is_fsdp(root) and hasattr(root, "generate")):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from frostline._torch_compat import is_recomputing, local_shard
+from frostline.codecs.memory import release_freed_memory
 from frostline.engine.distributed.communicator import Communicator
 from frostline.engine.distributed.fsdp_units import FsdpUnits
 from frostline.tensors import shards
@@ -21,6 +22,7 @@ from frostline.tensors.digests import digest
 from frostline.tensors.shards import Key
 
 _BEFORE_ALL_PASSES = [-1]
+_BYTES_OF_LARGE_BLOCK = 2**25
 
 
 class ShardServer:
@@ -140,6 +142,8 @@ class _Collective:
 
 class _AllGather(_Collective):
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        if output_tensor.is_cpu and output_tensor.nbytes >= _BYTES_OF_LARGE_BLOCK:
+            release_freed_memory()
         self._server.request_in_pass("gather", self._group)
         self._server.communicator.all_gather(output_tensor, input_tensor)
 
