@@ -30,6 +30,12 @@ def built(kind, **sizes):
         ("LlamaForCausalLM", TEXT | {"num_hidden_layers": 1}, ["model.layers.0"]),
         ("MixtralForCausalLM", TEXT, numbered("model.layers")),
         ("T5Model", {"num_layers": 2}, numbered("encoder.block", "decoder.block")),
+        ("XLMModel", {"n_layers": 2}, ["attentions.0", "ffns.0", "attentions.1", "ffns.1"]),
+        (
+            "ConvNextModel",
+            {"depths": [1, 2], "hidden_sizes": [8, 8], "num_stages": 2},
+            ["encoder.stages.0.layers.0", *numbered("encoder.stages.1.layers")],
+        ),
         (
             "ResNetForImageClassification",
             {"depths": [2, 2], "hidden_sizes": [8, 8]},
@@ -81,6 +87,24 @@ def test_stages_are_opened_and_put_in_the_order_of_the_data():
     assert fl.blocks(DeclaredBackwards()) == numbered("layer1", "layer2")
 
 
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stack = nn.Sequential(Basic(), Basic())
+
+    def forward(self, x):
+        return x + self.stack(x)
+
+
+def test_what_a_model_lists_as_its_blocks_is_no_stage():
+    """Each block of timm's Xception is a stack of separable convolutions."""
+    for name, wanted in (
+        ("blocks", numbered("blocks")),
+        ("levels", numbered("levels.0.stack", "levels.1.stack")),
+    ):
+        assert fl.blocks(nn.ModuleDict({name: nn.Sequential(Stack(), Stack())})) == wanted
+
+
 def test_plain_models_leave_out_their_head():
     def mlp():
         return nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4))
@@ -105,7 +129,7 @@ def test_darknet_and_caffe(tmp_path):
         f'layer {{ name: "conv1" bottom: "data" top: "a" {convolution} }}\n'
         'layer { name: "scale1" type: "Scale" bottom: "a" top: "a" }\n'
         f'layer {{ name: "conv2" bottom: "a" top: "b" {convolution} }}\n'
-        'layer { name: "fc" type: "InnerProduct" bottom: "b" top: "c" '
+        'layer { name: "classifier" type: "InnerProduct" bottom: "b" top: "c" '
         "inner_product_param { num_output: 2 } }\n"
     )
     assert fl.blocks(fl.load(tmp_path / "net.prototxt")) == ["conv1", "conv2"]

@@ -4,12 +4,14 @@ A layer is a module with a matrix or a kernel, and an adapter counts as part of 
 normally has several layers. Only a model with no such block has single layers as its blocks.
 """
 
+import ast
 import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from inspect import unwrap
+from inspect import getsource, unwrap
+from textwrap import dedent
 
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -52,6 +54,8 @@ class _Search:
         for module in model.modules():
             if self._layers[module]:
                 self._alike.setdefault(_kind(module), []).append(module)
+        lists = (m for name, m in model.named_modules() if name.rpartition(".")[2] == "blocks")
+        self._listed_as_blocks = {member for found in lists for member in found.children()}
 
     def of_several_layers(self, module: nn.Module) -> _Found:
         siblings = Counter(_kind(child) for _, child in self._children(module))
@@ -83,7 +87,10 @@ class _Search:
         if not (wiring := getattr(model, "node_inputs", None)):
             return []
         layers = dict(self._children(model))
-        read = ancestors([source for name in layers for source in wiring[name]], wiring.__getitem__)
+        readers = (name for name, child in model.named_children() if self._layers[child])
+        read = ancestors(
+            [source for name in readers for source in wiring[name]], wiring.__getitem__
+        )
         return [name for name in model.node_order if name in layers and name in read]  # type: ignore[union-attr]
 
     def of_one_layer(self, module: nn.Module) -> _Found:
@@ -157,6 +164,8 @@ class _Search:
         """Return whether modules of this kind are little more than lists of blocks."""
         if _is_named_stage(module):
             return True
+        if module in self._listed_as_blocks:
+            return False
         longest = 0
         for other in self._alike[_kind(module)]:
             members = self._stacked(other)
@@ -211,6 +220,27 @@ def _in_order_of_data(module: nn.Module, names: _Found) -> _Found:
     if not order:
         code = getattr(unwrap(type(module).forward), "__code__", None)
         order = list(code.co_names) if code and owners <= set(code.co_names) else []
+        order = _with_lists_in_step(module, order, owners)
     places = {name: place for place, name in reversed(list(enumerate(order)))}
     found = {name: [places[n] for n in lineage(name) if n in places] for name in names}
     return sorted(names, key=found.__getitem__) if all(found.values()) else names
+
+
+def _with_lists_in_step(module: nn.Module, order: list[str], owners: set[str]) -> list[str]:
+    """Interleave the members of lists that one loop goes through, such as XLM's attention layers
+    and MLPs."""
+    lists = {name: m for name, m in module.named_children() if isinstance(m, nn.ModuleList)}
+    if len(owners := owners & set(lists) & set(order)) < 2:
+        return order
+    try:
+        tree = ast.parse(dedent(getsource(type(module).forward)))
+    except (OSError, TypeError, SyntaxError):
+        return order
+    for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For)):
+        used = owners & {node.attr for node in ast.walk(loop) if isinstance(node, ast.Attribute)}
+        if len(used) > 1 and len(lengths := {len(lists[name]) for name in used}) == 1:
+            together, owners = [name for name in order if name in used], owners - used
+            members = [f"{name}.{n}" for n in range(lengths.pop()) for name in together]
+            rest, start = [name for name in order if name not in used], order.index(together[0])
+            order = [*rest[:start], *members, *rest[start:]]
+    return order
