@@ -68,7 +68,11 @@ def compare_one(name: str, a: Tensor | None, b: Tensor | None, statistic: bool) 
         return Difference(name, "only_in_a", statistic, count, note="only in the first file")
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return _compare_mismatched(name, a, b, statistic)
-    pair = _Pair(a, b)
+    return _compare_as(a.dtype, name, a, b, statistic)
+
+
+def _compare_as(dtype: torch.dtype, name: str, a: Tensor, b: Tensor, statistic: bool) -> Difference:
+    pair, count = _Pair(a, b, dtype), a.numel()
     changed, is_one_bit = pair.changed()
     if not changed:
         return Difference(name, "same", statistic, count)
@@ -81,7 +85,7 @@ def compare_one(name: str, a: Tensor | None, b: Tensor | None, statistic: bool) 
     relative = math.sqrt(sums.change_squares / sums.old_squares) if sums.old_squares else None
     factor = None
     if a.is_floating_point() and sums.is_finite and not statistic:
-        factor = _shrink_factor(pair, sums, torch.finfo(a.dtype).eps)
+        factor = _shrink_factor(pair, sums, torch.finfo(dtype).eps)
     status: Status = "changed" if factor is None else "shrunk"
     note = ", ".join(notes)
     return Difference(name, status, statistic, count, changed, sums.largest, relative, factor, note)
@@ -95,9 +99,9 @@ def _compare_mismatched(name: str, a: Tensor, b: Tensor, statistic: bool) -> Dif
     if (wide := _common_type(a, b)) is None:
         return mismatch
     if a.shape == b.shape:
-        found = compare_one(name, a.to(wide), b.to(wide), statistic)
+        found = _compare_as(wide, name, a, b, statistic)
         note = f"{before} became {after}"
-        if found.status != "same" and compare_one(name, a.to(b.dtype), b, False).status == "same":
+        if found.status != "same" and not _Pair(a, b, b.dtype).changed()[0]:
             return replace(found, status="changed", factor=None, note=f"rounded to {after}")
         return replace(found, note=", ".join(filter(None, (note, found.note))))
     if a.shape[:-1] == b.shape[:-1] == (1,):  # BART keeps its bias for each token in one row.
@@ -105,7 +109,7 @@ def _compare_mismatched(name: str, a: Tensor, b: Tensor, statistic: bool) -> Dif
     if not (a.ndim and b.ndim and a.shape[1:] == b.shape[1:]):
         return mismatch
     rows = min(len(a), len(b))
-    found = compare_one(name, a[:rows].to(wide), b[:rows].to(wide), statistic)
+    found = _compare_as(wide, name, a[:rows], b[:rows], statistic)
     kept = found.describe() if found.changed else "every value is the same"
     note = f"{note}; in rows [0:{rows}], {kept}"
     return replace(mismatch, changed=found.changed, note=note, shared_rows=rows)
@@ -151,11 +155,12 @@ def summarise(differences: Collection[Difference]) -> str:
 
 
 class _Pair:
-    """Reads two tensors of one shape and type in slices."""
+    """Reads two tensors of one shape in slices, which it converts to one type."""
 
-    def __init__(self, a: Tensor, b: Tensor) -> None:
-        a, b = (t.dequantize() if t.is_quantized else t for t in (a, b))
-        self._bytes, self._dtype = (raw_bytes(a), raw_bytes(b)), a.dtype
+    def __init__(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> None:
+        self._dtype = torch.float32 if a.is_quantized else dtype
+        plain = (t.dequantize() if t.is_quantized else t for t in (a, b))
+        self._sides = [(raw_bytes(tensor), tensor.dtype) for tensor in plain]
 
     def changed(self) -> tuple[int, bool]:
         """Return how many elements differ in their bytes, and whether just one bit does."""
@@ -174,8 +179,12 @@ class _Pair:
         return ((old.view(real).double(), new.view(real).double()) for old, new in self._slices())
 
     def _slices(self) -> Iterator[tuple[Tensor, Tensor]]:
-        old, new = (side.split(_SLICE * self._dtype.itemsize) for side in self._bytes)
+        old, new = (self._slices_of(*side) for side in self._sides)
         return zip(old, new, strict=True)
+
+    def _slices_of(self, data: Tensor, own: torch.dtype) -> Iterator[Tensor]:
+        for part in data.split(_SLICE * own.itemsize) if len(data) else ():
+            yield part if own == self._dtype else raw_bytes(part.view(own).to(self._dtype))
 
 
 @dataclass
