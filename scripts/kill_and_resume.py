@@ -25,6 +25,19 @@ _EVERY = 3
 _MOMENTS = ("saving", "training", "starting", "saving", "training", "training")
 
 
+class Commands:
+    """Runs frostline as a user does. The tests' short form forks it, to save the imports."""
+
+    def start(self, words: list[str]) -> subprocess.Popen[bytes]:
+        return subprocess.Popen([*_COMMAND, *words], stderr=subprocess.PIPE, start_new_session=True)
+
+    def run(self, words: list[str]) -> None:
+        subprocess.run([*_COMMAND, *words], check=True, capture_output=True)
+
+    def verifies(self, run: Path) -> bool:
+        return not subprocess.run([*_COMMAND, "verify", run], capture_output=True).returncode
+
+
 def network(updates: int) -> str:
     """Return a .cfg with augmentation, a frozen trunk, and then batch norm and both dropouts."""
     conv = "[convolutional] size=3 pad=1 batch_normalize=1 activation=leaky"
@@ -53,16 +66,18 @@ def is_saving(run: Path) -> bool:
     return any((run / "checkpoints").glob(".*"))
 
 
-def kill_once(command: list[str], run: Path, moment: str, rng: random.Random) -> str:
+def kill_once(
+    commands: Commands, command: list[str], run: Path, moment: str, rng: random.Random
+) -> str:
     """Start the run, kill it at `moment`, and return what it was really doing then."""
     began = time.time()
-    process = subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True)
+    process = commands.start(command)
 
-    def wait_until(condition: Callable[[], bool]) -> None:
+    def wait_until(condition: Callable[[], bool], pause: float = 0.005) -> None:
         while not condition():
             if process.poll() is not None:
                 sys.exit(f"The run ended before it was killed:\n{process.communicate()[1]!r}")
-            time.sleep(0.0005)
+            time.sleep(pause)
 
     def is_fresh(name: str) -> bool:
         return (run / name).exists() and (run / name).stat().st_mtime > began
@@ -72,7 +87,7 @@ def kill_once(command: list[str], run: Path, moment: str, rng: random.Random) ->
         count = len(logged(run)) + rng.randint(1, 2 * _EVERY)
         wait_until(lambda: len(logged(run)) >= count)
     if moment == "saving":
-        wait_until(lambda: is_saving(run))
+        wait_until(lambda: is_saving(run), pause=0.0005)
     else:
         time.sleep(rng.uniform(0, 1.0 if moment == "starting" else 0.02))
     os.killpg(process.pid, signal.SIGKILL)
@@ -83,23 +98,29 @@ def kill_once(command: list[str], run: Path, moment: str, rng: random.Random) ->
 
 
 def check_kills(
-    folder: Path, data: Path, processes: int, kills: int, rng: random.Random, flags: list[str]
+    commands: Commands,
+    folder: Path,
+    data: Path,
+    processes: int,
+    kills: int,
+    rng: random.Random,
+    flags: list[str],
 ) -> bool:
     cfg, whole, killed = (folder / f"{processes}{end}" for end in (".cfg", "-whole", "-killed"))
-    cfg.write_text(network(updates=20 + 15 * kills))
-    command = [*_COMMAND, "train", str(cfg), "--data", str(data), "--device", "cpu", *flags]
+    cfg.write_text(network(updates=8 + 15 * kills))
+    command = ["train", str(cfg), "--data", str(data), "--device", "cpu", *flags]
     command += ["--processes", str(processes), "--checkpoint-every", str(_EVERY), "--out"]
-    subprocess.run([*command, str(whole)], check=True, capture_output=True)
+    commands.run([*command, str(whole)])
     command += [str(killed), "--resume"]
     moments = (_MOMENTS[number % len(_MOMENTS)] for number in range(kills))
-    found = Counter(kill_once(command, killed, moment, rng) for moment in moments)
-    subprocess.run(command, check=True, capture_output=True)
+    found = Counter(kill_once(commands, command, killed, moment, rng) for moment in moments)
+    commands.run(command)
     last = max((whole / "checkpoints").iterdir()).relative_to(whole)
     verdicts = {
         "weights": len({(run / "final.weights").read_bytes() for run in (whole, killed)}) == 1,
         "state": digests(whole / last) == digests(killed / last),
         "metrics": logged(whole) == logged(killed),
-        "verify": not subprocess.run([*_COMMAND, "verify", killed], capture_output=True).returncode,
+        "verify": commands.verifies(killed),
         "no temporary files": not any(killed.rglob(".*")),
     }
     moments_met = ", ".join(f"{count} while {moment}" for moment, count in sorted(found.items()))
@@ -126,7 +147,9 @@ def main() -> None:
         data = draw_set(Path(name) / "set", ["disc", "cross"], train=24, valid=9, seed=0)
         plans = {2: options.kills} if options.shard else {1: options.kills - shared, 2: shared}
         flags = ["--shard"] * options.shard
-        passed = [check_kills(Path(name), data, *plan, rng, flags) for plan in plans.items()]
+        passed = [
+            check_kills(Commands(), Path(name), data, *plan, rng, flags) for plan in plans.items()
+        ]
     sys.exit(not all(passed))
 
 

@@ -3,18 +3,22 @@
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
+import sys
 import traceback
 import warnings
 from datetime import timedelta
+from multiprocessing import connection, forkserver
+from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.fsdp", "frostline.run.fit", "tests.support"]
-)
+_CONTEXT.set_forkserver_preload(["tests.parallel.preloaded"])
+_SERVER_ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])}
 
 
 class Shared(dict):
@@ -46,8 +50,7 @@ def on_ranks(world_size, function, *arguments, timeout=60):
         for rank in range(world_size):
             ours, theirs = _CONTEXT.Pipe(duplex=False)
             given = environment | {"RANK": str(rank)}, theirs, function, rank, *arguments
-            started.append((_CONTEXT.Process(target=_main, args=given), ours))
-            started[-1][0].start()
+            started.append((_fork(_main, *given), ours))
             theirs.close()
         return [_receive(pipe) for _, pipe in started]
     finally:
@@ -66,6 +69,53 @@ def results(world_size, function, *arguments):
     if errors:
         raise errors[0]
     return found
+
+
+class Forked:
+    """Calls a function in a session of its own, and has what the tests use of `Popen`."""
+
+    def __init__(self, function, *arguments):
+        (self._out, out), (self._err, err) = (_CONTEXT.Pipe(duplex=False) for _ in range(2))
+        with out, err:
+            self._process = _fork(_in_session, out, err, function, *arguments)
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    def communicate(self):
+        """Return the two outputs, once the process and all its children have closed them."""
+        said = {self._out: b"", self._err: b""}
+        with self._out, self._err:
+            waiting = list(said)
+            while waiting:
+                if not (ready := connection.wait(waiting, 120)):
+                    os.killpg(self.pid, signal.SIGKILL)
+                    raise AssertionError(f"a process hangs: {said[self._err]}")
+                for pipe in ready:
+                    said[pipe] += (more := os.read(pipe.fileno(), 2**16))
+                    if not more:
+                        waiting.remove(pipe)
+        self._process.join()
+        return tuple(said.values())
+
+
+def _fork(function, *arguments):
+    """The server's imports must be found from any working folder."""
+    with mock.patch.dict(os.environ, _SERVER_ENVIRONMENT):
+        forkserver.ensure_running()
+    (process := _CONTEXT.Process(target=function, args=arguments)).start()
+    return process
+
+
+def _in_session(out, err, function, *arguments):
+    os.setsid()
+    os.dup2(out.fileno(), 1)
+    os.dup2(err.fileno(), 2)
+    os.environ |= {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)
+    function(*arguments)
 
 
 def _receive(pipe):

@@ -289,17 +289,23 @@ def test_ranks_that_disagree_all_stop_and_say_about_what(about, words):
         assert words in str(error)
 
 
-def vanish(rank, how):
+def vanish(rank, how, noticed):
     engine = fl.Engine(net(), [TRAIN_ALL])
     train(engine, batches(1))
-    if rank:
-        return os.kill(os.getpid(), signal.SIGKILL) if how == "dies" else time.sleep(4)
-    return train(engine, batches(1))
+    if not rank:
+        try:
+            train(engine, batches(1))
+        finally:
+            noticed.touch()
+    elif how == "dies":
+        os.kill(os.getpid(), signal.SIGKILL)
+    while not noticed.exists():
+        time.sleep(0.01)
 
 
 @pytest.mark.parametrize(("how", "timeout"), [("dies", 600), ("hangs", 2)])
-def test_a_rank_that_is_gone_ends_the_others(how, timeout):
-    error = on_ranks(2, vanish, how, timeout=timeout)[0]
+def test_a_rank_that_is_gone_ends_the_others(tmp_path, how, timeout):
+    error = on_ranks(2, vanish, how, tmp_path / "noticed", timeout=timeout)[0]
     assert "Rank 0 has lost contact" in str(error)
 
 

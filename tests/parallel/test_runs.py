@@ -2,26 +2,27 @@
 
 import json
 import os
+import random
 import signal
 import socket
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.launcher import LaunchConfig, elastic_launch
 from torch.utils.data import DataLoader, DistributedSampler
 
 import frostline as fl
+from frostline.cli.app import main
 from frostline.cli.train import train
 from frostline.data.shapes import draw_set
 from frostline.run.config import TrainConfig
 from frostline.sources.darknet.tasks import Detector
 from frostline.tasks.mean_ap import DetectionTally
-from tests.parallel.ranks import on_ranks, results
+from scripts.kill_and_resume import Commands, check_kills
+from tests.parallel.ranks import Forked, on_ranks, results
 from tests.run.test_resuming import DATA, fit, metrics
 from tests.support import TRAIN_ALL, assert_near, batches, net
 
@@ -134,40 +135,60 @@ def test_a_detector_shares_its_images_and_scores_each_once(tiny, tmp_path):
     assert alone["counted"] == shared[0]["counted"] == shared[1]["counted"]
 
 
+def command_line(words):
+    with pytest.raises(SystemExit) as ended:
+        main([str(word) for word in words])
+    assert not ended.value.code
+
+
+def node(number, port, words):
+    """Do what `torchrun --nnodes=2` does, but fork the rank."""
+    place = {"rdzv_endpoint": f"127.0.0.1:{port}", "rdzv_configs": {"rank": number}}
+    config = LaunchConfig(
+        2,
+        2,
+        1,
+        run_id="test",
+        rdzv_backend="static",
+        local_addr="127.0.0.1",
+        start_method="fork",
+        **place,
+    )
+    elastic_launch(config, command_line)(words)
+
+
 def test_two_nodes(tiny, cli, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launcher = sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"
-    place = "--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"
-    nodes = [
-        subprocess.Popen(
-            [
-                *launcher,
-                *place,
-                f"--node-rank={n}",
-                "-m",
-                "frostline",
-                *tiny.train,
-                "--json",
-                "--out",
-                tmp_path / str(n),
-            ],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=os.environ
-            | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"},
-        )
-        for n in range(2)
-    ]
-    (out, err), (silence, _) = (node.communicate(timeout=120) for node in nodes)
-    assert [node.returncode for node in nodes] == [0, 0], err
+    words = *tiny.train, "--json", "--out"
+    nodes = [Forked(node, n, port, (*words, tmp_path / str(n))) for n in range(2)]
+    (out, err), (silence, _) = (each.communicate() for each in nodes)
+    assert [each.poll() for each in nodes] == [0, 0], err
     assert (json.loads(out)["steps"], silence, b"in 2 processes" in err) == (6, b"", True)
     assert (cli("verify", tmp_path / "0").status, (tmp_path / "1").exists()) == (0, False)
 
 
-def test_runs_that_are_killed_end_with_the_same_bytes():
-    script = Path(__file__).parents[2] / "scripts" / "kill_and_resume.py"
-    command, one_thread = [sys.executable, script, "--kills", "3"], {"OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | one_thread)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("weights ok") == 2
+def as_launched(rank, words):
+    os.environ |= {"TORCHELASTIC_RUN_ID": "test", "LOCAL_RANK": str(rank)}
+    os.environ["LOCAL_WORLD_SIZE"] = os.environ["WORLD_SIZE"]
+    command_line(words)
+
+
+class ForkedCommands(Commands):
+    """Only a run that is to be killed starts its ranks through the launcher."""
+
+    def start(self, words):
+        return Forked(main, words)
+
+    def run(self, words):
+        results(int(words[words.index("--processes") + 1]), as_launched, words)
+
+    def verifies(self, run):
+        (process := self.start(["verify", str(run)])).communicate()
+        return process.poll() == 0
+
+
+@pytest.mark.parametrize(("processes", "kills"), [(1, 2), (2, 1)])
+def test_runs_that_are_killed_end_with_the_same_bytes(tmp_path, processes, kills):
+    data = draw_set(tmp_path / "set", ["disc", "cross"], train=24, valid=3, seed=0)
+    assert check_kills(ForkedCommands(), tmp_path, data, processes, kills, random.Random(0), [])
