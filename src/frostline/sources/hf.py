@@ -1,7 +1,9 @@
 """`hf:NAME`: a model of transformers with its processor or tokenizer, and a new head."""
 
 import os
+import shutil
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,12 +16,10 @@ from frostline.data.transforms.images import ImagePreprocessor
 from frostline.errors import FormatError, extra, nearest, some
 from frostline.sources import padding, tagging
 from frostline.sources.base import Model, ModelSource, linear_layers, reset_head
+from frostline.sources.hf_deferred import save_in_parts
 from frostline.sources.hf_files import ModelFiles, commit_of, name_and_revision, quiet
 from frostline.sources.image_processors import read_processor, write_processor
 from frostline.sources.positions import PositionInterpolation
-from frostline.tensors.deferred import has_deferred
-
-_BYTES_IN_FILE = 2**28
 
 
 class TransformersSource(ModelSource):
@@ -241,9 +241,10 @@ def _save(
         model = positions.for_export(images.channels if images else 0)
         # A model that was dequantised for a merge cannot go back to its file's layout.
         is_as_loaded = not getattr(model, "is_quantized", False) or hasattr(model, "hf_quantizer")
-        # transformers holds one file's tensors in memory.
-        size = {"max_shard_size": _BYTES_IN_FILE} if has_deferred(model) else {}
-        model.save_pretrained(folder, save_original_format=is_as_loaded, **size)
+        save_in_parts(model, folder, save_original_format=is_as_loaded)
+        for file in folder.glob("*.safetensors"):  # safetensors lets only their owner read them.
+            with suppress(OSError):
+                shutil.copymode(folder / "config.json", file)
         _save_inputs(tokenizer, folder, images)
 
 
