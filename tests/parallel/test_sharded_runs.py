@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -87,6 +88,22 @@ def blocks_read_at_once():
     return counts
 
 
+def generated(rank):
+    """Rank 0 generates while the other waits in the engine. After that, all do so together."""
+    import transformers as hf
+
+    def answer(model, length):
+        start = torch.tensor([[3, 4]])
+        return model.generate(start, max_new_tokens=length, do_sample=False)[0].tolist()
+
+    network = hf.AutoModelForCausalLM.from_pretrained("base", dtype="float32")
+    wanted = answer(network, 3)
+    engine = fl.Engine(network, [fl.Optimize("*", fl.SGD(lr=0.1)), fl.EMA()], shard=True)
+    alone, twin = None if rank else answer(network, 3), engine.averaged()
+    engine.close()
+    return wanted, alone, answer(twin, 3), answer(network, 3 - 2 * rank)
+
+
 def with_lightning(rank):
     from lightning.pytorch.callbacks import LambdaCallback
     from lightning.pytorch.strategies import ModelParallelStrategy
@@ -144,10 +161,12 @@ def everything(rank, folder):
     os.chdir(folder)
     found = Shared()
     found.run("whole", fitted, "whole", 9, 2)
-    for steps in (5, 9):
-        found.run("resumed", fitted, "resumed", steps, 2)
+    found.run("resumed", fitted, "resumed", 5, 2)
+    if not rank:
+        shutil.copytree("resumed", "to-one")
+    found.run("resumed", fitted, "resumed", 9, 2)
     found.run("from one", fitted, "from-one", 9, 2)
-    found.run("to one", fitted, "to-one", 5, 2)
+    found.run("generated", generated, rank)
     found.run("detector", detector, "detector")
     found.run("lora", blocks_read_at_once)
     with mock.patch("frostline.recipes.generation._SAMPLES_IN_REPORT", 0):
@@ -221,6 +240,12 @@ def test_the_ledger_has_the_digests_of_one_process(ranks, ours, theirs):
     assert len({json.dumps([record["layers"], record["plan"]]) for record in records}) == 1
 
 
+def test_one_rank_can_generate_alone(ranks):
+    wanted, *others = ranks[0]["generated"]
+    assert others == [wanted] * 3
+    assert ranks[1]["generated"][2:] == (wanted, wanted[:3])
+
+
 def test_a_darknet_network(ranks, cli):
     detector("detector-alone", shard=False)
     ours, theirs = (
@@ -261,6 +286,23 @@ def test_an_export_that_reads_a_tensor_at_a_time_is_the_usual_one(ranks, cli, ru
             assert_close(load_file(ours), load_file(file), 0)
         elif file.suffix == ".json":
             assert ours.read_text() == file.read_text()
+
+
+def test_a_large_export_is_read_and_written_a_block_at_a_time(ranks, cli):
+    import transformers as hf
+
+    assert cli("export", "lora", "--format=native", "--out=one").status == 0
+    with mock.patch("frostline.sources.hf_deferred._BYTES_IN_FILE", 1):
+        assert cli("export", "lora", "--format=native", "--out=parts").status == 0
+    files = [load_file(file) for file in sorted(Path("parts").glob("*.safetensors"))]
+    layers = [{name.split(".")[2] for name in file if ".layers." in name} for file in files]
+    assert layers == [set(), {"0"}, {"1"}]
+    assert len({file.stat().st_mode for file in Path("parts").iterdir()}) == 1
+    assert_close(
+        {n: t for file in files for n, t in file.items()}, load_file("one/model.safetensors"), 0
+    )
+    loaded = (hf.AutoModelForCausalLM.from_pretrained(folder) for folder in ("parts", "one"))
+    assert_close(*(network.state_dict() for network in loaded), 0)
 
 
 @pytest.mark.parametrize("library", ["lightning", "trainer"])

@@ -1,8 +1,10 @@
 """A sharded `Engine` against one process. Each group of ranks is started once, for many checks."""
 
+import gc
 import json
 import shutil
 import warnings
+import weakref
 from functools import partial
 from unittest import mock
 
@@ -242,12 +244,24 @@ def refusals():
     }
 
 
+@mock.patch("frostline.engine.distributed.shard_server._BYTES_OF_SMALL_TENSOR", 0)
 def tampered():
+    """These tensors are hashed as large ones are, by their shards first."""
     engine = fl.Engine(Model(), [ADAM, fl.Freeze("layers.0")], shard=True)
     update(engine)
     if engine.rank == 1:
         engine.model.layers[0].down.weight.to_local().detach().numpy()[0] += 1
     return outcome(engine.check)
+
+
+def is_freed():
+    engine = fl.Engine(Model(), THAWS, shard=True)
+    update(engine)
+    engine.close()
+    model = weakref.ref(engine.model)
+    del engine
+    gc.collect()
+    return model() is None
 
 
 def saved(folder):
@@ -296,6 +310,31 @@ def parts_of_a_dict():
     return whole(model)
 
 
+def audited(kind):
+    """Rank 1 has no rows of `single`."""
+    model = Model()
+    nn.init.zeros_(model.layers[2].down.weight)  # The layer before it gets a gradient of zero.
+    model.single, model.unused = nn.Linear(WORDS, 1), nn.Linear(2, 2)
+    model.register_forward_hook(lambda m, _, output: output * m.single(output), prepend=True)
+    model.to(torch.bfloat16 if kind == "half" else torch.float32)
+    rules = [ADAM, fl.Freeze("layers.0", "embed", "head")]
+    if kind == "sharded inside":
+        model.layers[0].requires_grad_(False)
+    else:
+        engine = fl.Engine(model, rules, shard=True)
+    with fl.audit(model) as found:
+        if kind == "sharded inside":
+            engine = fl.Engine(model, rules, shard=True)
+        steady(engine, 2)
+        if kind == "written" and engine.rank:
+            model.layers[0].down.weight.to_local().detach().numpy()[0] += 1
+        engine(words(0, 0))  # This leaves the root gathered.
+    return {(f.name, f.cause) for f in (*found.leaks.values(), *found.warnings)}, found.frozen
+
+
+AUDITS = "half", "sharded inside", "written"
+
+
 def everything(rank, folder):
     found = Shared()
     for case in CASES:
@@ -305,8 +344,10 @@ def everything(rank, folder):
     mixed = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     found.run("mixed", lambda: as_plain_pytorch(sharded_by_user(mp_policy=mixed)))
     found.run("norms", lambda: list(with_norms()))
-    for function in (traffic, refusals, tampered, parts_of_a_dict):
+    for function in (traffic, refusals, tampered, parts_of_a_dict, is_freed):
         found.run(function.__name__, function)
+    for kind in AUDITS:
+        found.run(f"audit {kind}", audited, kind)
     for function in (saved, in_half):
         found.run(function.__name__, function, folder)
     return found
@@ -379,6 +420,10 @@ def test_what_is_frozen_sends_no_gradient_and_has_no_state(ranks):
     assert "were not counted" not in said
 
 
+def test_a_sharded_model_is_freed_once_nothing_uses_it(ranks):
+    assert all(found["is_freed"] for found in ranks[0])
+
+
 def test_what_cannot_be_kept_is_refused_on_every_rank(ranks):
     for found in ranks[0]:
         for wanted, said in found["refusals"].items():
@@ -388,6 +433,16 @@ def test_what_cannot_be_kept_is_refused_on_every_rank(ranks):
 def test_a_write_to_one_ranks_shard_is_a_breach_on_all(ranks):
     for found in ranks[0]:
         assert "frozen tensor layers.0.down.weight is found changed" in found["tampered"]
+
+
+@pytest.mark.parametrize("kind", AUDITS)
+def test_an_audit_finds_only_what_moved(ranks, kind):
+    for rank, found in enumerate(ranks[0]):
+        findings, frozen = found[f"audit {kind}"]
+        is_written = rank and kind == "written"
+        assert findings == ({("layers.0.down.weight", "write")} if is_written else set())
+        assert {"embed.weight", "layers.0.down.weight"} <= set(frozen)
+        assert not {"single.weight", "layers.2.up.weight"} & set(frozen)
 
 
 def test_a_checkpoint_resumes_exactly_and_on_any_number_of_ranks(ranks):

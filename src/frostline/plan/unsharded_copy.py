@@ -17,5 +17,8 @@ def deep_copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     twins = [object.__new__(class_of(module)) for module in modules]
     memo |= {id(module): twin for module, twin in zip(modules, twins, strict=True)}
     for module, twin in zip(modules, twins, strict=True):
-        vars(twin).update(copy.deepcopy(attributes_without_fsdp(module), memo))
+        attributes = attributes_without_fsdp(module)
+        if is_fsdp(module):  # An engine wraps this method, for the sharded model alone.
+            attributes.pop("generate", None)
+        vars(twin).update(copy.deepcopy(attributes, memo))
     return twins[0]

@@ -5,6 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -116,6 +117,13 @@ def _sharing_nothing(units: Iterable[nn.Module], model: nn.Module) -> list[nn.Mo
     ]
 
 
+class _LastingAttachments(Attachments):
+    """Has no finalizer, since the model holds its owner and would so be kept alive for good."""
+
+    def __init__(self) -> None:
+        self._undo = []
+
+
 class FsdpUnits:
     """Watches the sharded modules of a model, for as long as it lives."""
 
@@ -127,7 +135,8 @@ class FsdpUnits:
         self._flags: list[bool] = []
         self.passes = 0
         """This counts the calls of the outermost sharded modules."""
-        self._hooks, units = Attachments(), set(self._units)
+        self._hooks, self._generation = _LastingAttachments(), _LastingAttachments()
+        units = set(self._units)
         outermost, outside_blocks = set(), set()
         for name, module in modules.items():
             around = [modules[n] for n in (*lineage(name), "") if modules[n] in units]
@@ -149,11 +158,14 @@ class FsdpUnits:
         for root in self._roots:
             self._hooks.around(root, begin)
             self._hooks.around(root, end)
+            if hasattr(root, "generate") and hasattr(root, "generation_config"):
+                _let_generate_alone(root, self._generation)
         for module in self._outside_blocks:
             self._hooks.before(module, _require_gathered)
 
-    def release(self) -> None:
-        self._hooks.remove()
+    def close(self) -> None:
+        """From here on no rank waits in the engine, so all must generate together again."""
+        self._generation.remove()
         self.reshard()
 
     def reshard(self) -> None:
@@ -198,6 +210,18 @@ class FsdpUnits:
             for root in () if is_recomputing() else self._roots:
                 abandon_fsdp_pass(root)
             raise
+
+
+def _let_generate_alone(model: Any, attachments: Attachments) -> None:
+    """Under FSDP, transformers has the ranks agree on each token in a collective of its own. That
+    would hang while another rank waits in the engine."""
+    from torch.distributed.fsdp import register_fsdp_forward_method
+
+    if "generate" not in vars(model):
+        register_fsdp_forward_method(model, "generate")
+    generate = model.generate
+    attachments.on_removal(partial(vars(model).setdefault, "generate", generate))
+    attachments.set(model, "generate", wraps(generate)(partial(generate, synced_gpus=False)))
 
 
 def _weakly(method: Any) -> Any:

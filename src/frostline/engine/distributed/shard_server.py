@@ -23,6 +23,7 @@ from frostline.tensors.shards import Key
 
 _BEFORE_ALL_PASSES = [-1]
 _BYTES_OF_LARGE_BLOCK = 2**25
+_BYTES_OF_SMALL_TENSOR = 2**16
 
 
 class ShardServer:
@@ -46,7 +47,10 @@ class ShardServer:
         return self._whole(key)
 
     def digest(self, key: Key) -> str:
-        """Return the SHA-256 of the whole tensor. It is gathered only if a shard has changed."""
+        """Return the SHA-256 of the whole tensor. A large one is gathered only if a shard has
+        changed; a small one is gathered sooner than that is found out."""
+        if self._tensor(key).nbytes < _BYTES_OF_SMALL_TENSOR:
+            return digest(self.whole(key))
         self._request(_BEFORE_ALL_PASSES, "digests", key)
         parts, known = self._shard_digests(key), self._digests.get(repr(key))
         if known is None or known[0] != parts:

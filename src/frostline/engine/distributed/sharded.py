@@ -75,7 +75,7 @@ class Sharded(DataParallel):
 
     def close(self) -> None:
         self._server.find = None
-        self._units.reshard()
+        self._units.close()
         for group in self._units.groups:
             group.sum_gradients(False)
 

@@ -18,7 +18,7 @@ from frostline.proof.audit.findings import Finding, Findings
 from frostline.proof.audit.gradients import GradientWatcher
 from frostline.proof.audit.idleness import NO_GRADIENT, IdleParameters, IdleStreak
 from frostline.proof.audit.replicas import ReplicaComparer
-from frostline.proof.audit.tensors import WatchedModel, WatchedTensor, overlap
+from frostline.proof.audit.tensors import WatchedModel, WatchedTensor, held_id, overlap
 
 _NAMED = "named as frozen"
 _FLAGGED = "requires_grad=False"
@@ -72,8 +72,8 @@ class Auditor:
     def before_update(self, optimizer: Optimizer) -> None:
         if not self._has_run:
             self._follow_model()
-        groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
-        if not any(id(watched.current()) in groups for watched in self.model.parameters):
+        groups = {held_id(p): group for group in optimizer.param_groups for p in group["params"]}
+        if not any(held_id(watched.current()) in groups for watched in self.model.parameters):
             if not self.updates:
                 self._idle.before_foreign_update(self.model.parameters)
             return

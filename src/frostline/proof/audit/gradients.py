@@ -19,6 +19,7 @@ from frostline._torch_compat import (
     is_legacy_batched,
     queue_after_backward,
 )
+from frostline.tensors.shards import is_shard
 from frostline.tensors.storage import storage_of, version_key
 
 
@@ -71,6 +72,8 @@ class GradientWatcher:
 
     def reached(self, tensor: Tensor, after: int) -> bool:
         """Return whether a pass later than `after` reached it. One not watched may have been."""
+        if is_shard(tensor) and tensor.grad is not None:  # FSDP sets that, and calls no hook.
+            return True
         return id(tensor) not in self._hooks or self._hooks[id(tensor)].last_pass > after
 
     def zeroed(self, tensor: Tensor) -> Tensor | None:

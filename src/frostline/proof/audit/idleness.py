@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from frostline.proof.audit.gradients import GradientWatcher, is_zero
-from frostline.proof.audit.tensors import WatchedTensor
+from frostline.proof.audit.tensors import WatchedTensor, held_id
 from frostline.tensors.changes import ChangeTracker
 from frostline.tensors.raw_bytes import checksum
+from frostline.tensors.shards import is_shard
 
 ZERO_RATE = "its rate was 0"
 NO_GRADIENT = "it got no gradient"
@@ -79,12 +80,12 @@ class IdleParameters:
     def before_update(
         self, optimizer: Optimizer, groups: Mapping[int, Group], parameters: list[WatchedTensor]
     ) -> None:
-        """Classify each parameter. `groups` has the optimizer's groups by the `id` of a tensor."""
+        """Classify each parameter. `groups` has the optimizer's groups by `held_id`."""
         holding = self._holdings.setdefault(frozenset(groups), frozenset(groups))
-        held = [watched for watched in parameters if id(watched.tensor) in groups]
+        held = [watched for watched in parameters if held_id(watched.tensor) in groups]
         self.check_zeroed(held)
         for watched in held:
-            rate, history = groups[id(watched.tensor)].get("lr"), self._histories[watched]
+            rate, history = groups[held_id(watched.tensor)].get("lr"), self._histories[watched]
             history.takes_turns |= bool(history.passed_over) and history.holder() is optimizer
             history.holder, history.holding = weakref.ref(optimizer), holding
             history.passed_over = 0
@@ -93,7 +94,7 @@ class IdleParameters:
         masks: dict[int, Tensor | None] = {}
         for watched in parameters:
             tensor = watched.tensor
-            if id(tensor) not in groups:
+            if held_id(tensor) not in groups:
                 history = self._histories[watched]
                 if watched.frozen:  # After a thaw, its old optimizer may be out of use.
                     history.holder, history.passes = _History().holder, self.gradients.passes
@@ -105,13 +106,18 @@ class IdleParameters:
                 if id(tensor) not in masks:
                     masks[id(tensor)] = self.gradients.zeroed(tensor)
                 self._note_held(watched, holding)
-                self._classify_update(watched, groups[id(tensor)], masks[id(tensor)], any_trains)
+                self._classify_update(
+                    watched, groups[held_id(tensor)], masks[id(tensor)], any_trains
+                )
 
     def before_foreign_update(self, parameters: list[WatchedTensor]) -> None:
         """Note a step of an optimizer that holds nothing of the model, perhaps only an old head."""
         for watched in parameters:
-            is_waiting = not watched.frozen and watched.tensor.grad is not None
-            if is_waiting and watched not in self._waiting:
+            gradient = watched.tensor.grad
+            if watched.frozen or gradient is None or watched in self._waiting:
+                continue
+            # All the rows that train may be on other ranks.
+            if not (is_shard(gradient) and is_zero(gradient)):
                 self._waiting.record([(watched, watched.tensor)])
 
     def check_zeroed(self, among: Iterable[WatchedTensor] | None = None) -> None:
@@ -147,7 +153,7 @@ class IdleParameters:
         # An optimizer was replaced if it holds all that another steps. Any other may yet step.
         living = _living_holdings() if unheld or self._waiting.signatures else []
         for watched in () if self._holdings else self._waiting.signatures:
-            is_held = any(id(watched.tensor) in held for held in living)
+            is_held = any(held_id(watched.tensor) in held for held in living)
             if not is_held and not self._waiting.changed([(watched, watched.current())]):
                 self.report(watched, "no_optimizer", "requires_grad=True", ())
         waiting = {
@@ -156,7 +162,9 @@ class IdleParameters:
         }
         for watched, streak in list(self.streaks.items()):
             if streak.missed:
-                streak.counts = all(id(watched.tensor) not in waiting[old] for old in streak.missed)
+                streak.counts = all(
+                    held_id(watched.tensor) not in waiting[old] for old in streak.missed
+                )
             else:
                 streak.counts |= streak.counts_if_untrained and not self.has_trained(watched)
             self.end(watched)
@@ -237,7 +245,11 @@ def _masked_checksum(tensor: Tensor, mask: Tensor | None) -> str:
 def _living_holdings() -> list[set[int]]:
     """Return what each optimizer holds. Only the garbage collector knows those yet to step."""
     return [
-        {id(tensor) for group in vars(found).get("param_groups", ()) for tensor in group["params"]}
+        {
+            held_id(tensor)
+            for group in vars(found).get("param_groups", ())
+            for tensor in group["params"]
+        }
         for found in gc.get_objects()
         if Optimizer in type(found).__mro__
     ]

@@ -7,10 +7,17 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from frostline._torch_compat import entry_of, non_persistent_buffers, own_buffers, own_parameters
+from frostline._torch_compat import (
+    entry_of,
+    local_shard,
+    non_persistent_buffers,
+    own_buffers,
+    own_parameters,
+)
 from frostline.plan.model_index import enclosing, join, parent_of
 from frostline.tensors.changes import ChangeTracker
 from frostline.tensors.raw_bytes import checksum
+from frostline.tensors.shards import is_shard
 from frostline.tensors.storage import address, extent, version_key
 
 _SMALL = 2**16
@@ -21,6 +28,11 @@ def overlap(one: Tensor, other: Tensor) -> bool:
         return one is other
     (_, end), (start, _) = sorted(map(extent, (one, other)))
     return start < end
+
+
+def held_id(tensor: Tensor) -> int:
+    """Identify a tensor in an optimizer, which may hold a sharded one or only this rank's part."""
+    return id(local_shard(tensor))
 
 
 @dataclass(eq=False)
@@ -38,14 +50,16 @@ class WatchedTensor:
 
     def __post_init__(self) -> None:
         self._version = ChangeTracker[str](version_key)
-        self._content = ChangeTracker[str](lambda tensor: (tensor.dtype, checksum(tensor)))
+        self._content = ChangeTracker[str](lambda t: (t.dtype, checksum(t), is_shard(t)))
 
     def current(self) -> Tensor:
-        """Return the tensor that is in its place, unless that is lent, as by `functional_call`."""
+        """Return the tensor that is in its place, unless that is lent, as by `functional_call`,
+        or is the whole copy that FSDP has gathered of a shard."""
         table = own_parameters(self.module) if self.is_parameter else own_buffers(self.module)
         found = entry_of(table, self.attribute)
         if isinstance(found, nn.Parameter if self.is_parameter else Tensor) and _has_values(found):
-            self.tensor = found
+            is_gathered = is_shard(self.tensor) and not is_shard(found)
+            self.tensor = self.tensor if is_gathered else found
         return self.tensor
 
     @property
@@ -70,6 +84,8 @@ class WatchedTensor:
         before = self._content.signatures.get(self.name)
         self.record()
         if before is None or before == self._content.signatures[self.name]:
+            return False
+        if is_shard(self.tensor) and not before[2]:  # A part cannot be held against the whole.
             return False
         dtype, now = before[0], self.tensor.dtype
         if dtype == now:
