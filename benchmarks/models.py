@@ -28,15 +28,15 @@ class Bottleneck(nn.Module):
 
 
 class ResNet50(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int = 64) -> None:
         super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
+        self.conv1, self.bn1 = nn.Conv2d(3, width, 7, 2, 3, bias=False), nn.BatchNorm2d(width)
         self.relu, self.maxpool = nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
-        self.layer1 = self._stage(64, 64, 3, stride=1)
-        self.layer2 = self._stage(256, 128, 4, stride=2)
-        self.layer3 = self._stage(512, 256, 6, stride=2)
-        self.layer4 = self._stage(1024, 512, 3, stride=2)
-        self.fc = nn.Linear(2048, 10)
+        self.layer1 = self._stage(width, width, 3, stride=1)
+        self.layer2 = self._stage(4 * width, 2 * width, 4, stride=2)
+        self.layer3 = self._stage(8 * width, 4 * width, 6, stride=2)
+        self.layer4 = self._stage(16 * width, 8 * width, 3, stride=2)
+        self.fc = nn.Linear(32 * width, 10)
 
     @staticmethod
     def _stage(inputs: int, width: int, blocks: int, stride: int) -> nn.Sequential:

@@ -22,14 +22,14 @@ def hardware() -> str:
     )
 
 
-def show(name: str, lines: Sequence[str], write: bool) -> None:
+def show(name: str, lines: Sequence[str], write: bool, path: Path = PATH) -> None:
     print(*lines, "", sep="\n")
     if write:
         start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-        before, _, rest = PATH.read_text().partition(start)
+        before, _, rest = path.read_text().partition(start)
         if end not in rest:
-            raise SystemExit(f"{PATH} has no place for this table. Add {start} and {end} to it.")
-        PATH.write_text("\n".join([before + start, *lines, "", end]) + rest.partition(end)[2])
+            raise SystemExit(f"{path} has no place for this table. Add {start} and {end} to it.")
+        path.write_text("\n".join([before + start, *lines, "", end]) + rest.partition(end)[2])
 
 
 def draw(speeds: Mapping[str, Mapping[str, float]]) -> None:

@@ -1,4 +1,5 @@
 import json
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,11 @@ from frostline.sources.darknet.weights import save_weights
 from tests.support import TINY_CFG, scramble
 
 WITH_OTHER_PROCESSES = {"parallel", "release", "test_resuming.py", "test_caffe_commands.py"}
+
+if "FROSTLINE_TEST_DEVICE" not in os.environ:
+    # The oracles compute on the CPU, so "auto" means that here and in every process started from
+    # here. tests/devices has the checks for an accelerator.
+    os.environ |= {"FROSTLINE_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("quick")

@@ -10,7 +10,9 @@ import pytest
     [
         "compare",
         "contender",
+        "devices",
         "finetuning",
+        "gpu_check",
         "finetuning_trainer",
         "growth",
         "overhead",

@@ -29,6 +29,7 @@ ConvBase = _ConvNd
 DropoutBase = _DropoutNd
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+tree_map = _pytree.tree_map
 
 missing_names: list[str] = []
 
@@ -169,7 +170,7 @@ disabled_torch_function = _find("torch._C:_disabled_torch_function_impl")
 make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")
 use_count: Callable[[Tensor], int] = _find("torch:Tensor._use_count")
 is_view: Callable[[Tensor], bool] = _find("torch:Tensor._is_view")
-foreach_norm = _find("torch:_foreach_norm", lambda tensors: [t.norm() for t in tensors])
+foreach_norm = _find("torch:_foreach_norm", lambda tensors, p=2: [t.norm(p) for t in tensors])
 safe_softmax = _find("torch:_safe_softmax")
 """Return a softmax that gives zeros, and no NaN, where every score is minus infinity."""
 is_legacy_batched = _find("torch._C:_functorch.is_legacy_batchedtensor", lambda tensor: False)

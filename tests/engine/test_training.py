@@ -147,18 +147,6 @@ def test_misuse_gets_a_remedy():
         fl.Engine(nn.LazyLinear(2), [TRAIN_ALL])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_agrees_with_the_cpu_and_passes_gradients_through_a_frozen_rnn():
-    model, ((x, _),) = net(), batches(1)
-    want = copy.deepcopy(model).eval()(x)
-    engine = fl.Engine(model, [TRAIN_ALL, fl.Freeze("stem", "body")], device="cuda").eval()
-    assert_near(engine(x).cpu(), want, 1e-3)
-    model = nn.Sequential(nn.Linear(4, 4), nn.GRU(4, 4, 2, dropout=0.5))
-    engine = fl.Engine(model, [TRAIN_ALL, fl.Freeze("1")], device="cuda")
-    engine.backward(engine(torch.ones(3, 2, 4))[0].sum())
-    assert model[0].weight.grad.any()
-
-
 @pytest.mark.filterwarnings(r"ignore:`torch\.jit\.\w+` is")
 @pytest.mark.parametrize("frozen", ["stem", "body"])
 def test_a_scripted_part_with_buffers_trains_and_freezes_as_an_eager_one(frozen):

@@ -174,14 +174,14 @@ def partial(
 
 def _device(gpus: str | None, no_gpu: bool) -> str:
     """Return the device. Without a GPU its number is ignored, as by Darknet's CPU build."""
-    import torch
+    from frostline.engine.devices import choose_device
 
-    if no_gpu or gpus == "-1" or not torch.cuda.is_available():
+    if no_gpu or gpus == "-1" or (kind := choose_device("auto").type) == "cpu":
         return "cpu"
     if gpus and not gpus.isdecimal():
         several = "give one number. For several GPUs, use `frostline train --processes N`."
         raise typer.BadParameter(several, param_hint="-gpus")
-    return f"cuda:{gpus}" if gpus else "auto"
+    return f"{kind}:{gpus}" if gpus else "auto"
 
 
 def _check_arguments(

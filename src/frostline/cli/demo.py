@@ -140,7 +140,7 @@ def _time_updates(cfg: Path, weights: Path, device: torch.device) -> dict[str, f
         for name, update in contenders.items():
             started = time.perf_counter()
             update()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
+            if device.type != "cpu":
+                torch.empty(1, device=device).cpu()  # A copy waits for the device's queued work.
             times[name].append(time.perf_counter() - started)
     return {name: median(seconds[1:]) for name, seconds in times.items()}

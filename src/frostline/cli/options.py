@@ -63,7 +63,11 @@ FrozenPrecisionOption = Annotated[
     typer.Option(metavar="P", help="Compute frozen layers in int8 or bfloat16, which is inexact."),
 ]
 Device = Annotated[
-    str, typer.Option(metavar="DEV", help="cpu, cuda or cuda:N; auto takes CUDA if there is one.")
+    str,
+    typer.Option(
+        metavar="DEV",
+        help="cpu, cuda, cuda:N, mps or xpu; auto takes the accelerator if there is one.",
+    ),
 ]
 Fast = Annotated[bool, typer.Option(help="Fold, fuse and slice the frozen part.")]
 SpikeGuard = Annotated[

@@ -14,6 +14,11 @@ from frostline.errors import FrostlineError, FrostlineWarning, TrainingError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 _SECONDS_FOR_RANK_0 = 5  # It usually has the same error, and its exit ends the ranks beside it.
+_OUT_OF_MEMORY = (
+    "Out of memory. Use a smaller batch and accumulate more of them (train.batch and "
+    "train.accumulate in a recipe, subdivisions in a .cfg), or freeze more layers. A run keeps its "
+    "checkpoints, and goes on from the last with --resume."
+)
 
 
 @dataclass(frozen=True)
@@ -62,3 +67,15 @@ def reporting() -> Iterator[None]:
                 time.sleep(_SECONDS_FOR_RANK_0)
             print(f"error: {error}", file=sys.stderr, flush=True)
             sys.exit(FAILED if isinstance(error, TrainingError) else BAD_INPUT)
+        except (MemoryError, RuntimeError) as error:
+            if not _is_out_of_memory(error):
+                raise
+            said = "".join(str(error).splitlines()[:1]) or type(error).__name__
+            print(f"error: {_OUT_OF_MEMORY} ({said})", file=sys.stderr, flush=True)
+            sys.exit(FAILED)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Only some of PyTorch's devices raise an `OutOfMemoryError`. The others say it in words."""
+    is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return is_named or any(w in str(error) for w in ("out of memory", "can't allocate memory"))

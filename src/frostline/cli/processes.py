@@ -29,10 +29,10 @@ def launch(count: int, arguments: Sequence[str], device: str) -> NoReturn:
 
     from frostline.engine.devices import choose_device
 
-    if choose_device(device).type == "cuda" and count > torch.cuda.device_count():
+    if choose_device(device).type != "cpu" and count > torch.accelerator.device_count():
         raise PlanError(
             f"--processes {count} needs a GPU for each, and there are "
-            f"{torch.cuda.device_count()}. Ask for fewer, or add --device cpu."
+            f"{torch.accelerator.device_count()}. Ask for fewer, or add --device cpu."
         )
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // count)))
     if loopback := [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]:

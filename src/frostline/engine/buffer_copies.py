@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from frostline._torch_compat import foreach_copy, is_transformed
 from frostline.engine.watch import TensorWatch
@@ -35,8 +35,8 @@ class BufferCopies:
         return not self._watch.moves
 
     def _copy_again(self) -> None:
-        if self._snapshots:
-            foreach_copy(self._copies, self._sources)
+        for copies, sources in self._by_type.values():
+            foreach_copy(copies, sources)
         for module, attributes in self._attributes.items():
             attributes.clear()
             attributes.update(vars(module))
@@ -50,5 +50,9 @@ class BufferCopies:
             snapshot = Snapshot.of(ref)
             shared = self._attributes.setdefault(ref.module, snapshot.attributes)
             self._snapshots[name] = snapshot._replace(attributes=shared)
-        self._sources = [snapshot.memory for snapshot in self._snapshots.values()]
-        self._copies = [copy for snapshot in self._snapshots.values() for copy in snapshot.values]
+        # An accelerator copies a list with one kernel only if all its tensors have one type.
+        self._by_type: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        for snapshot in self._snapshots.values():
+            copies, sources = self._by_type.setdefault(snapshot.memory.dtype, ([], []))
+            copies.extend(snapshot.values)
+            sources.append(snapshot.memory)

@@ -6,25 +6,41 @@ import torch
 
 from frostline.errors import PlanError
 
+_DEFAULT = "FROSTLINE_DEVICE"
+
+
+def accelerator() -> torch.device | None:
+    """Return the kind of accelerator that this machine has, if it has one."""
+    return torch.accelerator.current_accelerator(check_available=True)
+
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """Return the device. None or "auto" means CUDA if there is one; each rank gets its own."""
+    """Return the device. None or "auto" means `$FROSTLINE_DEVICE`, or else the accelerator if there
+    is one. Under `torchrun`, each rank gets its own."""
+    source = ""
     if name is None or name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    is_ours = str(name) == "cuda" and "LOCAL_RANK" in os.environ
-    name = f"cuda:{os.environ['LOCAL_RANK']}" if is_ours else name
+        if (name := os.environ.get(_DEFAULT) or "auto") == "auto":
+            name = accelerator() or "cpu"
+        else:
+            source = f" (from {_DEFAULT})"
     try:
         device = torch.device(name)
     except (RuntimeError, TypeError):
-        raise PlanError(f"{name!r} is not a device. Give cpu, cuda, cuda:N or auto.") from None
-    if device.type != "cpu":
-        present = torch.accelerator.current_accelerator(check_available=True)
-        count = torch.accelerator.device_count() if present and present.type == device.type else 0
-        if (device.index or 0) >= count:
-            raise PlanError(
-                f"Device {device} is not available: PyTorch {torch.__version__} sees {count} of "
-                "that kind here. Give cpu, or leave the device out."
-            )
-    if is_ours:
-        torch.cuda.set_device(device)
+        raise PlanError(
+            f"{name!r}{source} is not a device. Give auto, cpu, or an accelerator such as cuda, "
+            "cuda:1, mps or xpu."
+        ) from None
+    if device.type == "cpu":
+        return device
+    if is_by_rank := device.index is None and "LOCAL_RANK" in os.environ:
+        device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
+    present = accelerator()
+    count = torch.accelerator.device_count() if present and present.type == device.type else 0
+    if (device.index or 0) >= count:
+        raise PlanError(
+            f"Device {device}{source} is not available: PyTorch {torch.__version__} sees {count} "
+            "of that kind here. Give cpu, or leave the device out."
+        )
+    if is_by_rank and count > 1:
+        torch.accelerator.set_device_index(device)
     return device

@@ -181,7 +181,7 @@ class Engine:
         """Update all that trains and got a gradient, and count the update. Return False if the
         gradients overflowed in float16, so that nothing changed."""
         with self._communicator.sharing_errors():
-            self._stepper.catch_up()
+            self._stepper.catch_up_for_step()
             return self._stepper.step(notes=None, samples=None, guard=None, veto=None).was_made
 
     @contextmanager
@@ -278,7 +278,7 @@ class Engine:
             return explain(self._stepper, example and self._to_device(example))
 
     def _to_device(self, inputs: Inputs) -> Inputs:
-        return inputs if self._device is None else inputs.map(lambda t: t.to(self._device))
+        return inputs.to(self._device)
 
     def _override(
         self, call: str, selectors: tuple[Selector | str, ...], frozen: bool | None

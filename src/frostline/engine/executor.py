@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.utils.rnn import PackedSequence
 
 from frostline._torch_compat import (
     compiled_call,
     compiled_original,
+    tree_map,
     tree_map_only,
 )
 from frostline.engine.additions import Additions
@@ -37,6 +39,7 @@ from frostline.nn.operands import tensors_in
 from frostline.optim.copies import widened
 from frostline.plan.planner import Plan, Planner
 from frostline.plan.rng import seeded
+from frostline.tensors.transfers import is_packed, to_device
 
 Select = Callable[[Any], Any]
 """It picks the part of a model's outputs that the caller needs."""
@@ -59,7 +62,21 @@ class Inputs:
         return cls(tuple(value)) if isinstance(value, tuple | list) else cls((value,))
 
     def map(self, function: Any, kind: type = Tensor) -> "Inputs":
-        return Inputs(*tree_map_only(kind, function, (self.args, self.kwargs)))
+        if not self.kwargs and all(type(value) is kind for value in self.args):
+            return Inputs(tuple(map(function, self.args)))
+
+        def change(leaf: Any) -> Any:
+            if isinstance(leaf, PackedSequence):  # Its other tensors only describe its data.
+                return leaf._replace(data=change(leaf.data))
+            return function(leaf) if isinstance(leaf, kind) else leaf
+
+        return Inputs(*tree_map(change, (self.args, self.kwargs), is_leaf=is_packed))
+
+    def to(self, device: torch.device | None) -> "Inputs":
+        if device is None:
+            return self
+        args = tuple([to_device(value, device) for value in self.args])
+        return Inputs(args, {key: to_device(value, device) for key, value in self.kwargs.items()})
 
 
 class Executor(FreezeEnforcer):
@@ -76,7 +93,7 @@ class Executor(FreezeEnforcer):
         self._has_scripts = any(isinstance(m, ScriptModule) for m in modules)
         self.rows = RowPolicy(self.model_index)
         self._convolutions = SmallConvolutions(self.model_index)
-        self._stock = StockLayers(self.model_index)
+        self._stock = StockLayers(self.model_index, follows_wiring=self.device.type != "cpu")
         self.fast = FastPath() if fast and not self.is_compiled else None
         self.precision = PrecisionDecisions(planner, self.fast.frozen if self.fast else None)
         additions.bind_clock()
@@ -84,6 +101,8 @@ class Executor(FreezeEnforcer):
             keep_freed_memory()
         self.features: FeatureCache | None = None
         self.compiler: Compiler | None = None
+        self.was_watched = False
+        """Whether the last forward pass had to be intercepted."""
         self.skips_rows = True
         """A run from before rows were skipped clears this, to keep its arithmetic and its draws.
         Such a run also had no fast path under autocast."""
@@ -128,7 +147,7 @@ class Executor(FreezeEnforcer):
             torch.clear_autocast_cache()  # It has copies of the weights without their history.
         return self._autocasting(self._forward, inputs, select)
 
-    def backward(self, loss: Tensor, forward_plan: Plan) -> None:
+    def backward(self, loss: Tensor, forward_plan: Plan, is_guarded: bool = True) -> None:
         """Run the backward pass. Activation checkpointing calls modules again there: they must be
         in the modes of the forward pass, and their buffers must not move twice."""
         seen: set[nn.Module] = set()
@@ -145,13 +164,14 @@ class Executor(FreezeEnforcer):
                 for ref in self.model_index.buffers.get(module, ()):
                     undo.callback(Snapshot.of(ref).restore)
 
-        with self.protecting(self.guard), ExitStack() as undo:
+        with self.protecting(self.guard) if is_guarded else nullcontext(), ExitStack() as undo:
             if not self.is_compiled:
                 undo.enter_context(register_module_forward_pre_hook(recomputing))
             loss.backward()
 
     def inspect(self, inputs: Inputs, fast: bool) -> None:
         """Run an evaluation pass that leaves the model and the random generators as they were."""
+        fast = fast and self.device.type == "cpu"
         with self.modes.evaluating(), self.precision.suspended():
             self._run_and_undo(inputs, fast, 0, None, None, uses_rows=False)
 
@@ -188,6 +208,7 @@ class Executor(FreezeEnforcer):
 
     def _forward(self, inputs: Inputs, select: Select | None) -> Any:
         plan, uses_rows = self.plan, self._uses_rows(bool(select or self.features))
+        self.was_watched = False
         with self.compiler.applied(plan) if self.compiler else nullcontext():
             if not self.skips_rows and autocast_type(self.device):
                 return self._intercepted(inputs, self.guard, False, None, select, False)
@@ -197,12 +218,18 @@ class Executor(FreezeEnforcer):
             if self._may_gain(inputs):
                 return self._intercepted(inputs, self.guard, True, self.features, select, False)
             if plan.frozen or plan.evaluating or plan.parts:
-                fast = not self.is_too_small(inputs)
+                fast = not (self.is_left_to_device or self.is_too_small(inputs))
                 if not self._is_harmless(inputs, fast):
                     return self._intercepted(inputs, self.guard, fast, self.features, select, False)
             inputs = self._loaded(inputs, None)
             output = self.model_index.model(*inputs.args, **inputs.kwargs)
             return select(output) if select else output
+
+    @property
+    def is_left_to_device(self) -> bool:
+        """Return whether convolutions run as written because they are on an accelerator. There,
+        recording them costs the host more time than folding saves the device."""
+        return self.device.type != "cpu" and not (self.features or self.precision.is_in_force)
 
     def is_too_small(self, inputs: Inputs) -> bool:
         """Return whether the convolutions are faster as written, on these inputs."""
@@ -215,7 +242,9 @@ class Executor(FreezeEnforcer):
 
     def _is_harmless(self, inputs: Inputs, fast: bool) -> bool:
         """Return whether neither the guard nor the fast path has anything to do in this pass."""
-        if not self.fast or self.features or self.compiler or inputs.kwargs:
+        if self.is_compiled or self.features or self.compiler or inputs.kwargs:
+            return False
+        if not (self.fast or self.is_left_to_device):
             return False
         if fast and (self.precision.is_in_force or autocast_type(self.device)):
             return False
@@ -260,6 +289,8 @@ class Executor(FreezeEnforcer):
         convolutions on large batches of images."""
         if not (self.fast and self._has_convolutions and torch.is_grad_enabled()) or self.compiler:
             return False
+        if self.is_left_to_device:
+            return False
         return any(map(is_large_batch, tensors_in((*inputs.args, *inputs.kwargs.values()))))
 
     def _intercepted(
@@ -271,7 +302,7 @@ class Executor(FreezeEnforcer):
         select: Select | None,
         uses_rows: bool,
     ) -> Any:
-        device = self.device
+        device, self.was_watched = self.device, True
         trace = self.fast.trace(device, features) if fast and self.fast else None
         layouts = rows = None
         if self.fast and trace:

@@ -27,6 +27,7 @@ from frostline.proof.ledger import Event, Ledger
 from frostline.proof.probe import Fingerprint, changed_outputs, fingerprint
 from frostline.tensors.changes import ChangeTracker
 from frostline.tensors.digests import digest
+from frostline.tensors.kernel_settings import without_tf32
 from frostline.tensors.shards import whole
 from frostline.tensors.storage import storage_of
 
@@ -108,12 +109,21 @@ class IntegrityChecker:
             )
             self._accept_writes()
 
+    def seems_unwritten(self) -> bool:
+        """Take a quick look, which misses tensors that were replaced or given other memory."""
+        return self._whole.has_same_versions() and self._with_rows.has_same_versions()
+
     def count_update(self, phases: Iterable[str], skipped: Iterable[str]) -> None:
         for name in phases:
             self.phases[name] += 1
         for name in skipped:
             self.skipped[name] += 1
         self._with_rows.record()
+
+    def is_due(self, step: int) -> bool:
+        """Return whether `check_if_due` would hash anything."""
+        is_record_due = step >= self._record_due[self._executor.plan]
+        return is_record_due or step + 1 >= self._last_check + self._interval
 
     def check_if_due(self, step: int) -> None:
         if step + 1 >= self._last_check + self._interval:
@@ -294,7 +304,7 @@ class IntegrityChecker:
         fixed = {n: modules[n] for n in modules if n in plan.evaluating and n not in changing}
         if not fixed:
             return {}
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), without_tf32(executor.device):
             inputs = probe.map(Tensor.clone)
             given = inputs.args, inputs.kwargs
             found = fingerprint(fixed, given, lambda: executor.inspect(inputs, fast=True))

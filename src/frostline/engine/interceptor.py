@@ -33,9 +33,10 @@ from frostline.fast.rows.lazy import RowTensor, computed, name_of
 from frostline.fast.rows.trace import STARTS, RowTrace
 from frostline.fast.trace import Trace
 from frostline.nn.operands import tensors_in
-from frostline.tensors.storage import address
+from frostline.tensors.storage import address, is_ordinary
 
 _ORDINARY_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
+_IN_PLACE = frozenset((F.relu, F.leaky_relu, F.silu, torch.Tensor.add_))
 
 
 class Interceptor(TorchFunctionMode):
@@ -76,10 +77,19 @@ class Interceptor(TorchFunctionMode):
         is_quiet = self._is_quiet and _ORDINARY_TYPES.issuperset(types)
         if is_quiet and func not in self._watched and only_reads(func, kwargs):
             return func(*args, **kwargs)
+        if is_quiet and not self._trace and self._writes_only_to_values(func, args, kwargs):
+            return func(*args, **kwargs)
         was_quiet, self._is_quiet = self._is_quiet, False
         result = self._offer(func, types, args, kwargs)
         self._is_quiet = was_quiet and self._has_nothing_to_follow()
         return result
+
+    def _writes_only_to_values(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Recognise the commonest calls that may write, where they concern no tensor of a model."""
+        if func is F.batch_norm:
+            return not kwargs["training"]
+        is_plain = func in _IN_PLACE and type(args[0]) is torch.Tensor and "out" not in kwargs
+        return is_plain and is_ordinary(args[0]) and not self._guard.knows(address(args[0]))
 
     def _has_nothing_to_follow(self) -> bool:
         trace, layouts = self._trace, self._layouts

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from frostline.engine.engine import Engine
 from frostline.engine.executor import Inputs, Select
 from frostline.engine.explain.explanation import Explanation
+from frostline.engine.late_checks import LateVeto
 from frostline.engine.stepper import StepResult
 from frostline.optim.spikes import SpikeGuard
 from frostline.plan.rules import Rules
@@ -51,11 +52,16 @@ class ManagedEngine(Engine):
         return self._to_device(inputs)
 
     def try_step(
-        self, notes: Any, samples: str, guard: SpikeGuard | None, veto: str | None
+        self,
+        notes: Any,
+        samples: str,
+        guard: SpikeGuard | None,
+        veto: str | None,
+        late: LateVeto | None = None,
     ) -> StepResult:
         """Try to make the update of a run. `Stepper.step` describes the arguments."""
-        self._stepper.catch_up()
-        return self._stepper.step(notes, samples, guard, veto)
+        self._stepper.catch_up_for_step()
+        return self._stepper.step(notes, samples, guard, veto, late)
 
     def statistics_before(self) -> dict[str, Tensor]:
         """Return the running statistics as they were before this update's forward passes."""

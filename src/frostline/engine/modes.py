@@ -202,6 +202,9 @@ class Modes:
 
     def enforce(self) -> None:
         self._set_flags()
+        self.drop_frozen_gradients()
+
+    def drop_frozen_gradients(self) -> None:
         for tensor in self._frozen.values():
             if tensor.grad is not None:
                 tensor.grad = None

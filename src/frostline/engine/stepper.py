@@ -14,12 +14,13 @@ from frostline.engine.distributed.strategy import Strategy
 from frostline.engine.executor import Executor, Inputs, Select
 from frostline.engine.integrity import IntegrityChecker
 from frostline.engine.language_checks import ReferenceCheck, warn_of_rounded_frequencies
+from frostline.engine.late_checks import OVERFLOW, LateChecks, LateVeto
 from frostline.engine.update import PendingUpdate
 from frostline.errors import TrainingError, some, warn
 from frostline.nn.clock import Clock
 from frostline.optim.copies import widened
 from frostline.optim.spikes import Spike, SpikeGuard
-from frostline.optim.updater import Updater
+from frostline.optim.updater import Bound, Updater
 
 
 class StepResult(NamedTuple):
@@ -50,6 +51,7 @@ class Stepper:
         warn_of_rounded_frequencies(self.planner.model_index.model)
         self._reference = ReferenceCheck(self.planner.model_index)
         self._noted_plan: object = None
+        self._is_on_accelerator = self.executor.device.type != "cpu"
         self._copies = BufferCopies(self.planner.model_index)
         self.begin_update()
 
@@ -58,8 +60,7 @@ class Stepper:
 
     def follow_model(self) -> None:
         """Take up what the user has done to the model since the engine last ran."""
-        if self.is_closed:
-            raise TrainingError("This Engine is closed. Make a new one.")
+        self._require_open()
         self.planner.model_index.require_unchanged()
         executor, steps = self.executor, self.clock.steps
         flags = executor.modes.changed_flags()
@@ -75,13 +76,26 @@ class Stepper:
         planner, step = self.planner, self.clock.steps
         plan = planner.decide(step, self.phase, sure=sure)
         if plan is not self.executor.plan:
+            if self._is_on_accelerator:  # The last look may have been a quick one.
+                self.integrity.follow(step)
             with self.update.changing_to(plan):
                 steady, is_scheduled = planner.certain(step), step in planner.edges
                 self.integrity.change(plan, steady, step, is_scheduled, planner.unfrozen)
 
     def catch_up(self) -> None:
-        """Follow the model and the plan. Call this before `forward` and before `step`."""
+        """Follow the model and the plan. Call this before `forward`."""
         self.follow_model()
+        self.follow_plan(sure=True)
+
+    def catch_up_for_step(self) -> None:
+        """Do the same before `step`. An accelerator waits for the host, so there a quick look will
+        do, unless tensors are about to be hashed. The next forward pass finds what that misses."""
+        self._require_open()
+        is_quick = self._is_on_accelerator and not self.integrity.is_due(self.clock.steps)
+        if is_quick and self.integrity.seems_unwritten() and not self._has_new_flags():
+            self.executor.modes.drop_frozen_gradients()
+        else:
+            self.follow_model()
         self.follow_plan(sure=True)
 
     def forward(self, inputs: Inputs, select: Select | None) -> Any:
@@ -101,7 +115,8 @@ class Stepper:
         finally:
             if is_training:
                 update.accept_writes()
-            self.integrity.end_pass(self.clock.steps)
+            if self._may_have_written:
+                self.integrity.end_pass(self.clock.steps)
         if decided := executor.precision.announce(self.strategy.communicator.is_main):
             self.integrity.ledger.add("change", self.clock.steps, {}, {}, precision=decided)
         update.note_output(output)
@@ -119,7 +134,9 @@ class Stepper:
             )
         if not self.executor.model_index.model.training:
             warn("backward() was called in evaluation mode. Call engine.train() after evaluating.")
-        self.follow_model()
+        self._require_open()
+        if is_checked := self._may_have_written or self._has_new_flags():
+            self.follow_model()
         plan, behind = self.executor.plan, update.history.behind(loss)
         trained = update.before_backward(behind, plan)
         try:
@@ -127,20 +144,28 @@ class Stepper:
                 factor = weight * self.updater.scale.value
                 scaled = loss if factor == 1 else widened(loss) * factor
                 with self.strategy.during_backward(loss, steps, last):
-                    self.executor.backward(scaled, behind[0] if len(behind) == 1 else plan)
+                    forward_plan = behind[0] if len(behind) == 1 else plan
+                    self.executor.backward(scaled, forward_plan, is_checked)
         finally:
-            self.integrity.end_pass(steps)
+            if is_checked:
+                self.integrity.end_pass(steps)
         update.after_backward(trained, behind, plan, float(weight))
         self.clock.state.end_batch()
 
     def step(
-        self, notes: Any, samples: str | None, guard: SpikeGuard | None, veto: str | None
+        self,
+        notes: Any,
+        samples: str | None,
+        guard: SpikeGuard | None,
+        veto: str | None,
+        late: LateVeto | None = None,
     ) -> StepResult:
         """Try to make the pending update.
 
         `notes` is plain data for the other ranks. A run says which `samples` the gradients came
         from: it skips an update that has none, and one that is not finite is an error unless a
-        `guard` takes it. With a `veto`, which says why, all ranks skip the update.
+        `guard` takes it. With a `veto`, which says why, all ranks skip the update. A run in one
+        process may give its veto `late`, so that the device is read only once.
         """
         update, plan, steps = self.update, self.executor.plan, self.clock.steps
         self.integrity.check_if_due(steps)
@@ -165,10 +190,24 @@ class Stepper:
         first, *others = (message["skipped"] for message in messages if message["weight"])
         skipped = [name for name in first if all(name in theirs for theirs in others)]
         rows, clips = update.frozen_rows(plan), update.clips(plan)
+        require_finite = None
         if samples is not None and not (guard and guard.has_history):
-            self._require_finite(self.updater.non_finite(assignments, clips), samples)
-        bound = partial(guard.bound, phase=plan.phase) if guard else None
-        was_made, spike = self.updater.step(steps, update.weight, assignments, rows, clips, bound)
+            require_finite = partial(self._require_finite, samples=samples)
+        bound: Bound | None = partial(guard.bound, phase=plan.phase) if guard else None
+        if late:
+            risky = set(self.updater.may_overflow(assignments))
+            checked = [name for name in assignments if require_finite or name in risky]
+            peaks = late.reads.add_named(self.updater.gradient_peaks(checked))
+            is_clamped = any(rule.value is not None for rule in clips)
+            bound = LateChecks(
+                late, peaks, risky, is_clamped, require_finite, guard, plan.phase
+            ).bound
+        elif require_finite:
+            require_finite(self.updater.non_finite(assignments, clips))
+        was_made, spike = self.updater.step(
+            steps, update.weight, assignments, rows, clips, bound, checks_overflow=not late
+        )
+        spike = None if spike is OVERFLOW else spike
         if was_made:
             self.updater.thaws.note(plan.lasting)
             update.commit()
@@ -200,6 +239,19 @@ class Stepper:
             self.is_closed = True
             self.executor.release()
             self.strategy.close()
+
+    @property
+    def _may_have_written(self) -> bool:
+        """Return False only on an accelerator, after a pass whose code cannot write to anything
+        frozen. A write around such a pass is the user's, and is followed before the step."""
+        return self.executor.was_watched or not self._is_on_accelerator
+
+    def _has_new_flags(self) -> bool:
+        return bool(self.executor.modes.changed_flags())
+
+    def _require_open(self) -> None:
+        if self.is_closed:
+            raise TrainingError("This Engine is closed. Make a new one.")
 
     def _require_finite(self, non_finite: list[str], samples: str) -> None:
         if non_finite:

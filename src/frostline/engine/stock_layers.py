@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from frostline._torch_compat import CALL_ATTRIBUTE, has_global_hooks, hook_tables
+from frostline.engine.wiring import only_wires
 from frostline.engine.write_guard import WriteGuard
 from frostline.plan.model_index import ModelIndex
 from frostline.tensors.storage import is_ordinary
@@ -32,12 +33,18 @@ _forward_of = attrgetter("forward")
 class StockLayers:
     """Tells whether a pass runs nothing but PyTorch's own code for simple layers."""
 
-    def __init__(self, model_index: ModelIndex) -> None:
+    def __init__(self, model_index: ModelIndex, follows_wiring: bool) -> None:
+        """If it `follows_wiring`, other modules count too whose code only connects such layers."""
         self._refs, self._modules = model_index.refs, list(model_index.modules.values())
         self._kinds = list(map(type, self._modules))
-        self._distinct = list(_KINDS.intersection(self._kinds))
+        names = {ref.attribute for ref in self._refs.values()}
+        others = [module for module in self._modules if type(module) not in _KINDS]
+        are_wiring = follows_wiring and all(only_wires(module, names) for module in others)
+        self._distinct = list(set(self._kinds) if are_wiring else _KINDS.intersection(self._kinds))
         self._code = list(map(_forward_of, self._distinct))
-        self._are_stock = _KINDS.issuperset(self._kinds) and all(map(_is_pytorchs, self._code))
+        self._are_stock = (are_wiring or not others) and all(
+            _is_pytorchs(_forward_of(kind)) for kind in _KINDS.intersection(self._kinds)
+        )
         self._guard: WriteGuard | None = None
 
     def follow(self, guard: WriteGuard, frozen: Container[str]) -> None:

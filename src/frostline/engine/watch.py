@@ -52,6 +52,12 @@ class TensorWatch:
             if version_key(ref.tensor) != (identity, version, place)
         ]
 
+    def has_same_versions(self) -> bool:
+        """Return whether no tensor was written in place. This is quicker than `changed`, and misses
+        one that was replaced or given other memory."""
+        is_readable = self._are_ordinary and not self._freed
+        return is_readable and list(map(version_of, self._tensors)) == self._versions
+
     def checksums(self) -> list[int] | None:
         """Return a checksum of each tensor's memory, or None unless all are in place on the CPU."""
         if not self._refs:

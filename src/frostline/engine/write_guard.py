@@ -134,6 +134,10 @@ class WriteGuard:
         """Return whether any of these plain tensors shares its memory with a frozen one."""
         return not self._by_memory.keys().isdisjoint(map(address, tensors))
 
+    def knows(self, memory: int) -> bool:
+        """Return whether `before_write` would have anything to do for this memory."""
+        return memory in self._by_memory or memory in self._trainable_by_memory
+
     def begin_pass(self) -> list[Tensor | None]:
         """Prepare for a pass, and return the frozen parameters as it finds them."""
         self._snapshots = {n: self._snapshot(n, n not in self._only_swapped) for n in self.suspects}

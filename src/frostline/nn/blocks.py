@@ -12,6 +12,7 @@ from frostline._torch_compat import forward_hooks, forward_pre_hooks, submodules
 from frostline.errors import PlanError
 from frostline.nn.branches import Dataflow
 from frostline.nn.capture import PLAIN, UNKNOWN, Capture, constants_of, is_query
+from frostline.nn.introspection import autocast_switches
 from frostline.nn.residual import BranchResult, Gate
 from frostline.nn.routes import plan_steps, run_steps
 from frostline.plan.model_index import join, lineage
@@ -93,7 +94,7 @@ class GatedBlock:
             )
         leaves, structure = tree_flatten((args, kwargs))
         fixed = [(type(leaf), leaf) if isinstance(leaf, PLAIN) else () for leaf in leaves]
-        autocast = [torch.is_autocast_enabled(device) for device in ("cpu", "cuda")]
+        autocast = autocast_switches()
         kind = (
             structure,
             fixed,

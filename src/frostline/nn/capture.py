@@ -25,6 +25,7 @@ from frostline._torch_compat import (
     version_of,
 )
 from frostline.nn.attention import plain_attention
+from frostline.nn.introspection import autocast_switches
 from frostline.plan.dataflow import ancestors, writes
 from frostline.plan.model_index import join, parent_of
 from frostline.plan.rng import preserved_rng
@@ -168,7 +169,7 @@ def _follow_writes(graph: fx.Graph, block: nn.Module) -> None:
 
 def _context() -> tuple[Any, ...]:
     hooks = saved_tensor_hooks()
-    return torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda")), hooks
+    return torch.is_grad_enabled(), *autocast_switches(), hooks
 
 
 def _is_instance(value: Any, kinds: Any) -> bool:

@@ -6,6 +6,7 @@ into batches, or what else draws random numbers.
 """
 
 import hashlib
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,8 @@ from frostline._torch_compat import inside_autograd_function, is_recomputing, sa
 from frostline.errors import TrainingError
 from frostline.nn.attachments import Attachments
 from frostline.plan import arguments
+
+_WORD = 2**32 - 1
 
 
 class RandomKey(NamedTuple):
@@ -39,9 +42,28 @@ class RandomKey(NamedTuple):
     def generator(self, position: int) -> np.random.Generator:
         return np.random.Generator(np.random.PCG64(self._hash(position)))
 
+    def uniforms(self, shape: Sequence[int], device: torch.device) -> torch.Tensor:
+        """Return numbers in [0, 1) of this shape for each sample, made on the device by hashing
+        the sample's position and each number's index."""
+        key, places = self._hash(None), self.positions
+        if isinstance(places, range):
+            samples = torch.arange(places.start, places.stop, places.step, device=device)
+        else:
+            samples = torch.tensor(places, device=device)
+        samples = _mix(_mix(samples ^ (key & _WORD)) ^ (key >> 32 & _WORD))
+        cells = _mix(torch.arange(math.prod(shape), device=device) ^ (key >> 64 & _WORD))
+        return (_mix(samples[:, None] ^ cells) >> 8).float().mul_(2**-24).view(-1, *shape)
+
     def _hash(self, position: int | None) -> int:
         key = f"{self.seed} {self.steps} {self.use} {position} {self.name}".encode()
         return int.from_bytes(hashlib.blake2b(key, digest_size=16).digest())
+
+
+def _mix(words: torch.Tensor) -> torch.Tensor:
+    """Scramble words of 32 bits, one to one. They are held in int64, so no product overflows."""
+    for shift, factor in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+        words = (words ^ (words >> shift)).mul_(factor).bitwise_and_(_WORD)
+    return words ^ (words >> 15)
 
 
 class ClockState:

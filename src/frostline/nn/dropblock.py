@@ -53,8 +53,11 @@ class DropBlock(Clocked):
         chance = _corner_chance(rate, rows, columns, tall, wide)
         shape = 1 if self.shared else channels, rows - tall + 1, columns - wide + 1
         key = self._random_key(count)
-        corners = [key.generator(p).random(shape, np.float32) < chance for p in key.positions]
-        dropped = torch.from_numpy(np.stack(corners)).to(x.device)
+        if x.is_cpu:
+            corners = [key.generator(p).random(shape, np.float32) < chance for p in key.positions]
+            dropped = torch.from_numpy(np.stack(corners))
+        else:
+            dropped = key.uniforms(shape, x.device) < chance
         return _drop(x, _widen(_widen(dropped, 2, tall), 3, wide))
 
 
@@ -91,10 +94,13 @@ class OneBlock(Clocked):
         side = min(shorter, max(1, int((self.size or self.share * shorter) * progress)))
         chance = 1 - (1 - self.probability * progress / side**2) ** (rows * columns)
         key = self._random_key(count)
-        draws = np.stack([key.generator(p).random((3, channels)) for p in key.positions], 1)
-        hit, top, left = torch.from_numpy(draws)[..., None]
-        down = (_span(top, rows, side) & (hit < chance)).to(x.device)
-        across = _span(left, columns, side).to(x.device)
+        if x.is_cpu:
+            each = [key.generator(p).random((3, channels)) for p in key.positions]
+            draws = torch.from_numpy(np.stack(each, 1))
+        else:
+            draws = key.uniforms((3, channels), x.device).transpose(0, 1)
+        hit, top, left = draws[..., None]
+        down, across = _span(top, rows, side) & (hit < chance), _span(left, columns, side)
         return _drop(x, down[..., None] & across[..., None, :])
 
 
@@ -102,7 +108,7 @@ def _span(uniform: Tensor, length: int, side: int) -> Tensor:
     """Return a mask of `side` cells from a random start. Darknet moves a run that would not fit."""
     start, last = (uniform * length).long(), length - side
     start = torch.where(start > last, start - last, start).clamp(max=last)
-    cells = torch.arange(length, device="cpu")
+    cells = torch.arange(length, device=uniform.device)
     return (start <= cells) & (cells < start + side)
 
 

@@ -1,15 +1,16 @@
 """Check, clip and penalize gradients before they reach the optimizer."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from frostline._torch_compat import foreach_norm
 from frostline.plan.update_rules import Clip
+from frostline.tensors.transfers import to_host
 
+_WIDE = (torch.float32, torch.float64)
 WholeNorms = Callable[[Mapping[str, float]], dict[str, float]]
 """It takes the norms of this rank's parts of some tensors, and returns those of their wholes."""
 
@@ -23,14 +24,25 @@ def elements(tensor: Tensor) -> Tensor:
     return tensor.grad.values()
 
 
-def to_host(scalars: Sequence[Tensor]) -> list[Any]:
-    """Return the values of scalars that may be on several devices, in one transfer."""
-    return torch.stack([s.to(scalars[0].device) for s in scalars]).tolist() if scalars else []
+def unread_norms(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return each tensor's norm, in at least float32, and leave it on its device."""
+    wide = [t if t.dtype in _WIDE else t.to(_widened(t.dtype)) for t in tensors.values()]
+    return dict(zip(tensors, foreach_norm(wide) if wide else [], strict=True))
+
+
+def unread_peaks(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the largest magnitude in each tensor that has elements, or NaN if it has one."""
+    filled = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
+    peaks = foreach_norm(list(filled.values()), math.inf) if filled else []
+    return dict(zip(filled, peaks, strict=True))
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
 
 
 def norms(tensors: Mapping[str, Tensor], whole: WholeNorms | None) -> dict[str, float]:
-    wide = [t.to(torch.promote_types(t.dtype, torch.float32)) for t in tensors.values()]
-    found = dict(zip(tensors, to_host(foreach_norm(wide)) if wide else [], strict=True))
+    found = dict(zip(tensors, to_host(list(unread_norms(tensors).values())), strict=True))
     return whole(found) if whole else found
 
 
@@ -55,7 +67,7 @@ def clip(rule: Clip, tensors: Mapping[str, Tensor], whole: WholeNorms | None) ->
             each = norms(dict(zip(tensors, gradients, strict=True)), whole)
             total = torch.tensor(math.hypot(*each.values()), dtype=torch.float64)
         else:
-            wide = (g.to(torch.promote_types(g.dtype, torch.float32)) for g in gradients)
+            wide = (g.to(_widened(g.dtype)) for g in gradients)
             total = torch.nn.utils.get_total_norm(list(wide))
         factor = (rule.norm / (total + 1e-6)).clamp(max=1)
         factor = factor.float() if whole and gradients[0].dtype != torch.float64 else factor

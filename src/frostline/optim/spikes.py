@@ -90,11 +90,17 @@ class SpikeGuard:
         return bool(self._history)
 
     def bound(
-        self, tensors: Mapping[str, Tensor], sgd_rates: Mapping[str, float], phase: str | None
+        self,
+        tensors: Mapping[str, Tensor],
+        sgd_rates: Mapping[str, float],
+        phase: str | None,
+        norms: Mapping[str, float] | None = None,
     ) -> Spike | None:
         """Judge the mean gradients of an update, and scale them down if they are a spike.
-        `sgd_rates` has, for the tensors under SGD, how far a gradient of 1 moves them in all."""
-        norms = gradients.norms({n: elements(t) for n, t in tensors.items()}, self._whole_norms)
+        `sgd_rates` has, for the tensors under SGD, how far a gradient of 1 moves them in all.
+        `norms` are those of the gradients, if they have been read already."""
+        if norms is None:
+            norms = gradients.norms({n: elements(t) for n, t in tensors.items()}, self._whole_norms)
         if not all(map(math.isfinite, norms.values())):
             return Spike("the gradient was not finite", "skipped")
         keys = {name: f"{name}@{phase}" if phase else name for name in tensors}

@@ -29,6 +29,7 @@ from frostline.plan.planner import Planner
 from frostline.plan.rows import Rows
 from frostline.plan.update_rules import Clip
 from frostline.tensors.shards import Key, is_shard, own_part, sharded_like
+from frostline.tensors.transfers import to_host
 
 Bound = Callable[[Mapping[str, Tensor], Mapping[str, float]], Spike | None]
 _Key = tuple[str, str | None]
@@ -82,11 +83,13 @@ class Updater:
         frozen_rows: Mapping[str, Rows],
         clips: Mapping[Clip, Container[str]],
         bound: Bound | None = None,
+        checks_overflow: bool = True,
     ) -> tuple[bool, Spike | None]:
         """Update these parameters, from gradients summed over batches of this total weight.
 
         Return whether the update was made, and any spike that `bound` found in the clipped
-        gradients. After an overflow, or a spike that must be skipped, nothing has changed.
+        gradients. After an overflow, or a spike that must be skipped, nothing has changed. Without
+        `checks_overflow`, it is for `bound` to skip an update that overflowed.
         """
         if self._sharded:
             self._follow_shards()
@@ -98,10 +101,8 @@ class Updater:
             clear_gradient(parameters[name], frozen_rows[name])
         targets, divisor = parameters, total_weight * self.scale.value
         has_halves = not set(map(_dtype_of, parameters.values())).isdisjoint(HALVES)
-        if has_halves or self.scale.rule:
-            risky = {
-                n: p for n, p in parameters.items() if self.scale.rule or p.dtype == torch.float16
-            }
+        if checks_overflow and (has_halves or self.scale.rule):
+            risky = self.may_overflow(parameters)
             if not gradients.are_finite(risky, self.whole_norms):
                 return False, None
         if has_halves or divisor != 1:
@@ -131,6 +132,14 @@ class Updater:
         self.forget_gradients()
         return True, spike
 
+    def may_overflow(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Return those of these parameters whose gradients are scaled, or are in float16."""
+        tensors = ((name, self._parameters[name]) for name in names)
+        return {n: p for n, p in tensors if self.scale.rule or p.dtype == torch.float16}
+
+    def gradient_peaks(self, names: Iterable[str]) -> dict[str, Tensor]:
+        return gradients.unread_peaks({n: gradients.elements(self._parameters[n]) for n in names})
+
     def non_finite(self, names: Iterable[str], clips: Iterable[Clip]) -> list[str]:
         """Return the names whose gradient is not finite, but for overflows that will be handled."""
         if self.scale.rule:
@@ -138,7 +147,7 @@ class Updater:
         self._follow_shards()
         tensors = {n: self._parameters[n] for n in names}
         found = {n: gradients.elements(t) for n, t in tensors.items() if t.dtype != torch.float16}
-        sums = gradients.to_host([g.sum().float() for g in found.values()])
+        sums = to_host([g.sum().float() for g in found.values()])
         is_clamped = any(rule.value is not None for rule in clips)
         flags = {
             name: not math.isfinite(total)

@@ -91,7 +91,7 @@ class OptimizerWrapper:
             optimizer.state.update(zip(tensors, states, strict=True))
             decay = self._apply_decay(update)
             # A fused kernel takes dense tensors that all have state, or that all have none.
-            if not is_fused and tensors[0].is_cpu and all(states) == any(states):
+            if not is_fused and all(states) == any(states):
                 members[rate, decay, any(states), True] += tensors
                 continue
             for tensor, state in zip(tensors, states, strict=True):
@@ -134,21 +134,25 @@ def _may_choose_kernel(rule: Optimizer, parameters: Sequence[Tensor]) -> bool:
     return (
         rule.implementation in _FUSABLE
         and arguments.get("fused") is arguments.get("foreach") is None
-        and all(p.dtype == torch.float32 and (p.is_cpu or p.is_cuda) for p in parameters)
+        and all(p.dtype == torch.float32 for p in parameters)
     )
 
 
 def _gains_by_fusing(rule: Optimizer, parameters: Sequence[Tensor]) -> bool:
     is_large = sum(p.numel() for p in parameters) >= _LEAST_TO_FUSE
-    return is_large and _may_choose_kernel(rule, parameters)
+    return (
+        is_large
+        and all(p.is_cpu or p.is_cuda for p in parameters)
+        and _may_choose_kernel(rule, parameters)
+    )
 
 
 def _gains_by_lists(rule: Optimizer, parameters: Sequence[Tensor]) -> bool:
     """Return whether to use `foreach`. On a CPU it runs the kernels of the plain loop, without the
     Python between them. With Nesterov's momentum it would write to the gradients."""
-    is_on_cpu = all(p.is_cpu and type(p) in PLAIN_TYPES for p in parameters)
+    has_lists = all(not p.is_mps and type(p) in PLAIN_TYPES for p in parameters)
     is_nesterov = rule.arguments().get("nesterov")
-    return is_on_cpu and not is_nesterov and _may_choose_kernel(rule, parameters)
+    return has_lists and not is_nesterov and _may_choose_kernel(rule, parameters)
 
 
 def _is_dense(tensor: Tensor, state: dict[str, Any]) -> bool:

@@ -77,9 +77,9 @@ class YellowFinTuner(PerTensorOptimizer):
             state[key] = beta * state[key] + (1 - beta) * value
             return state[key]
 
-        square = max(eps, float(g.double().square().sum()))
+        square = max(eps, _sum_of_squares(g))
         window = state["window"] = [*state["window"], math.log(square)][-group["window"] :]
-        mean_square = float(state["mean"].lerp_(g, 1 - beta).double().square().sum())
+        mean_square = _sum_of_squares(state["mean"].lerp_(g, 1 - beta))
         low = max(eps, math.exp(debias * average("low", min(window))))
         high = max(eps, math.exp(debias * average("high", max(window))))
         variance = max(eps, debias * average("square", square) - debias**2 * mean_square)
@@ -90,6 +90,12 @@ class YellowFinTuner(PerTensorOptimizer):
             momentum = max(root**2, ((ratio - 1) / (ratio + 1)) ** 2)
             average("momentum", momentum)
             average("rate", (1 - math.sqrt(momentum)) ** 2 / low)
+
+
+def _sum_of_squares(tensor: Tensor) -> float:
+    """Sum in float64 on a CPU. Some accelerators lack that type."""
+    wide = torch.float64 if tensor.is_cpu else torch.promote_types(tensor.dtype, torch.float32)
+    return float(tensor.to(wide).square().sum())
 
 
 def state_buffer(state: dict[str, Any], key: str, like: Tensor) -> Tensor:

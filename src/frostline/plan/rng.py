@@ -22,22 +22,25 @@ def derived(*key: object) -> int:
 
 
 def seed_all(seed: int, devices: Iterable[torch.device] = ()) -> None:
-    """Seed Python's, NumPy's and PyTorch's generators, and those of the CUDA `devices`."""
+    """Seed Python's, NumPy's and PyTorch's generators, and those of the `devices`."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
-    for device in _cuda(devices):
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+    for device, module in _accelerators(devices).items():
+        generators = getattr(module, "default_generators", None)
+        (generators[device.index] if generators else module).manual_seed(seed)
 
 
 @contextmanager
 def seeded(seed: int, devices: Iterable[torch.device] = ()) -> Iterator[None]:
-    cuda, before = _cuda(devices), _get_states()
+    modules, before = _accelerators(devices), _get_states()
+    on_devices = {device: module.get_rng_state(device) for device, module in modules.items()}
     try:
-        with torch.random.fork_rng(devices=cuda):
-            seed_all(seed, cuda)
-            yield
+        seed_all(seed, modules)
+        yield
     finally:
+        for device, state in on_devices.items():
+            modules[device].set_rng_state(state, device)
         _set_states(before)
 
 
@@ -75,7 +78,7 @@ def capture(devices: Iterable[torch.device]) -> Generators:
         "python": [version, _words_as_text(words), gauss],
         "numpy": [kind, _words_as_text(keys), *rest],
         "cpu": as_text(cpu),
-    } | {str(device): as_text(torch.cuda.get_rng_state(device)) for device in _cuda(devices)}
+    } | {str(d): as_text(module.get_rng_state(d)) for d, module in _accelerators(devices).items()}
 
 
 def restore(saved: Mapping[str, Any], devices: Iterable[torch.device]) -> None:
@@ -84,9 +87,9 @@ def restore(saved: Mapping[str, Any], devices: Iterable[torch.device]) -> None:
         random.setstate((version, tuple(_words_from_text(words).tolist()), gauss))
         np.random.set_state((kind, _words_from_text(keys), at, has, spare))
     torch.set_rng_state(as_tensor(saved["cpu"]))
-    for device in _cuda(devices):
+    for device, module in _accelerators(devices).items():
         if str(device) in saved:
-            torch.cuda.set_rng_state(as_tensor(saved[str(device)]), device)
+            module.set_rng_state(as_tensor(saved[str(device)]), device)
 
 
 def as_text(state: Tensor) -> str:
@@ -105,8 +108,11 @@ def _words_from_text(text: str) -> np.ndarray[Any, Any]:
     return np.frombuffer(base64.b64decode(text), dtype="<u4")
 
 
-def _cuda(devices: Iterable[torch.device]) -> list[torch.device]:
-    return list({torch.empty(0, device=d).device for d in set(devices) if d.type == "cuda"})
+def _accelerators(devices: Iterable[torch.device]) -> dict[torch.device, Any]:
+    """Return the devices that have generators of their own, numbered, each with its module."""
+    others = (d for d in set(devices) if d.type not in ("cpu", "meta"))
+    modules = {torch.empty(0, device=d).device: torch.get_device_module(d.type) for d in others}
+    return {d: module for d, module in modules.items() if hasattr(module, "get_rng_state")}
 
 
 def _get_states() -> tuple[Any, Any, Tensor]:

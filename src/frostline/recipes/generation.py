@@ -114,7 +114,7 @@ class AnswerSamples:
         if not self._shown:
             return []
         batch = _batch(self._encoder, [self._encoder.prompt(one) for one, _, _ in self._shown])
-        inputs = batch.inputs.map(lambda tensor: tensor.to(device))
+        inputs = batch.inputs.to(device)
         return self._task.infer(self._module, batch._replace(inputs=inputs))
 
 

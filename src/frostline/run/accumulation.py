@@ -2,25 +2,34 @@
 
 import math
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
-from frostline._torch_compat import tree_leaves, tree_map_only
+from frostline._torch_compat import tree_leaves
 from frostline.data.pipeline import Batch
 from frostline.engine.checks import require_scalar
 from frostline.engine.distributed.communicator import raised_on_all_ranks
 from frostline.engine.managed import ManagedEngine
 from frostline.errors import TrainingError, some, warn
+from frostline.run.batch_weights import note_host_copies
 from frostline.run.batches import MicroBatch, Position
 from frostline.run.divergence import find_exploded_value
 from frostline.run.job import Job, Loss
 from frostline.run.own_loss import LabelCounter, loss_of
 from frostline.run.stats import Stopwatch
+from frostline.tensors.transfers import DeferredReads, to_device
 
 _MOST_EMPTY_UPDATES = 100
 _LONGEST_ORIGIN = 120
+
+
+class _UnreadLoss(NamedTuple):
+    batch: Batch
+    weight: float
+    read: Callable[[], list[float]]
 
 
 @dataclass
@@ -36,6 +45,12 @@ class Accumulated:
     """This names the samples in a few words, for messages."""
     skip_reason: str | None = None
     position: Position | None = None
+    reads: DeferredReads = field(default_factory=DeferredReads)
+    unread: list[_UnreadLoss] = field(default_factory=list)
+    """These losses are still on the accelerator, and count only after `Accumulator.settle`."""
+
+    def are_losses_finite(self) -> bool:
+        return all(math.isfinite(*loss.read()) for loss in self.unread)
 
 
 class Accumulator:
@@ -47,6 +62,7 @@ class Accumulator:
         self.unit: float | None = None if self._weigh else first_size
         """With several ranks, this weight counts as 1. Another would round differently."""
         self._empty_updates, self._has_warned = 0, False
+        self._defers = engine.executor.device.type != "cpu" and not engine.is_sharded
 
     def accumulate(
         self,
@@ -70,14 +86,19 @@ class Accumulator:
             if not is_alone and self.unit is None:
                 self._agree_on_unit(weight / batch.size if batch else 0)
             if batch is not None and loss is not None and weight:
-                value = float(loss.detach())
-                if not math.isfinite(value):
+                value = None if self._defers else float(loss.detach())
+                if value is not None and not math.isfinite(value):
                     total.skip_reason = self._skip_or_raise(value, batch, may_skip)
                 else:
                     # On one rank a lone batch has weight 1, which gives the bytes of a plain loop.
                     unit = unit or (weight if is_alone else self.unit or 1)
                     engine.backward(loss, weight=weight / unit, last=after is not None)
-                    total.loss, total.weight = total.loss + value * weight, total.weight + weight
+                    if value is None:
+                        read = total.reads.add([loss.detach().reshape(())])
+                        total.unread.append(_UnreadLoss(batch, weight, read))
+                    else:
+                        total.loss += value * weight
+                        total.weight += weight
                 self._watch.lap("backward")
             del loss
             if after is not None:
@@ -86,6 +107,24 @@ class Accumulator:
             waiting_since = time.perf_counter()
         total.origin = _shortened(some(filter(None, origins), 2))
         return total
+
+    def settle(self, total: Accumulated, loss_fn: Loss | None, may_skip: bool) -> None:
+        """Add the unread losses to the total, and treat one that is not finite as on a CPU."""
+        unread, total.unread = total.unread, []
+        for batch, weight, read in unread:
+            if math.isfinite(value := read()[0]):
+                total.loss, total.weight = total.loss + value * weight, total.weight + weight
+            elif len(unread) > 1 or self._has_items(batch, loss_fn):
+                total.skip_reason = self._skip_or_raise(value, batch, may_skip)
+
+    def _has_items(self, batch: Batch, loss_fn: Loss | None) -> bool:
+        """Return whether a lone batch has anything that its loss counts, since a mean of nothing
+        is NaN too. Only the loss's history shows that, so it is computed again."""
+        if self._weigh is None or self._engine.world_size > 1:
+            return True
+        weight, _ = self._forward(batch, loss_fn, is_shared=True)
+        self._engine.abandon_update()
+        return weight > 0
 
     def count_empty(self, is_empty: bool) -> None:
         """Count the updates in a row in which no rank had a label to learn from."""
@@ -109,13 +148,15 @@ class Accumulator:
         if loss_fn is None:
             outputs = loss = loss_of(engine, batch, "data")
         else:
-            targets = tree_map_only(Tensor, lambda t: t.to(engine.device), targets)
+            targets = to_device(targets, engine.device)
+            if is_shared and self._defers:
+                note_host_copies(targets, batch.targets)
             with engine.executor.precision.judged_by(lambda found: loss_fn(found, targets)):
                 outputs = engine.forward_only(batch.inputs, self._selection(targets))
             loss = loss_fn(outputs, targets)
         require_scalar(loss)
         if self._weigh:
-            weight = self._weigh(batch._replace(targets=targets), outputs, loss, is_shared)
+            weight = self._weigh(batch, outputs, loss, is_shared)
         self._watch.lap("forward")
         return weight, loss
 

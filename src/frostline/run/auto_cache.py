@@ -118,6 +118,8 @@ class AutoCache:
             return False, self._why_given_up()
         if engine.executor.fast is None:
             return False, "it needs the fast path"
+        if engine.executor.device.type != "cpu":
+            return False, "on an accelerator a lookup may cost more than it saves"
         if self._job.phases or any(isinstance(r, Freeze) and r.when is not None for r in rules):
             return False, "what is frozen may change at any update"
         if any(hold.dropout or hold.stats != "stored" for hold in plan.frozen.values()):

@@ -9,19 +9,22 @@ pass. Where it does not, the labels or the samples are counted.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from frostline._torch_compat import saved_value, tree_leaves
+from frostline._torch_compat import saved_value, tree_leaves, version_of
 from frostline.data.pipeline import Batch
 from frostline.errors import TrainingError, warn
 from frostline.run.job import BatchWeight
+from frostline.tensors.transfers import to_device
 
 IGNORED_LABEL = -100
 _MEAN, _SUM = 1, 2
 _LINEAR = ("Add", "Sub", "Rsub", "Mul", "Neg", "ToCopy", "View", "Squeeze", "Clone", "Stack")
 _MOST_NODES = 2000
+_HOST_COPIES: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
 
 
 class _Count(NamedTuple):
@@ -42,7 +45,7 @@ class ItemCounter:
         self._has_warned = False
 
     def __call__(self, batch: Batch, outputs: Any, loss: Tensor, is_shared: bool) -> float:
-        if not is_shared and math.isfinite(loss.detach()):
+        if not is_shared and seems_finite(loss):
             return batch.size or 1
         now = _count(batch, outputs, loss)
         if is_shared and now.items and not self._has_warned:
@@ -57,11 +60,23 @@ class ItemCounter:
         return now.items
 
 
+def seems_finite(loss: Tensor) -> bool:
+    """Return whether the loss is finite. One on an accelerator is looked at only later."""
+    return not loss.is_cpu or math.isfinite(loss.detach())
+
+
+def note_host_copies(moved: Any, originals: Any) -> None:
+    """Note where the targets came from, so that counting them need not wait for the device."""
+    for tensor, original in zip(_tensors(moved), _tensors(originals), strict=True):
+        if original.is_cpu and not tensor.is_cpu:
+            _HOST_COPIES[tensor.untyped_storage()] = original
+
+
 def user_batch_weight(function: Callable[[Any, Any], Any]) -> BatchWeight:
     """Adapt the user's `batch_weight(outputs, targets)`."""
 
     def weigh(batch: Batch, outputs: Any, loss: Tensor, is_shared: bool) -> float:
-        count = function(outputs, batch.targets)
+        count = function(outputs, to_device(batch.targets, loss.device))
         count = count.item() if hasattr(count, "item") and not count.shape else count
         if not isinstance(count, int | float) or not 0 <= count < math.inf:
             raise TrainingError(
@@ -211,7 +226,7 @@ def _masked_count(node: Any, size: int, averaged: float) -> float | None:
     if not isinstance(mask, Tensor) or not mask.ndim or not mask.any():
         return None
     count = int(mask.count_nonzero()) * size / mask.numel()
-    weights = mask[mask != 0].double() * count / averaged / (scale or 1)
+    weights = mask[mask != 0].cpu().double() * count / averaged / (scale or 1)
     rounding = torch.finfo(mask.dtype).eps if mask.is_floating_point() else 0
     return count if (weights - 1).abs().max() < 1e-5 + rounding else None
 
@@ -226,12 +241,24 @@ def _builtin_loss(node: Any, divisor: float | None) -> _Term:
         return _Term(None)
     divisor = divisor or 1
     if is_over_labels:
-        return _Term(float(saved_value(node, "total_weight")), divisor, is_over_labels=True)
+        return _Term(_total_weight(node), divisor, is_over_labels=True)
     is_elementwise = not kind.startswith("Multi")
     return _mean_of(
         saved_value(node, "self").numel() if is_elementwise else len(saved_value(node, "target")),
         divisor,
     )
+
+
+def _total_weight(node: Any) -> float:
+    """Return what a cross-entropy has divided by. If it took the batch's targets as they came,
+    they are counted on the host."""
+    target = saved_value(node, "target")
+    if not target.is_cpu and saved_value(node, "weight") is None and target.is_contiguous():
+        original = _HOST_COPIES.get(target.untyped_storage())
+        if original is not None and original.numel() == target.numel() and not version_of(target):
+            ignored = (saved_value(node, "ignore_index") + 2**63) % 2**64 - 2**63  # It is unsigned.
+            return float((original != ignored).sum())
+    return float(saved_value(node, "total_weight"))
 
 
 def _constant_divisor(node: Any) -> float | None:

@@ -2,17 +2,19 @@
 
 import math
 import sys
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils import get_total_norm
 
 from frostline.engine.managed import ManagedEngine
+from frostline.optim.gradients import unread_peaks
 from frostline.optim.spikes import Spike, SpikeGuard
 from frostline.tensors.shards import served
+from frostline.tensors.transfers import DeferredReads, to_host
 
 _MOST_SPIKES, _WINDOW, _MILD = 10, 25, 0.5
 _SUSPECT_LOSS, _RUNAWAY_LOSS, _RUNAWAY_UPDATES = 10, 1e4, 5
@@ -58,20 +60,26 @@ class DivergenceCheck:
         """Return whether an update has gone well, so that a fault is not simply the model's."""
         return bool(self.state.first_losses)
 
-    def check_statistics(self) -> str | None:
-        """Return why this rank's batches must be skipped, if they made a statistic far larger."""
+    def check_statistics(self, reads: DeferredReads) -> Callable[[], str | None]:
+        """Return a function that says why this rank's batches must be skipped, if they made a
+        statistic far larger. Nothing is read from the device until it is called."""
         state, refs = self.state, self._engine.model_index.refs
         before, seen = self._engine.statistics_before(), set(state.statistics)
-        new = (n for n in before if n not in seen and not torch.equal(refs[n].tensor, before[n]))
-        state.statistics += new
+        moves = {n: (refs[n].tensor != old).any() for n, old in before.items() if n not in seen}
         now = {name: refs[name].tensor for name in before if name in seen}
-        if not now or get_total_norm(now.values(), math.inf) <= state.statistic_growth:
+        read_moves, read_peaks = reads.add_named(moves), reads.add_named(unread_peaks(now))
+
+        @cache
+        def reason() -> str | None:
+            state.statistics += [name for name, has_moved in read_moves().items() if has_moved]
+            large = {n: p for n, p in read_peaks().items() if not p <= state.statistic_growth}
+            earlier = reads.add_named(unread_peaks({name: before[name] for name in large}))
+            for name, peak in earlier().items():
+                if not (growth := large[name] / max(peak, 1)) <= state.statistic_growth:
+                    return f"the batch made {name} {growth:.3g} times larger"
             return None
-        for name, tensor in now.items():
-            growth = float(tensor.abs().max() / before[name].abs().max().clamp(min=1))
-            if not growth <= state.statistic_growth:
-                return f"the batch made {name} {growth:.3g} times larger"
-        return None
+
+        return reason
 
     def observe(self, spike: Spike | None, loss: float, phase: str | None) -> str | None:
         """Record an update, whether it was made or skipped."""
@@ -186,7 +194,7 @@ def _largest(tensors: Iterable[Tensor]) -> list[float]:
     ends = [
         torch.tensor(found.server.largest(found.key), dtype=torch.float64)
         if (found := served(tensor))
-        else torch.stack(tensor.detach().aminmax()).abs().max().cpu()
+        else torch.stack(tensor.detach().aminmax()).abs().max()
         for tensor in tensors
     ]
-    return torch.stack([end.double() for end in ends]).tolist() if ends else []
+    return to_host(ends)

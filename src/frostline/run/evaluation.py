@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from frostline._torch_compat import tree_map_only
 from frostline.data.datasets.table_inputs import is_text
 from frostline.data.datasets.torch_dataset import is_image
 from frostline.data.pipeline import Batch, LoadBatch
@@ -19,6 +18,7 @@ from frostline.errors import TrainingError
 from frostline.run.samples import Sample
 from frostline.tasks.base import Label, Task
 from frostline.tasks.classification import ClassificationTask
+from frostline.tensors.transfers import to_device
 
 Forward = Callable[..., Any]
 
@@ -100,7 +100,7 @@ def _infer(
     task: Task, batch: Batch, engine: ManagedEngine, model: Forward | None = None
 ) -> tuple[Any, Any]:
     """Return the outputs and the targets, both on the engine's device."""
-    targets = tree_map_only(Tensor, lambda tensor: tensor.to(engine.device), batch.targets)
+    targets = to_device(batch.targets, engine.device)
     batch = batch._replace(inputs=engine.to_device(batch.inputs), targets=targets)
 
     def forward(*args: Any, **kwargs: Any) -> Any:

@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -12,13 +13,15 @@ import torch
 from frostline.engine.checkpoint import Checkpoint
 from frostline.engine.distributed.communicator import raised_on_all_ranks
 from frostline.engine.dropblock_rates import DropBlockRates
+from frostline.engine.late_checks import LateVeto
 from frostline.engine.managed import ManagedEngine
 from frostline.engine.precision_notes import suggestion
+from frostline.engine.stepper import StepResult
 from frostline.errors import TrainingError, warn
 from frostline.optim.spikes import Spike
 from frostline.plan.rng import seeded
 from frostline.run import samples
-from frostline.run.accumulation import Accumulator
+from frostline.run.accumulation import Accumulated, Accumulator
 from frostline.run.auto_cache import AutoCache
 from frostline.run.batches import MicroBatch, Position
 from frostline.run.best_score import EarlyStopping, ScoreSelector
@@ -165,15 +168,14 @@ class Loop:
         with engine.phase(phase) if phase else nullcontext():
             may_skip = divergence is not None and divergence.has_begun
             local = self._accumulator.accumulate(batches, loss, started, may_skip)
-            skip_reason = (divergence and divergence.check_statistics()) or local.skip_reason
+            statistics = divergence.check_statistics(local.reads) if divergence else lambda: None
             self._position = local.position or self._position
             dropped = max(self._dropblock.rates().values(), default=None)
             if self._stats:
                 self._stats.before_update()
             is_in_vain = self._auto_cache is not None and self._auto_cache.count_update()
-            notes = [local.loss, local.weight, local.samples, request.signal, is_in_vain]
-            guard = divergence.guard if divergence else None
-            result = engine.try_step(notes, local.origin, guard, skip_reason)
+            settle = partial(self._accumulator.settle, local, loss, may_skip)
+            result = self._step(local, settle, statistics, [request.signal, is_in_vain])
         self._watch.lap("update")
         totals, weights, counts, signals, in_vain = zip(*result.notes, strict=True)
         if self._auto_cache and any(in_vain):
@@ -200,6 +202,37 @@ class Loop:
         if result.was_made:
             self._after_update()
         return max(signals)
+
+    def _step(
+        self,
+        local: Accumulated,
+        settle: Callable[[], None],
+        statistics: Callable[[], str | None],
+        more_notes: list[Any],
+    ) -> StepResult:
+        """Try the update. Losses on an accelerator are read with the gradients' norms, unless other
+        ranks must hear of them before the gradients are summed."""
+        engine, guard = self._engine, self._divergence.guard if self._divergence else None
+
+        def settled_notes() -> list[Any]:
+            settle()
+            return [local.loss, local.weight, local.samples, *more_notes]
+
+        def late_reason() -> str | None:
+            return statistics() or (None if local.are_losses_finite() else "a loss was not finite")
+
+        if engine.world_size > 1 or not local.unread:
+            notes = settled_notes()
+            return engine.try_step(notes, local.origin, guard, statistics() or local.skip_reason)
+        result = engine.try_step(
+            None, local.origin, guard, None, LateVeto(local.reads, late_reason)
+        )
+        were_finite = local.are_losses_finite()
+        result = result._replace(notes=[settled_notes()])
+        if were_finite:
+            return result
+        reason = statistics() or local.skip_reason
+        return result._replace(spike=Spike(reason, "skipped") if reason else None)
 
     def _suggest_precision(self) -> None:
         """Mention int8 once, if it would pay and no cache spares the frozen part its work."""

@@ -13,7 +13,7 @@ from frostline.engine.executor import Inputs
 from frostline.engine.managed import ManagedEngine
 from frostline.engine.own_loss import own_loss
 from frostline.errors import TrainingError
-from frostline.run.batch_weights import IGNORED_LABEL, items_shown
+from frostline.run.batch_weights import IGNORED_LABEL, items_shown, seems_finite
 from frostline.run.iterable_batches import batches_from
 from frostline.run.job import BatchWeight
 
@@ -26,7 +26,7 @@ class LabelCounter:
         self._skips_first: bool | None = None
 
     def __call__(self, batch: Batch, outputs: Any, loss: Tensor, is_shared: bool) -> float:
-        if not is_shared and math.isfinite(loss.detach()):
+        if not is_shared and seems_finite(loss):
             return batch.size or 1
         if (items := items_shown(loss, batch.size)) is not None:
             return items

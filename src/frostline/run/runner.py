@@ -1,8 +1,13 @@
 """Run a job from start to end: set it up or resume it, train, and finish."""
 
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
+
+import torch
+from torch import nn
 
 from frostline._torch_compat import class_of
 from frostline.data.pipeline import Batch
@@ -25,6 +30,7 @@ from frostline.run.resuming import ResumePoint, remove_leftovers
 from frostline.run.signals import catch_stop_signals, exception_for
 from frostline.run.stats import Stopwatch
 from frostline.run.tensorboard import TensorBoardObserver, require_tensorboard
+from frostline.tensors.kernel_settings import deterministic_kernels
 
 
 def run(job: Job, options: RunOptions) -> Result:
@@ -34,6 +40,8 @@ def run(job: Job, options: RunOptions) -> Result:
     watch, communicator, out = Stopwatch(), Communicator.join(), options.out
     seed = options.seed if communicator.is_main else derived(options.seed, communicator.rank)
     with communicator.sharing_errors(), seeded(seed, [options.device]), ExitStack() as stack:
+        stack.enter_context(deterministic_kernels(options.device))
+        _move_losses(job, options.device)
         first = job.batches.first()
         run_info = _agree_on_data(communicator, batch_fingerprint(first), first.size)
         engine = ManagedEngine(
@@ -62,6 +70,8 @@ def run(job: Job, options: RunOptions) -> Result:
         if out is not None and communicator.is_main:
             stack.enter_context(lock_folder(out, options.resume))
         folder, saved = _open_folder(job, options, engine, run_info["data"])
+        # The tensors map their file, and Windows deletes no file that is mapped.
+        saved = saved and replace(saved, model={}, state={}, copies={})
         built_in = [TensorBoardObserver()] if folder and options.tensorboard else []
         observers = Observers([*built_in, *options.observers], engine)
         stack.enter_context(observers.observing(_settings(job, options, engine, run_info["batch"])))
@@ -100,6 +110,13 @@ def run(job: Job, options: RunOptions) -> Result:
         )
         observers.end(result)
     return result
+
+
+def _move_losses(job: Job, device: torch.device) -> None:
+    """Move each loss that is a module, since it may have buffers such as class weights."""
+    for loss in job.loss.values() if isinstance(job.loss, Mapping) else [job.loss]:
+        if isinstance(loss, nn.Module):
+            loss.to(device)
 
 
 def _settings(job: Job, options: RunOptions, engine: ManagedEngine, batch: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Let Ctrl-C and SIGTERM stop a run after its update. A second Ctrl-C stops it at once."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -56,8 +57,14 @@ def ignore_stop_signals() -> None:
     if not hasattr(signal, "sigwaitinfo"):
         return
 
+    # Under `forkserver` the process that started the worker is not its parent in the system.
+    starter = multiprocessing.parent_process()
+
     def wait() -> None:
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid not in (
+            os.getppid(),
+            starter and starter.pid,
+        ):
             pass
         os._exit(0)
 

@@ -19,6 +19,7 @@ from frostline.run.saved_run import read_lines
 
 STATS, FORMAT = "diary.jsonl", 1
 _SPANS = 100
+_LEAST_SPAN_OFF_CPU = 100  # A measurement waits for the device once for each tensor.
 _SHARE_OF_TIME = 0.003
 _SECONDS_FREE = 0.04  # Every run may spend this, so that a short one has spans too.
 
@@ -49,6 +50,7 @@ class RunStats:
         self._folder, self._engine, self._watch = folder, engine, watch
         self._first, self._last, self._since = first, last or first, engine.steps
         self._span_began = time.perf_counter()
+        self._least_span = 1 if engine.executor.device.type == "cpu" else _LEAST_SPAN_OFF_CPU
         self._costs = deque[float](maxlen=3)  # The last few measurements took this many seconds.
         kept = list(_lines_until(folder.path / STATS, engine.steps)) if engine.steps > first else []
         origins = {name: o for line in kept for name, o in line.get("origins", {}).items()}
@@ -69,6 +71,7 @@ class RunStats:
         share = (step - self._since) / (max(self._last, step) - self._first)
         allowed = share * _SECONDS_FREE + _SHARE_OF_TIME * (time.perf_counter() - self._span_began)
         is_due = share * _SPANS >= 1 and min(self._costs, default=0) <= allowed
+        is_due = is_due and step - self._since >= self._least_span
         if is_due or step in self._engine.planner.edges:
             self.end_span()
 

@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.distributed.rendezvous import rendezvous
 
 from frostline import errors
+from frostline.engine.devices import accelerator
 from frostline.errors import FrostlineError, PlanError, TrainingError
 
 T = TypeVar("T")
@@ -298,8 +299,10 @@ def _attempt_name(store: Any, rank: int, world_size: int) -> str:
 
 
 def _backend() -> str:
-    has_gpus = torch.cuda.is_available() and dist.is_nccl_available()
-    return "cpu:gloo,cuda:nccl" if has_gpus else "gloo"
+    """Return gloo for the host's tensors, and the accelerator's own backend for its tensors."""
+    kind = device.type if (device := accelerator()) else "cpu"
+    own = dist.Backend.default_device_backend_map.get(kind, "gloo")
+    return f"cpu:gloo,{kind}:{own}" if own != "gloo" and dist.is_backend_available(own) else "gloo"
 
 
 def _timeout() -> timedelta:
@@ -319,10 +322,16 @@ def _destroy_groups() -> None:
 def _peer_errors() -> Iterator[None]:
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError as cause:
+        lines = str(cause).strip().splitlines() or [type(cause).__name__]
+        said = " ".join(dict.fromkeys([lines[0], lines[-1]]))  # NCCL gives its reason last.
         text = (
             f"Rank {launched_as()[0]} has lost contact with another: it has ended, or was silent "
             f"for {_timeout().total_seconds():.0f} s. Look at that rank's output; if it is only "
-            f"slow, set {_TIMEOUT} to more seconds."
+            f"slow, set {_TIMEOUT} to more seconds. PyTorch said: {said}"
         )
+        if "nccl" in str(cause).lower() or "nccl" in _backend():
+            text += " With NCCL_DEBUG=INFO, NCCL says more."
         raise raised_on_all_ranks(TrainingError(text)) from cause

@@ -32,6 +32,7 @@ from frostline.plan.rules import Rules
 from frostline.tensors.changes import ChangeTracker, content_key
 from frostline.tensors.shards import is_shard
 from frostline.tensors.storage import version_key
+from frostline.tensors.transfers import on_host
 
 _UPDATING = "making an update"
 _UPDATES_BETWEEN_COMPARISONS = 100
@@ -149,26 +150,28 @@ class DataParallel(Strategy):
         ]
 
     def _average(self, names: Sequence[str], movers: Sequence[Container[str]]) -> None:
-        """Average in float64, so that values that all ranks share stay as they are."""
+        """Average in float64, so that values that all ranks share stay as they are. That is done on
+        the host, since some devices lack the type."""
         rank, world_size = self.communicator.rank, self.communicator.world_size
         tensors = [self._refs[name].tensor.data for name in names]
         parts = []
-        for name, tensor in zip(names, tensors, strict=True):
+        for name, tensor in zip(names, on_host(tensors), strict=True):
             floats = tensor.is_floating_point()
             part = tensor.new_zeros(
                 1 if floats else world_size, tensor.numel(), dtype=torch.float64
             )
             if name in movers[rank]:
                 part[0 if floats else rank] = tensor.flatten()
-            parts.append(part.flatten().to(tensors[0].device))
+            parts.append(part.flatten())
         flat = torch.cat(parts)
         self.communicator.all_reduce(flat)()
         totals = flat.split([len(part) for part in parts])
         for name, tensor, total in zip(names, tensors, totals, strict=True):
             if tensor.is_floating_point():
-                tensor.copy_(total.view(tensor.shape) / sum(name in moved for moved in movers))
+                value = total.view(tensor.shape) / sum(name in moved for moved in movers)
             else:
-                tensor.copy_(total.view(world_size, *tensor.shape).amax(0))
+                value = total.view(world_size, *tensor.shape).amax(0)
+            tensor.copy_(value.to(tensor.dtype))
 
     def _report(self, update: PendingUpdate) -> Message:
         plan, refs = self._enforcer.plan, self._refs

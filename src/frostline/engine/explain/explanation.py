@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from frostline._torch_compat import missing_names
+from frostline._torch_compat import class_of, missing_names
 from frostline.codecs.columns import short_count
 from frostline.engine.executor import Executor, Inputs
 from frostline.engine.explain.flops import Cost, measure
@@ -66,7 +66,9 @@ def explain(stepper: Stepper, inputs: Inputs | None) -> Explanation:
     sizes = {name: tensor.numel() for name, tensor in model_index.parameters.items()}
     frozen = {name: size for name, size in sizes.items() if name in plan.frozen}
     for name in sizes.keys() & plan.parts.keys():
-        frozen[name] = len(plan.parts[name].rows.index) * model_index.parameters[name][0].numel()
+        frozen[name] = (
+            len(plan.parts[name].rows.index) * model_index.parameters[name].shape[1:].numel()
+        )
     shares = ((summary.share.get(model_index.modules[n], 1), cost) for n, cost in costs.items())
     expected = round(sum(share * (cost.forward + cost.backward) for share, cost in shares))
     rows = row_facts(executor)
@@ -85,7 +87,7 @@ def explain(stepper: Stepper, inputs: Inputs | None) -> Explanation:
         "notes": [
             *schedule_notes(data),
             *_gradient_notes(layers, spent),
-            *_fast_path_notes(executor, inputs),
+            *_fast_path_notes(executor, inputs, stepper.strategy.is_sharded),
             *row_notes(rows, executor),
             *_precision_notes(precision, executor),
             *notes,
@@ -132,7 +134,7 @@ def _layer_row(
         state = "trains" if tensors else "frozen" if name in plan.evaluating else "-"
     return {
         "name": name or "(model)",
-        "kind": type(executor.model_index.modules[name]).__name__,
+        "kind": class_of(executor.model_index.modules[name]).__name__,
         "state": state,
         "rules": list(dict.fromkeys([*(h.reason for h in held), *(p.reason for p in parts)])),
         "optimizers": list(dict.fromkeys(a.optimizer.kind for a in given)),
@@ -176,14 +178,18 @@ def _precision_notes(facts: dict[str, Any] | None, executor: Executor) -> Iterat
         yield "Which frozen layers take the lower precision is decided on the first batch."
 
 
-def _fast_path_notes(executor: Executor, inputs: Inputs | None) -> Iterator[str]:
+def _fast_path_notes(executor: Executor, inputs: Inputs | None, is_sharded: bool) -> Iterator[str]:
     plan, modules = executor.plan, executor.model_index.modules
     if not plan.frozen:
         return
     if executor.fast is None:
         why = "the model uses torch.compile" if executor.is_compiled else "fast=False"
+        why = "the model is sharded" if is_sharded else why
         lacking = missing_names and f"this PyTorch has no {some(missing_names)}"
         yield f"The fast path is off ({lacking or why})."
+        return
+    if executor.is_left_to_device:
+        yield f"On {executor.device.type}, frozen convolutions run as written, without folding."
         return
     if inputs and executor.is_too_small(inputs):
         yield "On this input the convolutions are too small for the fast path, and run as written."

@@ -21,6 +21,7 @@ from frostline.fast.cache.stores import EntryStore, FolderStore, MemoryStore
 from frostline.fast.evaluator import Evaluator
 from frostline.fast.node import Node
 from frostline.plan.dataflow import ancestors
+from frostline.tensors.kernel_settings import uses_tf32, without_tf32
 
 _KEY_VERSION = 3  # Raise it when a description of an operation changes its meaning.
 _TOLERANCE = 1e-3
@@ -173,12 +174,14 @@ class CacheEstimate:
         return []
 
 
-def compute_samples(target: Node, start: int, stop: int, as_written: bool = False) -> Tensor:
+def compute_samples(
+    target: Node, start: int, stop: int, as_written: bool = False, keeps: bool = True
+) -> Tensor:
     """Compute these samples of a node from fresh copies of the inputs.
 
-    Of a single sample, it keeps and reuses the values that the model may still ask for.
+    Of a single sample, it `keeps` and reuses the values that the model may still ask for.
     """
-    sample = start if stop == start + 1 and not as_written else None
+    sample = start if stop == start + 1 and keeps and not as_written else None
 
     def is_known(node: Any) -> bool:
         return not node.operands or sample in (node.fingerprint.kept or ())
@@ -203,9 +206,12 @@ def _agrees_with_batch(node: Node, value: Tensor, sample: int) -> bool:
     """Compare a sample's value with that of the layers as written, run beside another sample."""
     start = max(0, sample - 1)
     stop = min(node.samples, start + 2)
-    pair = compute_samples(node, start, stop, as_written=True)
-    plain = pair.chunk(stop - start, node.axis)[sample - start].double()
-    gap = float((value.double() - plain).abs().max())
+    was_rounded = uses_tf32(value.device)
+    with without_tf32(value.device):
+        value = compute_samples(node, sample, sample + 1, keeps=False) if was_rounded else value
+        pair = compute_samples(node, start, stop, as_written=True)
+    plain = pair.chunk(stop - start, node.axis)[sample - start].cpu().double()
+    gap = float((value.cpu().double() - plain).abs().max())
     is_coarse = any(each.is_coarse for each in ancestors([node], attrgetter("operands")))
     if gap <= (_COARSE_TOLERANCE if is_coarse else _TOLERANCE) * float(plain.abs().max()):
         return True
@@ -219,9 +225,10 @@ def _agrees_with_batch(node: Node, value: Tensor, sample: int) -> bool:
 def _arithmetic(device: torch.device) -> object:
     """Return everything outside the model that decides a result's last bits."""
     backends: Any = torch.backends
-    if device.type == "cuda":
+    if device.type != "cpu":
         kernels = backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision
-        return __version__, torch.__version__, torch.cuda.get_device_name(device), kernels
+        name_of = getattr(torch.get_device_module(device.type), "get_device_name", str)
+        return __version__, torch.__version__, name_of(device), kernels
     onednn = backends.mkldnn
     kernels = onednn.enabled, onednn.conv.fp32_precision, onednn.matmul.fp32_precision  # type: ignore[assignment]
     machine = platform.machine(), backends.cpu.get_cpu_capability(), torch.get_num_threads()

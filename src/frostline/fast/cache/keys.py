@@ -7,6 +7,7 @@ time, from fresh copies, so neither a batch's size nor a place in it can matter.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
 
 import torch
@@ -38,8 +39,14 @@ class BatchInput:
 
     def key(self, sample: int) -> str:
         if sample not in self._keys:
-            self._keys[sample] = checksum(self._part(sample, sample + 1).permute(self._order))
+            part = self._on_host.narrow(self._axis, sample * self._extent, self._extent)
+            self._keys[sample] = checksum(part.permute(self._order))
         return self._keys[sample]
+
+    @cached_property
+    def _on_host(self) -> Tensor:
+        """Return the whole batch on the host, since each copy from a device waits for it."""
+        return self._tensor.cpu()
 
     def read(self, start: int, stop: int) -> Tensor:
         """Return a fresh copy of these samples."""

@@ -181,6 +181,7 @@ def broadcast_rows(source: tuple[int, ...], grid: tuple[int, ...]) -> Numbers:
 
 
 def dropout_factors(rate: float, seed: int, shape: Sequence[int], like: Tensor) -> Tensor:
-    generator = torch.Generator(like.device).manual_seed(seed)
-    draws = torch.rand(shape, generator=generator, device=like.device, dtype=torch.float32)
-    return draws.ge_(rate).div_(1 - rate).to(like.dtype)
+    place = like.device if like.device.type in ("cpu", "cuda", "mps", "xpu") else "cpu"
+    generator = torch.Generator(place).manual_seed(seed)  # Other backends need not have one.
+    draws = torch.rand(shape, generator=generator, device=place, dtype=torch.float32)
+    return draws.ge_(rate).div_(1 - rate).to(like)

@@ -1,0 +1,217 @@
+"""`fit`, resuming, and the commands for each task on an accelerator."""
+
+import copy
+import math
+import warnings
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import frostline as fl
+from frostline.errors import TrainingError
+from tests.recipes.language import save_model, write_chats, write_lines
+from tests.recipes.support import COLOURS, RECIPE, draw_classes
+from tests.support import TRAIN_ALL, assert_near, batches, net
+
+RULES = [TRAIN_ALL, fl.Freeze("stem")]
+
+
+def fit(model, data, loss=F.cross_entropy, rules=RULES, **options):
+    return fl.fit(model, rules, data, loss, epochs=1, progress=False, **options)
+
+
+def weights(model):
+    return torch.cat([t.flatten().float().cpu() for t in model.state_dict().values()])
+
+
+@pytest.mark.parametrize(
+    ("rules", "options"),
+    [
+        ([], {"out": "run"}),
+        ([fl.Clip(norm=0.1), fl.LossScale()], {}),
+        ([], {"spike_guard": False}),
+        ([], {"accumulate": 2}),
+    ],
+    ids=["folder", "clipped and scaled", "unguarded", "accumulated"],
+)
+def test_an_update_of_fit_waits_once(device, counting, rules, options, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    marks, data = [], batches(4 * options.get("accumulate", 1))
+
+    class Marker(fl.Observer):
+        def on_update(self, step, metrics):
+            marks.append(used.waits())
+
+    twin = copy.deepcopy(model := net())
+    with counting() as used:
+        result = fit(model, data, rules=[*RULES, *rules], observers=[Marker()], **options)
+    assert [after - before for before, after in pairwise(marks[1:])] == [1, 1]
+    wanted = fit(twin, data, rules=[*RULES, *rules], device="cpu", **options | {"out": None})
+    assert result.loss == pytest.approx(wanted.loss, rel=1e-4)
+    assert_near(weights(model), weights(twin), 1e-4)
+
+
+def _nan_gradient(outputs, y):
+    return F.cross_entropy(outputs, y) + (0 * outputs).sqrt().sum()
+
+
+FAULTS = {
+    "loss": lambda outputs, y: F.cross_entropy(outputs, y) * math.inf,
+    "gradient": _nan_gradient,
+    "spike": lambda outputs, y: F.cross_entropy(outputs, y) * 1e6,
+    "no label": lambda outputs, y: F.cross_entropy(outputs, torch.full_like(y, -100)),
+}
+
+
+@pytest.mark.parametrize(
+    ("fault", "at"),
+    [*((fault, 2) for fault in (*FAULTS, "statistics", "data")), ("loss", 0), ("gradient", 0)],
+)
+def test_a_bad_update_ends_as_on_the_cpu(device, fault, at):
+    data = [(x, (y, torch.tensor(n == at))) for n, (x, y) in enumerate(batches(4))]
+    data[at][0].mul_({"statistics": 1e5, "data": math.nan}.get(fault, 1))
+
+    def loss(outputs, targets):
+        return (FAULTS.get(fault, F.cross_entropy) if targets[1] else F.cross_entropy)(
+            outputs, targets[0]
+        )
+
+    def outcome(model, place):
+        with warnings.catch_warnings(record=True, action="always") as said:
+            try:
+                result = fit(model, data, loss, device=place)
+                ended = result.steps, result.spikes
+            except TrainingError as error:
+                ended = str(error)
+        return ended, [str(w.message)[:30] for w in said if w.category is fl.FrostlineWarning]
+
+    twin = copy.deepcopy(model := net())
+    assert outcome(model, device) == outcome(twin, "cpu") != ((4, 0), [])
+    assert_near(weights(model), weights(twin), 1e-4)
+
+
+def test_an_overflow_lowers_the_loss_scale(device):
+    def loss(outputs, y):
+        return F.cross_entropy(outputs, y) * 1e21
+
+    rules = [*RULES, fl.LossScale(2.0**64)]
+    before = weights(model := net())
+    result = fit(model, batches(2), loss, rules)
+    assert (result.steps, result.spikes) == (0, 0) and torch.equal(weights(model), before)
+
+
+def test_a_loss_module_moves_and_the_automatic_cache_stays_off(device, capsys):
+    loss = nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0]))
+    assert fl.fit(net(), RULES, batches(2), loss, steps=2).steps == 2
+    assert "Cache off: on an accelerator" in capsys.readouterr().err
+
+
+def test_a_run_with_dropout_resumes_exactly_on_deterministic_kernels(device, tmp_path):
+    start, settings = net(), set()
+    start.pool = nn.Sequential(fl.DropBlock(3, 0.2), nn.Dropout(0.5), nn.AvgPool2d(8))
+
+    def loss(outputs, y):
+        settings.add((torch.backends.cudnn.deterministic, torch.get_deterministic_debug_mode()))
+        return F.cross_entropy(outputs, y)
+
+    fit(whole := copy.deepcopy(start), batches(4), loss)
+    torch.manual_seed(5)
+    fit(copy.deepcopy(start), batches(4), loss, steps=2, out=tmp_path)
+    torch.manual_seed(6)
+    fit(resumed := copy.deepcopy(start), batches(4), loss, out=tmp_path, resume=True)
+    assert torch.equal(weights(resumed), weights(whole)) and settings == {(True, 1)}
+    assert not (torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled())
+
+
+def _images(*more):
+    draw_classes(Path("photos"), each=3)
+    Path("recipe.toml").write_text(RECIPE)
+    return "recipe.toml", *more
+
+
+def _table(task, target):
+    rows = [
+        {"image": f"photos/{name}/{n}.png", "y": target(name, n)}
+        for name in COLOURS
+        for n in range(3)
+    ]
+    return _images(write_lines("d.jsonl", rows), "--valid=d.jsonl", "--target=y", f"--task={task}")
+
+
+def _tags():
+    import transformers as hf
+
+    words = hf.BertTokenizer(
+        {w: n for n, w in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "a"])}
+    )
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2}
+    hf.BertModel(hf.BertConfig(vocab_size=8, num_attention_heads=2, **sizes)).save_pretrained(
+        "bert"
+    )
+    words.save_pretrained("bert")
+    rows = [{"tokens": ["a", "b"] * n, "ner_tags": ["B-P", "O"] * n} for n in (1, 2, 3, 1)]
+    return "hf:bert", write_lines("d.jsonl", rows), "--valid=d.jsonl"
+
+
+PHOTO = ["photos/red/0.png"]
+TASKS = {
+    "classify": (lambda: _images("--valid=photos", "--set=train.class_weights=[1, 2, 3]"), PHOTO),
+    "multilabel": (lambda: _table("multilabel", lambda name, n: [name, "red"][: 1 + n % 2]), PHOTO),
+    "regress": (lambda: _table("regress", lambda name, n: len(name) + n / 2), PHOTO),
+    "tag": (_tags, ["--text=a b"]),
+    "generate": (
+        lambda: (save_model(), write_chats(count=4), "--valid=chats.jsonl"),
+        ["--text=red", "--new-tokens=3"],
+    ),
+}
+
+
+def assert_same(got, wanted):
+    if isinstance(wanted, dict):
+        assert got.keys() == wanted.keys()
+        got, wanted = list(got.values()), list(wanted.values())
+    if isinstance(wanted, list):
+        for pair in zip(got, wanted, strict=True):
+            assert_same(*pair)
+    else:
+        assert got == (pytest.approx(wanted, 1e-3, 1e-4) if type(wanted) is float else wanted)
+
+
+def go_through(cli, train, inputs, *data):
+    """Train, resume and verify. Then evaluate and predict, as the CPU does with those weights."""
+
+    def run(*arguments):
+        done = cli(*arguments, "--json")
+        assert done.status == 0 and "no sample predictions" not in done.err, done.err + done.out
+        return done.data
+
+    run("train", *train, "--out=run", "--steps=1")
+    run("train", *train, "--out=run", "--steps=2", "--resume")
+    run("verify", "run")
+    for command in (("eval", "run", *data), ("predict", "run", *inputs)):
+        assert_same(run(*command), run(*command, "--device=cpu"))
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_task(device, cli, task, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("frostline.recipes.generation._NEW_TOKENS_IN_REPORT", 2)
+    prepare, inputs = TASKS[task]
+    go_through(cli, prepare(), inputs)
+
+
+def test_detection(device, cli, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.cfg.write_text(tiny.cfg.read_text().replace("[dropout]", "[dropout]\ndropblock=1"))
+    image = min(path for path in Path("set").rglob("*") if path.suffix in (".png", ".jpg"))
+    go_through(
+        cli,
+        (tiny.cfg, "--data", tiny.data, "--weights", tiny.weights),
+        [image],
+        "--data",
+        tiny.data,
+    )
