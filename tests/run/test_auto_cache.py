@@ -79,7 +79,9 @@ def test_a_cache_that_was_asked_for_stays_on():
 def test_so_does_that_of_a_run_from_before_it_could_turn_off(tmp_path):
     read = Checkpoint.read
     run(out=tmp_path, steps=1)
-    with mock.patch.object(Checkpoint, "read", lambda path: replace(read(path), skips_rows=False)):
+    with mock.patch.object(
+        Checkpoint, "read", lambda path, **how: replace(read(path, **how), skips_rows=False)
+    ):
         assert all(run(out=tmp_path, resume=True)[2])
 
 
