@@ -26,7 +26,7 @@ COMPARISONS = {
     "yolov2": ((*_PLAIN, *_OURS), 3),
     "vit": ((*_PLAIN, *_OURS), 5),
     "text": ((*_PLAIN, *_OURS), 5),
-    "lora": (("plain", "bf16", *_OURS), 5),
+    "lora": (("plain", "bf16", "frostline", "int8", "autocast", "int8-autocast"), 5),
 }
 _MOST_LOSS_ERROR = 0.05
 

@@ -15,17 +15,18 @@ from benchmarks.finetuning import data_for, run
 from benchmarks.finetuning_trainer import JOBS
 from benchmarks.pretrained_workloads import DATA
 
-# Each job has its seeds, and the settings in which it differs from the plan that `train` chooses.
+# Each job has its seeds, and the flags by which it differs from the plan that `train` chooses. On
+# the photographs only the head trains, so that the error of the whole backbone counts.
 COMPARISONS = {
-    "e2e": ([0], ["train.epochs=1", "train.batch=8"]),
-    "clothing-resnet": ([0, 1, 2], ["train.epochs=4"]),
-    "clothing-dinov2": ([0, 1, 2], ["train.epochs=2"]),
+    "clothing-resnet": ([0, 1, 2], ["--freeze=resnet"]),
+    "clothing-dinov2": ([0, 1, 2], ["--freeze=dinov2"]),
     "banking77": ([0], []),
+    "e2e": ([0], ["--set=train.epochs=1", "--set=train.batch=8"]),
     "bccd": ([0, 1, 2], []),
 }
 
 
-def score(name: str, precision: str, seed: int, folder: Path) -> float:
+def score(name: str, precision: str, seed: int, folder: Path, cache: str) -> float:
     if name == "bccd":
         files, metric = DATA / "yolo-fastest", "map50"
         options = [files / "bccd-frozen.cfg", "--data", DATA / "bccd" / "bccd.data"]
@@ -34,8 +35,8 @@ def score(name: str, precision: str, seed: int, folder: Path) -> float:
         job = JOBS[name]
         (train, valid), metric = data_for(job, folder), job.score
         options = [f"hf:{job.model}", "--data", train, "--valid", valid]
-        settings = [*COMPARISONS[name][1], "train.validate_every=100%"]
-        options += [f"--set={setting}" for setting in settings]
+        options += [*COMPARISONS[name][1], "--set=train.validate_every=100%"]
+        options += ["--cache", cache] if job.kind == "images" else []
     options += ["--frozen-precision", precision, "--seed", seed, "--out", folder / "run"]
     return run("frostline", "train", *options, "--device=cpu", "--json")[0][metric]
 
@@ -49,12 +50,13 @@ def main() -> None:
         "| Job | Float32, by seed | int8, by seed | Difference of the means |",
         "|---|---|---|---|",
     ]
+    cache = tempfile.TemporaryDirectory()  # The runs of all seeds share their float32 features.
     for name in options.job or COMPARISONS:
         found: dict[str, list[float]] = {"float32": [], "int8": []}
         for seed in COMPARISONS[name][0]:
             for precision, scores in found.items():
                 with tempfile.TemporaryDirectory() as folder:
-                    scores.append(score(name, precision, seed, Path(folder)))
+                    scores.append(score(name, precision, seed, Path(folder), cache.name))
                 print(json.dumps([name, precision, seed, scores[-1]]), file=sys.stderr)
         listed = (", ".join(f"{each:.3f}" for each in scores) for scores in found.values())
         gap = mean(found["int8"]) - mean(found["float32"])
