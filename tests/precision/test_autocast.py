@@ -5,7 +5,16 @@ import torch
 from torch import nn
 
 import frostline as fl
-from tests.precision.support import MODELS, SGD, Calls, convolutional, error, gradient, twin_of
+from tests.precision.support import (
+    MODELS,
+    SGD,
+    Calls,
+    convolutional,
+    dense,
+    error,
+    gradient,
+    twin_of,
+)
 from tests.rows.support import batch_of, lower_blocks, model_of, with_lora
 
 BFLOAT16 = fl.Autocast("bfloat16")
@@ -107,3 +116,23 @@ def test_the_cache_hits_with_the_same_bytes_and_keeps_types_apart(has_tokens, tm
         facts = engine.explain().data["cache"]
         assert (facts["misses"], facts["hits"]) == (4, 4)
         engine.close()
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_written_attention_is_right_for_a_padded_position_that_has_a_label(dtype):
+    model, batch = model_of("llama", "generate", attention="eager"), batch_of("generate", left=True)
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    exact, usual = (
+        plain(model, ["model.layers"], t, lambda m: m(**batch).loss) for t in (None, dtype)
+    )
+    engine = fl.Engine(model, [SGD, fl.Freeze("model.layers"), BFLOAT16 if dtype else []])
+    engine.backward(engine.loss(**batch).square())
+    assert error(gradient(model), exact[1]) < max(1e-3, 3 * error(usual[1], exact[1]))
+
+
+def test_weights_in_one_half_type_compute_in_the_other():
+    model, inputs = dense()
+    with torch.autocast("cpu", torch.float16):
+        wanted = model.bfloat16()(x := inputs(4))
+    engine = fl.Engine(model, [SGD, fl.Freeze("0", "1"), fl.Autocast("float16")])
+    assert error(engine(x), wanted.float()) < 0.01

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -192,7 +193,7 @@ def test_transformers(kind, task, setting):
     assert 1e-4 < error(engine(**batch).logits[is_token], wanted.logits[is_token]) < 0.05
 
 
-@pytest.mark.parametrize("kind", ["bert", "llama"])
+@pytest.mark.parametrize("kind", ["bert", "mpnet", "llama"])
 def test_a_text_does_not_depend_on_its_batch_mates_or_their_lengths(kind):
     model = with_lora(model_of(kind, "tag", width=128))
     for weight in (p for p in model.parameters() if p.ndim == 2):
@@ -216,6 +217,39 @@ def test_inside_a_checkpoint_layers_run_as_written_and_that_is_said(capsys):
     twin(x).sum().backward()
     assert torch.equal(gradient(model), gradient(twin))
     assert "4 of the converted layers were not needed, or ran as written" in capsys.readouterr().err
+
+
+def test_the_first_batch_leaves_no_trace_in_arguments_or_attributes(capsys):
+    class Stateful(nn.Sequential):
+        calls = 0
+
+        def forward(self, x, history):
+            self.calls += 1
+            history.seen.append(x)
+            y = super().forward(x := x.clone().requires_grad_())
+            return SimpleNamespace(y=y, slope=torch.autograd.grad(y.sum(), x, retain_graph=True)[0])
+
+    (model, inputs), history = dense(), SimpleNamespace(seen=[])
+    engine = fl.Engine(model := Stateful(*model), [SGD, FROZEN, INT8])
+    engine(inputs(8), history)
+    assert model.calls == len(history.seen) == 1
+    assert decisions(engine)["error"]["share"] > 1e-3
+
+
+def test_an_empty_first_batch_decides_nothing():
+    model, inputs = dense()
+    engine = fl.Engine(model, [SGD, FROZEN, INT8])
+    engine(inputs(0)), engine(inputs(8))
+    assert len(decisions(engine)["layers"]["int8"]) == 4
+
+
+def test_small_inputs_after_silu_keep_their_precision():
+    conv = nn.Conv2d(32, 32, 3, bias=False)
+    model = nn.Sequential(nn.Conv2d(3, 32, 1, bias=False), nn.Sequential(nn.SiLU(), conv))
+    engine = fl.Engine(model.append(nn.Conv2d(32, 4, 1, bias=False)), [SGD, FROZEN, INT8])
+    engine(10 * torch.randn(4, 3, 8, 8))
+    x = torch.randn(2, 3, 8, 8) * torch.tensor([10, 1])[:, None, None, None]
+    assert all(1e-4 < error(*pair) < 0.03 for pair in zip(engine(x), model(x), strict=True))
 
 
 def test_a_first_pass_in_inference_mode_leaves_layers_that_can_train():

@@ -27,6 +27,7 @@ from frostline.engine.own_loss import loss_if_any, own_loss
 from frostline.engine.row_policy import RowPolicy
 from frostline.engine.small_convolutions import SmallConvolutions
 from frostline.engine.stock_layers import StockLayers
+from frostline.engine.trials import own_copy, run_trial
 from frostline.engine.write_guard import Snapshot, WriteGuard
 from frostline.fast.autocast import autocast_type
 from frostline.fast.cache.features import CachedValue, CacheEstimate, FeatureCache
@@ -60,6 +61,11 @@ class Inputs:
         if hasattr(value, "keys"):
             return cls((), dict(value))
         return cls(tuple(value)) if isinstance(value, tuple | list) else cls((value,))
+
+    @property
+    def is_empty(self) -> bool:
+        given = tensors_in((*self.args, *self.kwargs.values()))
+        return all(counts := [not tensor.numel() for tensor in given]) and bool(counts)
 
     def map(self, function: Any, kind: type = Tensor) -> "Inputs":
         if not self.kwargs and all(type(value) is kind for value in self.args):
@@ -139,12 +145,10 @@ class Executor(FreezeEnforcer):
 
     def forward(self, inputs: Inputs, select: Select | None = None) -> Any:
         """Call the model. Under autocast, widen its outputs, since the loss is computed outside."""
-        if self.precision.is_due(self.plan):
-            trial = partial(self._autocasting, self._trial, inputs, select)
+        if self.precision.is_due(self.plan) and not inputs.is_empty:
             mask = inputs.kwargs.get("attention_mask")
-            with torch.no_grad():
-                self.precision.decide(self.plan, trial, mask if isinstance(mask, Tensor) else None)
-            torch.clear_autocast_cache()  # It has copies of the weights without their history.
+            trial = partial(self._trial, inputs, select)
+            self.precision.decide(self.plan, trial, mask if isinstance(mask, Tensor) else None)
         return self._autocasting(self._forward, inputs, select)
 
     def backward(self, loss: Tensor, forward_plan: Plan, is_guarded: bool = True) -> None:
@@ -203,8 +207,13 @@ class Executor(FreezeEnforcer):
     def _trial(self, inputs: Inputs, select: Select | None, fast: bool) -> Any:
         """Return the outputs of an evaluation pass that changes nothing."""
         select = loss_if_any if select is own_loss else select
-        with self.modes.evaluating():
-            return self._run_and_undo(inputs.map(Tensor.clone), fast, 0, None, select, fast)
+
+        def run() -> Any:
+            given = inputs.map(own_copy, object), fast, 0, None, select, fast
+            with self.modes.evaluating():
+                return self._autocasting(self._run_and_undo, *given)
+
+        return run_trial(run, self.model_index.modules.values())
 
     def _forward(self, inputs: Inputs, select: Select | None) -> Any:
         plan, uses_rows = self.plan, self._uses_rows(bool(select or self.features))

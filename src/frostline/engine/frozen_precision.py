@@ -16,6 +16,7 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
+from frostline._torch_compat import tree_leaves
 from frostline.engine.own_loss import loss_if_any
 from frostline.engine.precision_notes import describe
 from frostline.fast.frozen_weights import FrozenWeights
@@ -133,7 +134,9 @@ class PrecisionDecisions:
                 continue
             if name in usable:
                 layers.setdefault(usable[name].precision, []).append(name)
-            elif name in self._kept:
+            elif name in self._kept and (
+                self._kept[name] != _NOT_CALLED or name.endswith("weight")
+            ):
                 kept.setdefault(self._kept[name], []).append(name)
         error = self._error and {"of": self._error[0], "share": float(f"{self._error[1]:.3g}")}
         return {"layers": layers, "kept": kept, "refused": refusals, "error": error}
@@ -230,27 +233,31 @@ class PrecisionDecisions:
             self._fits = before | {name: fits[name] for name in ranked[:count]}
             self._apply()
             kind, error = self._measure(exact, run(True))
-            if error <= (_MOST_LOSS_ERROR if kind == "loss" else _MOST_OUTPUT_ERROR):
-                self._error = kind, error
+            if error is None or error <= (
+                _MOST_LOSS_ERROR if kind == "loss" else _MOST_OUTPUT_ERROR
+            ):
+                self._error = None if error is None else (kind, error)
                 self._kept |= dict.fromkeys(ranked[count:], _TOTAL_ERROR)
                 return
         self._fits = before
         self._kept |= dict.fromkeys(ranked, _TOTAL_ERROR)
         self._apply()
 
-    def _measure(self, exact: Any, found: Any) -> tuple[str, float]:
-        """Return the relative error of the loss if there is one, or else of the worst output."""
+    @torch.no_grad()
+    def _measure(self, exact: Any, found: Any) -> tuple[str, float | None]:
+        """Return the relative error of the loss if there is one, or else of the worst output.
+        Outputs without a floating-point tensor give none."""
         with suppress(Exception):  # In evaluation mode a model may give outputs of another form.
             exact, found = map(self._loss_of, (exact, found))
         kind = "loss" if isinstance(exact, Tensor) and exact.numel() == 1 else "outputs"
-        errors = [0.0]
-        for ours, theirs in zip(tensor_leaves(found), tensor_leaves(exact), strict=False):
+        errors = []
+        for ours, theirs in zip(_tensors_of(found), _tensors_of(exact), strict=False):
             if theirs.is_floating_point() and ours.shape == theirs.shape:
                 is_known = theirs.isfinite()
                 gap = (ours.float() - theirs.float())[is_known].norm()
                 error = gap / theirs.float()[is_known].norm().clamp_min(1e-30)
                 errors.append(float(error.nan_to_num(torch.inf)))
-        return kind, max(errors)
+        return kind, max(errors, default=None)
 
     def _drop_copies(self, names: Iterable[str]) -> None:
         if self._weights:
@@ -263,3 +270,11 @@ class PrecisionDecisions:
         if self._weights:
             usable = {} if self._is_suspended else self._usable(self._refusals)
             self._weights.calibrations = self._by_id(usable)
+
+
+def _tensors_of(outputs: Any) -> list[Tensor]:
+    """Return the tensors among the outputs, and among the attributes of any object there."""
+    leaves = tree_leaves(outputs)
+    return tensor_leaves(
+        [v if isinstance(v, Tensor) else getattr(v, "__dict__", None) for v in leaves]
+    )

@@ -25,6 +25,8 @@ def describe(facts: Mapping[str, Any], missed: int = 0) -> str:
     text = f"Frozen precision: {'; '.join(parts) or 'no frozen layer is converted'}."
     if facts["layers"] and (error := facts["error"]):
         text += f" On the first batch, that changed the {error['of']} by {error['share']:.2%}."
+    elif facts["layers"]:
+        text += " The model's own error was not measured, as it gave no floating-point output."
     if kept := facts["kept"]:
         groups = (f"{some(map(parent_of, names), 2)} ({why})" for why, names in kept.items())
         text += f" Left in floating point: {'; '.join(groups)}."

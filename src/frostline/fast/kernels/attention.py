@@ -39,14 +39,14 @@ def attend(
     """Return attention with a `mask` to add. Keys and values may have fewer heads than queries."""
     (samples, heads, queries, _), dtype = q.shape, product_type(q.dtype, q.device)
     count = max(1, _MOST_SCORES // (heads * queries * k.shape[2]))
-    if count < samples:
+    if count < samples and q.is_cpu:
         masks = [mask] * samples if mask is None or len(mask) == 1 else mask.split(count)
         parts = zip(q.split(count), k.split(count), v.split(count), masks, strict=False)
         return torch.cat([attend(*part, scale, may_hide_all) for part in parts])
-    multiply = Matmul.apply if dtype == torch.float32 else torch.matmul
+    multiply = Matmul.apply if dtype == torch.float32 and q.is_cpu else torch.matmul
     groups = samples, k.shape[1], -1
     q, k, v = (tensor.to(dtype).contiguous() for tensor in (q * scale, k, v))
     scores = multiply(q.view(*groups, q.shape[3]), k.mT).view(samples, heads, queries, -1)
-    scores = scores if mask is None else scores + mask.to(dtype)
-    weights = (safe_softmax if may_hide_all else torch.softmax)(scores, -1)
+    scores = scores if mask is None else scores + mask
+    weights = (safe_softmax if may_hide_all else torch.softmax)(scores, -1).to(dtype)
     return multiply(weights.view(*groups, k.shape[2]), v).view(samples, heads, queries, -1)

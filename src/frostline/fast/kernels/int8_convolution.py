@@ -20,6 +20,7 @@ from frostline.fast.operations import BatchNorm, Convolution
 from frostline.fast.precision.calibration import Calibration
 
 _LARGEST_BYTE, _MIDDLE_BYTE = 255, 128
+_MOST_WASTE = 1.5
 
 
 class Int8Convolution(FoldedConvolution):
@@ -37,6 +38,7 @@ class Int8Convolution(FoldedConvolution):
         scale = 1 if self._scale is None else self._scale
         self._steps, self._zeros = steps * scale, torch.zeros_like(steps, dtype=torch.int64)
         self._shift = shift * scale + (0 if self._bias is None else self._bias.detach())
+        self.geometry = conv.geometry
         self._packings: dict[object, Tensor] = {}
 
     def __call__(self, x: Tensor, addend: Tensor | None, fusion: Fusion) -> Tensor:
@@ -53,25 +55,22 @@ class Int8Convolution(FoldedConvolution):
     def with_gradient(self, x: Tensor) -> Tensor:
         return _WithGradient.apply(x, self)
 
-    def gradient(self, grad: Tensor, shape: torch.Size) -> Tensor:
-        """Return the input's gradient, in floating point: one scale would lose most of a map."""
-        weight = self._backward_weight
-        return conv2d_input(shape, weight, grad.to(weight), *self._conv.geometry)
-
     @cached_property
-    def _backward_weight(self) -> Tensor:
+    def backward_weight(self) -> Tensor:
+        """The gradient stays in floating point, since one scale would lose most of a map."""
         return self._fold().to(torch.bfloat16 if has_bfloat16() else torch.float32)
 
     def _with_sign(self, cells: Tensor, above: Tensor, below: Tensor) -> Tensor:
-        """Convolve images whose values reach so far above and below zero."""
-        zero, is_signed = self._zero_point, below > 0
-        if not zero and is_signed.any():  # The first batch had no negative value here.
-            if not is_signed.all():
-                parts = (tensor.split(1) for tensor in (cells, above, below))
-                return torch.cat(list(map(self._with_sign, *parts)))
-            zero = _MIDDLE_BYTE
-        steps = torch.maximum(above / (_LARGEST_BYTE - zero), below / max(1, zero))
-        return self._convolve(cells, steps, zero)
+        """Convolve images whose values reach so far above and below zero. One that lies far
+        otherwise than those of the first batch gets its zero in the middle."""
+        zero = self._zero_point
+        usual, centred = _steps(above, below, zero), _steps(above, below, _MIDDLE_BYTE)
+        if not (is_odd := usual > _MOST_WASTE * centred).any():
+            return self._convolve(cells, usual, zero)
+        if is_odd.all():
+            return self._convolve(cells, centred, _MIDDLE_BYTE)
+        parts = (tensor.split(1) for tensor in (cells, above, below))
+        return torch.cat(list(map(self._with_sign, *parts)))
 
     def _convolve(self, cells: Tensor, steps: Tensor, zero: int) -> Tensor:
         count, rows, columns, _ = cells.shape
@@ -101,12 +100,19 @@ class Int8Convolution(FoldedConvolution):
 class _WithGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: Int8Convolution) -> Tensor:
-        ctx.layer, ctx.shape = layer, x.shape
+        # The layer may have thawed and changed by the time of the backward pass.
+        ctx.weight = layer.backward_weight if ctx.needs_input_grad[0] else None
+        ctx.geometry, ctx.shape = layer.geometry, x.shape
         return layer(x, None, Fusion())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.layer.gradient(grad, ctx.shape), None
+        return conv2d_input(ctx.shape, ctx.weight, grad.to(ctx.weight), *ctx.geometry), None
+
+
+def _steps(above: Tensor, below: Tensor, zero: int) -> Tensor:
+    """Return the least steps with which no value is clipped. With no room below, it is infinite."""
+    return torch.maximum(above / (_LARGEST_BYTE - zero), torch.where(below > 0, below / zero, 0))
 
 
 def _over_cells(reduce: Any, cells: Tensor) -> Tensor:

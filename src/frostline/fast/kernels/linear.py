@@ -67,10 +67,10 @@ class PackedLinear:
         if all(bias is None for bias in self._biases):
             return None
         pairs = zip(self.sources, self._biases, strict=True)
-        return torch.cat([w.new_zeros(len(w)) if b is None else b.detach() for w, b in pairs])
+        return _joined([w.new_zeros(len(w)) if b is None else b for w, b in pairs])
 
     def weight(self) -> Tensor:
-        return (torch.cat(list(self.sources)) if self.sources[1:] else self.sources[0]).detach()
+        return _joined(self.sources)
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.requires_grad and torch.is_grad_enabled():
@@ -120,6 +120,11 @@ class UnpackedLinear(torch.autograd.Function):
             None if x is None else _weight_gradient(multiply, rows, x.reshape(len(rows), -1)),
             rows.sum(0) if ctx.needs_input_grad[2] else None,
         )
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    with torch.autocast(parts[0].device.type, enabled=False):  # It refuses the other half type.
+        return (torch.cat(list(parts)) if parts[1:] else parts[0]).detach()
 
 
 def _weight_gradient(multiply: Any, grad: Tensor, x: Tensor) -> Tensor:

@@ -110,7 +110,8 @@ class Observer(TorchFunctionMode):
 def _why_not(
     precision: str, x: Tensor, weight: Tensor, is_linear: bool, conv: Convolution | None
 ) -> str:
-    if precision == "int8" and not is_wide(weight):
+    is_depthwise = not is_linear and weight.shape[1] == 1
+    if is_depthwise or (precision == "int8" and not is_wide(weight)):
         return NARROW
     if precision == "int8" and not (is_linear or (conv and conv.groups == 1 and x.is_cpu)):
         return NO_KERNEL

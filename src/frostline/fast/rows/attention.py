@@ -77,7 +77,7 @@ class _Bucket:
         rows = self.samples[:, None], self.queries % queries
         sample, query, key = (torch.from_numpy(a).to(self.device) for a in (*rows, self.keys))
         part = pairs.transpose(1, 2)[sample, query].transpose(1, 2)
-        if not self.keys[:, 0].any():
+        if not self.keys[:, 0].any() and key.shape[1] <= keys:
             return part[..., : key.shape[1]]
         return part.gather(3, key[:, None, None].expand(*part.shape[:3], -1))
 
@@ -89,6 +89,9 @@ class Attention(RowOperation):
     visibility: Visibility
     has_mask: bool
     scale: float | None = None
+    is_written: bool = False
+    """Whether the model added the mask itself. A query whose keys are all hidden by a finite amount
+    then spreads over them, which PyTorch's kernel gets wrong in its gradient and under autocast."""
     has_factors: bool = False
     dropout: float = 0.0
     """This is the rate of a dropout that draws only for the pairs that are computed."""
@@ -97,7 +100,7 @@ class Attention(RowOperation):
 
     def kernel(self, node: RowNode, rows: Rows, context: Context) -> Kernel:
         query, key = node.inputs[0].meta, node.inputs[1].meta
-        pads = context.ignores_batch_size and self._is_fixed and query.device.type == "cpu"
+        pads = context.ignores_batch_size and not self._has_dropout and query.device.type == "cpu"
         arrange = partial(_arrange, self.visibility, rows, node, context, _VECTOR if pads else 1)
         buckets, queries, keys, order = context.sets.once(
             (self.visibility, rows, node.meta.dtype, query.device, pads), arrange
@@ -127,7 +130,11 @@ class Attention(RowOperation):
 
     @property
     def _is_fixed(self) -> bool:
-        return not (self.has_mask or self.has_factors or self.dropout)
+        return not (self.has_mask or self._has_dropout)
+
+    @property
+    def _has_dropout(self) -> bool:
+        return bool(self.has_factors or self.dropout)
 
     def _run(
         self,
@@ -169,15 +176,17 @@ class Attention(RowOperation):
         attend = partial(F.scaled_dot_product_attention, q, k, v, scale=self.scale)
         repeats = q.shape[1] // k.shape[1]
         scale = q.shape[-1] ** -0.5 if self.scale is None else self.scale
-        if self._is_fixed and attention.products_pay(q, k, v, context.ignores_batch_size):
-            return attention.attend(q, k, v, bucket.mask, scale, bucket.hides_all)
-        if self._is_fixed and bucket.is_causal:
+        pays = not self._has_dropout and attention.products_pay(q, k, v, context.ignores_batch_size)
+        if self._is_fixed and not pays and bucket.is_causal:
             return attend(is_causal=True, enable_gqa=repeats > 1)
         mask = bucket.mask
         if self.has_mask:
             own = pairs[0] if pairs[0].dtype != torch.bool else pairs[0].to(q.dtype).log()
+            own = own if self.is_written else own.to(bucket.dtype)
             mask = own if mask is None else own + mask
-        if not (self.has_factors or self.dropout):
+        if pays or (self.has_mask and self.is_written and not self._has_dropout):
+            return attention.attend(q, k, v, mask, scale, self.has_mask or bucket.hides_all)
+        if not self._has_dropout:
             return attend(mask, enable_gqa=repeats > 1)
         if repeats > 1:
             k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)

@@ -97,10 +97,12 @@ def merged_kernel(nodes: Sequence[RowNode], rows: Rows, context: Context) -> Cal
     """Return a function that gives the table of each node, from one product."""
     widths, weights = [node.meta.shape[-1] for node in nodes], context.weights
     if not is_packed(nodes[0], weights):
-        own = [node.inputs[1] for node in nodes]
+        own, dtype = [node.inputs[1] for node in nodes], nodes[0].meta.dtype
         linear = unpacked_kernel(
             nodes[0], 2 * rows.count * sum(map(Tensor.numel, own)), True, context
         )
-        return lambda x, *_: linear(x, torch.cat(own), None).split(widths, -1)
+        return lambda x, *_: linear(x, torch.cat([w.to(dtype) for w in own]), None).split(
+            widths, -1
+        )
     layer = packed(nodes, weights)
     return lambda x, *_: layer(x).split(widths, -1)

@@ -47,7 +47,7 @@ def fuse_attention(node: RowNode, readers: Counter[RowNode], recorder: Recorder)
         _, operation, inputs = attention_of(recorder, queries, keys, node.inputs[1], mask, False)
     except NotPerSampleError:
         return
-    operation.scale = scale
+    operation.scale, operation.is_written = scale, True
     if dropout and dropout.inputs[1:]:
         operation.has_factors, inputs = True, [*inputs, dropout.inputs[1]]
     elif dropout and type(draws := dropout.operation) is Dropout:
