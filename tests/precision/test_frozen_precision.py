@@ -248,7 +248,7 @@ def test_small_inputs_after_silu_keep_their_precision():
     model = nn.Sequential(nn.Conv2d(3, 32, 1, bias=False), nn.Sequential(nn.SiLU(), conv))
     engine = fl.Engine(model.append(nn.Conv2d(32, 4, 1, bias=False)), [SGD, FROZEN, INT8])
     engine(10 * torch.randn(4, 3, 8, 8))
-    x = torch.randn(2, 3, 8, 8) * torch.tensor([10, 1])[:, None, None, None]
+    x = torch.randn(2, 3, 8, 8) * torch.tensor([10, 0.1])[:, None, None, None]
     assert all(1e-4 < error(*pair) < 0.03 for pair in zip(engine(x), model(x), strict=True))
 
 

@@ -37,7 +37,7 @@ class Int8Convolution(FoldedConvolution):
         shift = (lost * (calibration.mean * self._smoothing)).sum(1)
         scale = 1 if self._scale is None else self._scale
         self._steps, self._zeros = steps * scale, torch.zeros_like(steps, dtype=torch.int64)
-        self._shift = shift * scale + (0 if self._bias is None else self._bias.detach())
+        self._shift, self._least_step = shift * scale, max(LEAST_STEP, calibration.least_step)
         self.geometry = conv.geometry
         self._packings: dict[object, Tensor] = {}
 
@@ -85,7 +85,9 @@ class Int8Convolution(FoldedConvolution):
         )
         y = y.contiguous(memory_format=torch.channels_last)
         lines = y.permute(0, 2, 3, 1).view(count, y.shape[2], -1)
-        torch.addcmul(self._shift.repeat(y.shape[3]), lines, steps, out=lines)
+        shifts = self._shift * (steps / self._least_step).clamp_max_(1)
+        shifts = shifts if self._bias is None else shifts.add_(self._bias.detach())
+        torch.addcmul(shifts.repeat(1, 1, y.shape[3]), lines, steps, out=lines)
         return y
 
     def _pack(self, x: Tensor, zero: int) -> Tensor:

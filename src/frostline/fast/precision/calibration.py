@@ -20,6 +20,8 @@ class Calibration:
     """Whether a linear layer spreads its outliers by a rotation."""
     zero_point: int = 0
     """This byte stands for zero in the input of a convolution."""
+    least_step: float = 0
+    """An image with a finer step is smaller than the first batch's, and has less of its mean."""
     smoothing: Tensor | None = None
     """Each input channel is multiplied by its factor here, and its weights are divided by it."""
     mean: Tensor | None = None
@@ -28,4 +30,11 @@ class Calibration:
     @cached_property
     def digest(self) -> str:
         vectors = [checksum(vector) for vector in (self.smoothing, self.mean) if vector is not None]
-        return digest_of(self.precision, self.is_transposed, self.rotates, self.zero_point, vectors)
+        return digest_of(
+            self.precision,
+            self.is_transposed,
+            self.rotates,
+            self.zero_point,
+            self.least_step,
+            vectors,
+        )

@@ -87,7 +87,13 @@ def fit_convolution(precision: str, x: Tensor, conv: Convolution) -> Fit:
         above, below = (float((side * smoothing).amax(1).mean()) for side in (highs, -lows))
         zero_point = min(254, max(1, round(255 * below / (above + below)))) if below else 0
         mean = x.mean((0, 2, 3), dtype=torch.float32)
-        calibration = replace(calibration, zero_point=zero_point, smoothing=smoothing, mean=mean)
+        calibration = replace(
+            calibration,
+            zero_point=zero_point,
+            least_step=(above + below) / 255 / 2,
+            smoothing=smoothing,
+            mean=mean,
+        )
         layer: FoldedConvolution = Int8Convolution(conv, None, calibration)
     else:
         layer = FoldedConvolution(conv, None, torch.bfloat16)
