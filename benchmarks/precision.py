@@ -18,15 +18,16 @@ from frostline.fast.kernels.checks import has_bfloat16
 
 _PLAIN = "plain", "bf16", "bf16-compiled"
 _OURS = "frostline", "int8", "bfloat16", "autocast", "int8-autocast"
+_FEWEST = "plain", "bf16", "int8", "int8-autocast"
 _WITHOUT_BFLOAT16 = "plain", "frostline", "int8"
 # Each workload has its contenders and its number of timed rounds.
 COMPARISONS = {
     "resnet50": ((*_PLAIN, *_OURS), 5),
-    "resnet50-hf": ((*_PLAIN, *_OURS), 5),
-    "yolov2": ((*_PLAIN, *_OURS), 3),
-    "vit": ((*_PLAIN, *_OURS), 5),
-    "text": ((*_PLAIN, *_OURS), 5),
-    "lora": (("plain", "bf16", "frostline", "int8", "autocast", "int8-autocast"), 5),
+    "resnet50-hf": (_FEWEST, 3),
+    "yolov2": (_FEWEST, 3),
+    "vit": ((*_PLAIN, "int8", "autocast", "int8-autocast"), 5),
+    "text": ((*_PLAIN, "int8", "autocast", "int8-autocast"), 3),
+    "lora": (_FEWEST, 3),
 }
 _MOST_LOSS_ERROR = 0.05
 
