@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import frostline as fl
 from frostline.fast.kernels.int8_linear import TorchaoMatrix
 from tests.precision.support import (
+    ACROSS_SHAPES,
     MODELS,
     PRECISIONS,
     SGD,
@@ -75,7 +76,7 @@ def test_a_sample_does_not_depend_on_its_batch_mates(make, cache):
         found = engine(torch.cat([x[:1], factor * x[1:]]))
         assert torch.equal(found[0], wanted)
         assert found[1:].isnan().all() == (factor is torch.nan)
-    assert error(engine(x[:1])[0], wanted) < 1e-4
+    assert error(engine(x[:1])[0], wanted) < ACROSS_SHAPES
 
 
 @pytest.mark.parametrize("first", [torch.zeros_like, torch.abs, lambda x: x[:1]])
@@ -102,7 +103,7 @@ def test_a_layer_has_its_own_precision_while_it_is_thawed(make):
         twin = twin_of(model, *["1"] * is_frozen)
         gap = error(output := engine(x), twin(x))
         assert 1e-4 < gap < 0.05 if is_frozen else gap < 1e-5
-        engine.backward(output.square().sum() / 5)
+        engine.backward(-output.square().sum() / 10)
         engine.step()
 
 
@@ -203,7 +204,7 @@ def test_a_text_does_not_depend_on_its_batch_mates_or_their_lengths(kind):
     assert len(decisions(engine)["layers"]["int8"]) > 10
     for row, length in enumerate(batch["attention_mask"].sum(1)):
         alone = engine(input_ids=batch["input_ids"][row : row + 1, :length]).logits
-        assert error(alone[0], together[row, :length]) < 1e-5
+        assert error(alone[0], together[row, :length]) < ACROSS_SHAPES
 
 
 def test_inside_a_checkpoint_layers_run_as_written_and_that_is_said(capsys):

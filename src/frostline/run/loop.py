@@ -61,7 +61,6 @@ class Loop:
         self._position: Position = {"draws": 0}
         self._validated_at: int | None = None
         self.early_stopping = EarlyStopping(job, engine.planner.turning_points(job.first_step))
-        self._may_suggest = True
         engine.executor.precision.note = reporter.note
         self.loss = math.nan
         self.scores: dict[str, float] = {}
@@ -91,6 +90,7 @@ class Loop:
             if self._divergence and self._folder:
                 self._folder.checkpoints.trouble_since = self._divergence.state.trouble_since
             self._validate_if_due()
+        self._suggest_precision()
         last_step = job.last_step or math.inf
         source = job.batches.micro_batches(
             self._position, communicator.rank, communicator.world_size
@@ -99,7 +99,6 @@ class Loop:
             while engine.steps < last_step and not self.early_stopping.should_stop:
                 if self._auto_cache and (decision := self._auto_cache.before_update()):
                     self._reporter.note(decision)
-                self._suggest_precision()
                 self._watch.lap("set-up" if self._auto_cache and decision else "records")
                 started = time.perf_counter()
                 if (first := next(batches, None)) is None:
@@ -235,15 +234,10 @@ class Loop:
         return result._replace(spike=Spike(reason, "skipped") if reason else None)
 
     def _suggest_precision(self) -> None:
-        """Mention int8 once, if it would pay and no cache spares the frozen part its work."""
         executor = self._engine.executor
-        if self._may_suggest and executor.fast and not executor.features:
-            self._may_suggest, spelling = (
-                False,
-                'add --frozen-precision int8, or the rule FrozenPrecision("int8")',
-            )
-            if line := suggestion(executor.planner, executor.plan, spelling):
-                self._reporter.note(line)
+        spelling = 'add --frozen-precision int8, or the rule FrozenPrecision("int8")'
+        if executor.fast and (line := suggestion(executor.planner, executor.plan, spelling)):
+            self._reporter.note(line)
 
     def _log(self, line: Mapping[str, Any]) -> None:
         if self._folder:

@@ -48,7 +48,8 @@ class ModelFiles:
 
     def model(self, auto: Any, config: Any) -> tuple[Any, Any]:
         """Return the model, and what transformers says of its loading."""
-        given: dict[str, Any] = {"ignore_mismatched_sizes": True}
+        # On a GPU, transformers would otherwise fetch kernels from the hub and swap them in.
+        given: dict[str, Any] = {"ignore_mismatched_sizes": True, "use_kernels": False}
         given |= {"dtype": torch.float32} if self.storage == "float32" else {}
         may_defer = self.defers and getattr(config, "quantization_config", None) is None
         if may_defer and (file := find_safetensors(self.name, self.revision)):

@@ -14,7 +14,7 @@ from frostline.fast.kernels.matmul import Matmul, has_slow_blas
 
 _LEAST_PAIRS_IN_FLOAT32, _MOST_KEYS = 48 * 48, 512
 _MOST_KEPT_BYTES = 1024  # The backward pass keeps so much for each query of each head.
-_MOST_KEYS_FOR_EQUAL_BITS = 256
+_MOST_KEYS_FOR_EQUAL_BITS = 192
 _MOST_SCORES = 2**21
 
 
@@ -34,7 +34,13 @@ def products_pay(q: Tensor, k: Tensor, v: Tensor, ignores_padding: bool) -> bool
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, may_hide_all: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    may_hide_all: bool,
+    ignores_padding: bool,
 ) -> Tensor:
     """Return attention with a `mask` to add. Keys and values may have fewer heads than queries."""
     (samples, heads, queries, _), dtype = q.shape, product_type(q.dtype, q.device)
@@ -42,8 +48,12 @@ def attend(
     if count < samples and q.is_cpu:
         masks = [mask] * samples if mask is None or len(mask) == 1 else mask.split(count)
         parts = zip(q.split(count), k.split(count), v.split(count), masks, strict=False)
-        return torch.cat([attend(*part, scale, may_hide_all) for part in parts])
-    multiply = Matmul.apply if dtype == torch.float32 and q.is_cpu else torch.matmul
+        return torch.cat([attend(*part, scale, may_hide_all, ignores_padding) for part in parts])
+    ignores_shape = ignores_padding and k.shape[2] <= _MOST_KEYS_FOR_EQUAL_BITS
+
+    def multiply(a: Tensor, b: Tensor) -> Tensor:
+        return Matmul.apply(a, b, ignores_shape) if dtype == torch.float32 and a.is_cpu else a @ b
+
     groups = samples, k.shape[1], -1
     q, k, v = (tensor.to(dtype).contiguous() for tensor in (q * scale, k, v))
     scores = multiply(q.view(*groups, q.shape[3]), k.mT).view(samples, heads, queries, -1)

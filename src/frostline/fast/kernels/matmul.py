@@ -30,19 +30,25 @@ def onednn_products() -> AbstractContextManager[None]:
 
 
 class Matmul(torch.autograd.Function):
-    """Computes `a @ b` and its gradients with `onednn_products`, for equal batch dimensions."""
+    """Computes `a @ b` and its gradients with `onednn_products`, for equal batch dimensions.
+
+    MKL sums in an order that depends on the shapes. With `ignores_shape` it therefore computes the
+    result in float64, which rounds to the same float32 in any order.
+    """
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+    def forward(ctx: Any, a: Tensor, b: Tensor, ignores_shape: bool) -> Tensor:
         ctx.save_for_backward(a, b)
+        if ignores_shape and not has_slow_blas():
+            return (a.double() @ b.double()).float()
         with onednn_products():
             return a @ b
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (a, b), (wants_a, wants_b) = ctx.saved_tensors, ctx.needs_input_grad
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (a, b), (wants_a, wants_b, _) = ctx.saved_tensors, ctx.needs_input_grad
         with onednn_products():
-            return grad @ b.mT if wants_a else None, a.mT @ grad if wants_b else None
+            return grad @ b.mT if wants_a else None, a.mT @ grad if wants_b else None, None
 
 
 @contextmanager

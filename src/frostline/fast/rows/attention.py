@@ -185,7 +185,9 @@ class Attention(RowOperation):
             own = own if self.is_written else own.to(bucket.dtype)
             mask = own if mask is None else own + mask
         if pays or (self.has_mask and self.is_written and not self._has_dropout):
-            return attention.attend(q, k, v, mask, scale, self.has_mask or bucket.hides_all)
+            return attention.attend(
+                q, k, v, mask, scale, self.has_mask or bucket.hides_all, context.ignores_batch_size
+            )
         if not self._has_dropout:
             return attend(mask, enable_gqa=repeats > 1)
         if repeats > 1:
