@@ -9,14 +9,14 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import frostline as fl
-from frostline.fast.kernels.checks import is_amd
+from frostline.fast.kernels.matmul import has_slow_blas
 from frostline.fast.precision.hardware import why_no_gain
 from tests.support import scramble
 
 SGD = fl.Optimize("*", fl.SGD(lr=0.01))
 
-ACROSS_SHAPES = 1e-5 if is_amd() else 0.03
-"""The guide promises no more than the rounding's error, and reports equal results on AMD."""
+ACROSS_SHAPES = 1e-5 if has_slow_blas() else 0.03
+"""The guide promises the rounding's error, and reports equal results on AMD with AVX-512."""
 
 
 def needs(precision):
