@@ -87,7 +87,7 @@ class Runner:
         answers = [json.loads(process.stdout.readline()) for process in self._processes]
         self.megabytes = max(answer["megabytes"] for answer in answers)
         self.cache_megabytes = max(answer.get("cache_megabytes", 0) for answer in answers)
-        self.first_loss = answers[0]["first_loss"]
+        self.first_loss = answers[0].get("first_loss", 0)
         return max(answer["seconds"] for answer in answers)
 
 
