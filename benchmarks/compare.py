@@ -1,11 +1,11 @@
 """Time frostline against plain and tuned PyTorch, and print a Markdown table of medians."""
 
-import argparse
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks import page
+from benchmarks.comparison import chosen, parse_options
 from benchmarks.runner import Runner, time_in_turns
 
 _BASELINES = "plain", "tuned"
@@ -62,22 +62,15 @@ def rows(workload: str, runners: dict[str, Runner]) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", action="append", choices=list(COMPARISONS))
-    parser.add_argument("--contender", action="append", help="time only plain and this one")
-    parser.add_argument("--rounds", type=int)
-    parser.add_argument("--write", action="store_true", help=f"update {page.PATH} and its chart")
-    options = parser.parse_args()
+    options = parse_options(__doc__, COMPARISONS, f"{page.PATH} and its chart")
     table = [
         "| Workload | Contender | Update, s | Range, s | x plain | x tuned | Set-up, s | Peak MB |",
         "|---|---|---|---|---|---|---|---|",
     ]
     speeds = {}
     with tempfile.TemporaryDirectory() as folder:
-        for workload in options.workload or COMPARISONS:
-            usual, rounds = COMPARISONS[workload]
-            names = ["plain", *options.contender] if options.contender else list(usual)
-            runners = measure(workload, names, options.rounds or rounds, Path(folder))
+        for workload, names, rounds in chosen(options, COMPARISONS):
+            runners = measure(workload, names, rounds, Path(folder))
             table += rows(workload, runners)
             print(*rows(workload, runners), sep="\n", file=sys.stderr)
             plain = runners["plain"].median

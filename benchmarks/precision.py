@@ -4,7 +4,6 @@
 adds `torch.compile`. A processor without bfloat16 leaves out every contender that needs it.
 """
 
-import argparse
 import sys
 import tempfile
 from operator import truediv
@@ -12,6 +11,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import page
+from benchmarks.comparison import chosen, parse_options
 from benchmarks.runner import Runner, time_in_turns
 from benchmarks.workloads import WORKLOADS
 from frostline.fast.kernels.checks import has_bfloat16
@@ -62,23 +62,18 @@ def _loss_error(runner: Runner, plain: Runner) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", action="append", choices=list(COMPARISONS))
-    parser.add_argument("--contender", action="append", help="time only plain and this one")
-    parser.add_argument("--rounds", type=int)
-    parser.add_argument("--write", action="store_true", help=f"update {page.PATH}")
-    options = parser.parse_args()
+    options = parse_options(__doc__, COMPARISONS, page.PATH)
     table = [
         "| Workload | Contender | Update, s | x plain | x best plain | First loss, off by "
         "| Set-up, s | Peak MB |",
         "|---|---|---|---|---|---|---|---|",
     ]
-    for workload in options.workload or COMPARISONS:
-        usual, rounds = COMPARISONS[workload]
-        usual = usual if has_bfloat16() else _WITHOUT_BFLOAT16
-        names = ["plain", *options.contender] if options.contender else list(usual)
+    comparisons = COMPARISONS
+    if not has_bfloat16():
+        comparisons = {name: (_WITHOUT_BFLOAT16, n) for name, (_, n) in COMPARISONS.items()}
+    for workload, names, rounds in chosen(options, comparisons):
         with tempfile.TemporaryDirectory() as folder:
-            runners = measure(workload, names, options.rounds or rounds, Path(folder))
+            runners = measure(workload, names, rounds, Path(folder))
         table += rows(workload, runners)
         print(*rows(workload, runners), sep="\n", file=sys.stderr)
     page.show("precision", [page.hardware(), "", *table], options.write)

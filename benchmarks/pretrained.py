@@ -4,13 +4,13 @@
 `grouped` and `flattened` are the Trainer with its remedies for padding.
 """
 
-import argparse
 import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 
 from benchmarks import page
+from benchmarks.comparison import chosen, parse_options
 from benchmarks.runner import Runner, time_in_turns
 
 _BASELINES = "plain", "tuned", "trainer"
@@ -58,21 +58,14 @@ def rows(workload: str, runners: dict[str, Runner]) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", action="append", choices=list(COMPARISONS))
-    parser.add_argument("--contender", action="append", help="time only plain and this one")
-    parser.add_argument("--rounds", type=int)
-    parser.add_argument("--write", action="store_true", help=f"update {page.PATH}")
-    options = parser.parse_args()
+    options = parse_options(__doc__, COMPARISONS, page.PATH)
     table = [
         "| Workload | Contender | Update, s | x plain | Range | Set-up, s | Peak MB | Cache MB |",
         "|---|---|---|---|---|---|---|---|",
     ]
-    for workload in options.workload or COMPARISONS:
-        usual, rounds = COMPARISONS[workload]
-        names = ["plain", *options.contender] if options.contender else list(usual)
+    for workload, names, rounds in chosen(options, COMPARISONS):
         with tempfile.TemporaryDirectory() as folder:
-            runners = measure(workload, names, options.rounds or rounds, Path(folder))
+            runners = measure(workload, names, rounds, Path(folder))
         table += rows(workload, runners)
         print(*rows(workload, runners), sep="\n", file=sys.stderr)
     page.show("pretrained", [page.hardware(), "", *table], options.write)
