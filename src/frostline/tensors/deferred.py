@@ -51,7 +51,9 @@ class DeferredTensor(Tensor):
             values: dict[int, Tensor] = {}
 
             def read(tensor: DeferredTensor) -> Tensor:
-                return values.setdefault(id(tensor), tensor.source.read())
+                if id(tensor) not in values:
+                    values[id(tensor)] = tensor.source.read()
+                return values[id(tensor)]
 
             is_write = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
             if is_write := is_write and isinstance(first, cls):
