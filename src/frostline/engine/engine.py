@@ -35,6 +35,7 @@ from frostline.nn.clock import Clock
 from frostline.nn.copying import copy_of
 from frostline.optim.updater import Updater
 from frostline.plan import arguments
+from frostline.plan.model_index import as_module
 from frostline.plan.phases import require_phase
 from frostline.plan.rules import Rules
 from frostline.plan.selectors import Selector, resolve_all
@@ -293,11 +294,3 @@ class Engine:
         manual |= {} if frozen is None else dict.fromkeys(sorted(names), frozen)
         self._planner.override(manual, self._planner.flags, self.steps)
         self._stepper.follow_plan(sure=True)
-
-
-def as_module(model: Any) -> nn.Module:
-    """Return the model as an `nn.Module`. One in another framework's style supplies its own."""
-    model = model.as_torch_module() if hasattr(type(model), "as_torch_module") else model
-    if not isinstance(model, nn.Module):
-        raise PlanError(f"Engine needs a torch.nn.Module, got a {type(model).__name__}.")
-    return model

@@ -18,9 +18,8 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
 from frostline._torch_compat import class_of
-from frostline.errors import PlanError
 from frostline.plan.dataflow import ancestors, called_modules
-from frostline.plan.model_index import join, lineage
+from frostline.plan.model_index import as_module, join, lineage
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
@@ -37,9 +36,7 @@ def blocks(model: nn.Module) -> list[str]:
     They are a transformer's layers or a ResNet's residual blocks, and not the stages that hold
     them. In a plain stack of layers, each one with a matrix or a kernel is a block, but the head.
     """
-    model = model.as_torch_module() if hasattr(type(model), "as_torch_module") else model  # type: ignore[operator]
-    if not isinstance(model, nn.Module):
-        raise PlanError(f"blocks() needs a torch.nn.Module, got a {type(model).__name__}.")
+    model = as_module(model, "blocks()")
     search = _Search(model)
     found = search.of_several_layers(model) or search.of_graph(model) or search.of_one_layer(model)
     return found or search.plain_layers(model)

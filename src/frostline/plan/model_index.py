@@ -254,3 +254,11 @@ class ModelIndex:
                 groups[-1].append(name)
                 group_end = max(group_end, end)
         return [tuple(group) for group in groups if len(group) > 1]
+
+
+def as_module(model: Any, caller: str = "Engine") -> nn.Module:
+    """Return the model as an `nn.Module`. One in another framework's style supplies its own."""
+    model = model.as_torch_module() if hasattr(type(model), "as_torch_module") else model
+    if not isinstance(model, nn.Module):
+        raise PlanError(f"{caller} needs a torch.nn.Module, got a {type(model).__name__}.")
+    return model

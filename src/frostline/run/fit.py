@@ -11,10 +11,10 @@ from frostline.codecs.files import PathLike
 from frostline.codecs.tensor_files import write_state
 from frostline.engine.devices import choose_device
 from frostline.engine.distributed.communicator import Communicator
-from frostline.engine.engine import as_module
 from frostline.errors import PlanError
 from frostline.fast.cache.settings import Cache, as_cache
 from frostline.plan import arguments
+from frostline.plan.model_index import as_module
 from frostline.plan.phases import Phase, require_phase
 from frostline.plan.rules import Rule, Rules, flatten
 from frostline.run.batch_weights import ItemCounter, user_batch_weight
