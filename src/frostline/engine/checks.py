@@ -112,5 +112,7 @@ def warn_of_extra_state(model_index: ModelIndex) -> None:
 
 def warn_of_idle_cache(is_compiled: bool) -> None:
     if is_compiled:
-        why = "a model that is already compiled"
-        warn(f"The cache does not work with {why}, and stays empty. Leave out one of the two.")
+        warn(
+            "The cache does not work with a model that is already compiled, and stays empty. "
+            "Leave out one of the two."
+        )

@@ -99,13 +99,8 @@ class ShapeCache:
         """Return the layout and the aliasing of each result, found on two samples of zeros."""
         metas = tuple(map(TensorMeta.of, operands))
         autocast = autocast_type(metas[0].device)
-        key = (
-            call.function,
-            repr(call.args),
-            call.keywords,
-            metas,
-            autocast,
-        )  # 1 and 1.0 must differ.
+        # `repr` tells 1 from 1.0.
+        key = call.function, repr(call.args), call.keywords, metas, autocast
         if (known := self._known.get(key)) is not None:
             return known
         with outside_model(metas[0].device, autocast):

@@ -292,7 +292,7 @@ class Trace:
             if type(tensor) in (Tensor, nn.Parameter):
                 if tensor.layout != torch.strided or tensor.is_nested:
                     return False
-                if self._excluded and address(tensor) in self._excluded:
+                if not self.is_intact(tensor):
                     return False
             elif not is_pending(tensor):
                 return False

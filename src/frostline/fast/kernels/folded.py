@@ -57,10 +57,8 @@ class FoldedConvolution:
 
     def __call__(self, x: Tensor, addend: Tensor | None, fusion: Fusion) -> Tensor:
         """Return `rectifier(convolution(x) + addend)`."""
-        x, rectifier = (
-            x.to(self._dtype).contiguous(memory_format=torch.channels_last),
-            fusion.rectifier,
-        )
+        x = x.to(self._dtype).contiguous(memory_format=torch.channels_last)
+        rectifier = fusion.rectifier
         may_tile = fusion.is_finite and x.dtype == torch.float32
         images = _USUAL_IMAGES if fusion.ignores_batch_size else None
         if not has_onednn_in(x.dtype, x.device):

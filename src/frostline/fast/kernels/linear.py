@@ -31,7 +31,7 @@ class Matrix:
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.is_packed:
-            return product(x.to(self._dtype), self._weight, self._bias)
+            return _product(x.to(self._dtype), self._weight, self._bias)
         with torch.autocast(x.device.type, enabled=False):
             return F.linear(x.to(self._dtype), self._weight, self._bias)
 
@@ -108,12 +108,12 @@ class UnpackedLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         wants_x, wants_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if wants_weight else None, weight if wants_x else None)
-        return product(x, weight, bias).data
+        return _product(x, weight, bias).data
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        multiply = F.linear if _is_differentiated_again(grad) else product
+        multiply = F.linear if _is_differentiated_again(grad) else _product
         rows = grad.reshape(-1, grad.shape[-1])
         return (
             None if weight is None else multiply(grad, weight.t(), None),
@@ -134,7 +134,7 @@ def _weight_gradient(multiply: Any, grad: Tensor, x: Tensor) -> Tensor:
     return multiply(grad.t(), x.t(), None)
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return linear_pointwise(x, weight, bias, "none", [], "")
 
 

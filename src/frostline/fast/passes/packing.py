@@ -46,7 +46,5 @@ def pack_linear_layers(program: Program) -> None:
         if is_vector and weights.can_pack(weight, bias, is_transposed):
             arithmetic = weights.arithmetic(weight, is_transposed)
             node.operation = PackedCall(weights, is_transposed, arithmetic)
-            node.operands, node.is_coarse = (
-                (x, *constants),
-                node.is_coarse or bool(arithmetic.calibration),
-            )
+            node.operands = x, *constants
+            node.is_coarse = node.is_coarse or bool(arithmetic.calibration)

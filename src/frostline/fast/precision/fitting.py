@@ -77,10 +77,8 @@ def fit_convolution(precision: str, x: Tensor, conv: Convolution) -> Fit:
     from it. So a processor that has that type uses it for all but the widest layers."""
     is_middling = conv.weight.numel() < _PRODUCTS_TO_BEAT_BFLOAT16 * sum(conv.weight.shape[:2])
     precision = "bfloat16" if is_middling and has_bfloat16() else precision
-    conv, calibration = (
-        replace(conv, weight=conv.weight.detach().float(), bias=None),
-        Calibration(precision),
-    )
+    conv = replace(conv, weight=conv.weight.detach().float(), bias=None)
+    calibration = Calibration(precision)
     if precision == "int8":
         highs, lows = x.amax((2, 3)).float().clamp_min(0), x.amin((2, 3)).float().clamp_max(0)
         smoothing = _smoothing(conv.weight, (highs - lows).mean(0))

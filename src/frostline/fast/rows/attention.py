@@ -152,9 +152,8 @@ class Attention(RowOperation):
         results = []
         for number, (bucket, *parts) in enumerate(zip(buckets, *tables, strict=True)):
             count = len(bucket.samples)
-            if (
-                context.per_sample
-            ):  # The last bits of a product can depend on where its factors lie.
+            # The last bits of a product can depend on where its factors lie.
+            if context.per_sample:
                 parts = [part.clone(memory_format=torch.contiguous_format) for part in parts]
             q, k, v = (p.reshape(count, -1, p.shape[1], p.shape[3]).transpose(1, 2) for p in parts)
             pairs = [bucket.part_of(tensor, shape) for tensor in inputs[3:]]
