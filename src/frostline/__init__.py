@@ -38,7 +38,7 @@ if TYPE_CHECKING:
         thaw_top_down,
     )
     from frostline.plan.rules import Freeze, Optimize
-    from frostline.plan.selectors import role, select, upto
+    from frostline.plan.selectors import last, role, select, upto
     from frostline.plan.update_rules import (
         EMA,
         Autocast,
@@ -96,6 +96,7 @@ __all__ = [
     "blocks",
     "fit",
     "freeze_bottom_up",
+    "last",
     "layerwise_decay",
     "load",
     "only_biases",
@@ -137,7 +138,7 @@ _HOMES = {
         "thaw_top_down",
     ),
     "plan.rules": ("Freeze", "Optimize"),
-    "plan.selectors": ("role", "select", "upto"),
+    "plan.selectors": ("last", "role", "select", "upto"),
     "plan.update_rules": (
         "EMA",
         "Autocast",

@@ -55,6 +55,11 @@ def called_modules(module: nn.Module) -> list[str]:
     return [str(node.target) for node in _trace(module) if node.op == "call_module"]
 
 
+def traced_sources(module: nn.Module) -> dict[fx.Node, list[fx.Node]]:
+    """Return the nodes of `forward` in order, each with its sources. Tracing it may raise."""
+    return _sources(_trace(module), module)
+
+
 def _upstream_within(module: nn.Module, name: str, callees: set[str]) -> set[str]:
     if wiring := getattr(module, "node_inputs", None):  # A Graph knows its own edges.
         return ancestors(callees, lambda node: wiring.get(node, ()))

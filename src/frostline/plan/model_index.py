@@ -1,7 +1,7 @@
 """Index a model's modules and tensors, under every name that they have."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -104,6 +104,9 @@ class NameIndex:
     model: nn.Module | None = None
     resolved: dict[object, frozenset[str]] = field(default_factory=dict)
     """The names that each selector has chosen."""
+    ties: Sequence[tuple[str, ...]] = ()
+    derived: dict[str, Any] = field(default_factory=dict)
+    """What has been worked out from the model's structure, for several selectors to share."""
 
     @cached_property
     def names(self) -> dict[str, int]:
@@ -160,6 +163,7 @@ class ModelIndex:
             tuple(name for name in self.modules if name),
             {name: ref.role for name, ref in self.refs.items()},
             model,
+            ties=self.ties,
         )
         self._members, self._as_found = self._list_members(), Members(self.modules.values())
 

@@ -1,26 +1,33 @@
 """Parse selectors written as text, such as `~(layer4 | fc) & role(weight)` or `upto(layer3)`."""
 
 import re
+from collections.abc import Callable
+from typing import Any
 
 from frostline.errors import PlanError
-from frostline.plan.selectors import Selector, role, select, upto
+from frostline.plan.selectors import Selector, last, role, select, upto
 
-_TOKEN = re.compile(r"""(?:role|upto|select)\(|[|&~()]|"[^"]*"|'[^']*'|[^|&~()]+""")
-_FUNCTIONS = {"role(": role, "upto(": upto, "select(": select}
+_TOKEN = re.compile(r"""(?:role|upto|last|select)\(|[|&~()]|"[^"]*"|'[^']*'|[^|&~()]+""")
+_FUNCTIONS: dict[str, Callable[[Any], Selector]] = {
+    "role(": role,
+    "upto(": upto,
+    "last(": lambda text: last(int(text) if re.fullmatch(r"-?[0-9]{1,9}", text) else text),
+    "select(": select,
+}
 _MOST_TOKENS = 500
 
 
 def parse(text: str) -> Selector:
     """Return the selector. Operators bind as in Python; a name needs quotes only if it has one."""
     found = (
-        _TOKEN.findall(part) for part in re.split(r"\s+(?=(?:role|upto|select)\(|[\"'])", text)
+        _TOKEN.findall(part) for part in re.split(r"\s+(?=(?:role|upto|last|select)\(|[\"'])", text)
     )
     tokens = [token.strip() for part in found for token in part if token.strip()][::-1]
 
     def syntax_error() -> PlanError:
         return PlanError(
-            f'"{text[:200]}" is not a selector. Write names or globs, role(bias) or upto(name), '
-            "joined by | and &, with ~ for all else."
+            f'"{text[:200]}" is not a selector. Write names or globs, role(bias), upto(name) or '
+            "last(2), joined by | and &, with ~ for all else."
         )
 
     def accept(token: str) -> bool:

@@ -8,9 +8,11 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from frostline.errors import PlanError, nearest, some
+from frostline.plan.arguments import is_count
 from frostline.plan.dataflow import ancestors, upstream_names
 from frostline.plan.model_index import NameIndex, join, parent_of
 from frostline.plan.roles import ROLES
+from frostline.plan.stages import depths
 
 _RANGE = re.compile(r"(?:(.+)\.)?(\d+)\.\.(\d+)")
 _WILDCARD = re.compile(r"[*?[]")
@@ -79,6 +81,17 @@ def role(name: str) -> Selector:
 def upto(name: str) -> Selector:
     """Choose the named module and all that feeds it, by the flow of data through `forward`."""
     return _Upto(select(name))
+
+
+def last(n: int) -> Selector:
+    """Choose the last `n` of the model's `blocks` and all that follows them. `last(0)` is the head.
+
+    A weight that is tied to an earlier one, as a language model's output layer often is to its
+    embedding, is not chosen.
+    """
+    if not is_count(n):
+        raise PlanError(f"last() takes a count of blocks, as in last(2) or last(0); got {n!r}.")
+    return _Last(int(n))
 
 
 def as_selector(value: Selector | str) -> Selector:
@@ -194,6 +207,23 @@ class _Upto(Selector):
         if not modules or name_index.model is None:
             raise PlanError(f"{self!r} needs the name of a module in a model, not of a tensor.")
         return _with_contents(modules | upstream_names(name_index.model, modules), name_index)
+
+
+@dataclass(frozen=True, repr=False)
+class _Last(Selector):
+    count: int
+
+    def __repr__(self) -> str:
+        return f"last({self.count})"
+
+    def match(self, name_index: NameIndex) -> Match:
+        blocks, depth = depths(name_index, repr(self))
+        if (first := len(blocks) - self.count) < 0:
+            raise PlanError(
+                f"{self!r} asks for more blocks than the {len(blocks)} that this model has "
+                f"({some(blocks)}). Give a count from 0 to {len(blocks)}."
+            )
+        return _only((name for name in depth if depth[name] >= first), name_index.names)
 
 
 @dataclass(frozen=True, repr=False)
