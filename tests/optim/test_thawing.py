@@ -94,7 +94,7 @@ def test_only_norms_and_only_biases():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: fl.thaw_top_down(every=2),
+        lambda: fl.thaw_top_down(every=0),
         lambda: fl.freeze_bottom_up("stem", every=0),
         lambda: fl.OnThaw("*", warmup_steps=-1),
         lambda: fl.Engine(net(), [TRAIN_ALL, fl.OnThaw("pool")]),

@@ -23,11 +23,12 @@ from frostline.engine.language_checks import ReferenceCheck, warn_of_rounded_fre
 from frostline.errors import FrozenChangedError, PlanError, some
 from frostline.integrations.ledger import CallbackLedger
 from frostline.nn.attachments import wrappers_of
-from frostline.plan.model_index import ModelIndex, enclosing, parent_of
+from frostline.plan.model_index import ModelIndex, NameIndex, enclosing, parent_of
 from frostline.plan.optimizers import SGD
 from frostline.plan.planner import Plan, Planner
 from frostline.plan.rules import Freeze, Optimize, Rule, Rules, flatten
 from frostline.plan.selectors import resolve_all
+from frostline.plan.stages import OverStages, with_stages
 from frostline.run.fingerprints import data_fingerprint
 from frostline.tensors.changes import ChangeTracker
 from frostline.tensors.digests import digest
@@ -81,8 +82,10 @@ class BaseFreezeCallback:
         self._enforcer = None
 
 
-def _as_freeze(rule: Rule) -> Freeze:
+def _as_freeze(rule: Rule) -> Freeze | OverStages:
     """Return the rule, unless a callback cannot keep it."""
+    if isinstance(rule, OverStages) and rule.kind is Freeze:
+        return rule
     if not isinstance(rule, Freeze):
         raise PlanError(
             f"FreezeCallback keeps only Freeze rules, not {rule!r}: the optimizer and the "
@@ -96,7 +99,9 @@ def _as_freeze(rule: Rule) -> Freeze:
     return rule
 
 
-def is_timed(rule: Freeze) -> bool:
+def is_timed(rule: Freeze | OverStages) -> bool:
+    if isinstance(rule, OverStages):
+        return True
     return bool(rule.since) or rule.until is not None or rule.when is not None
 
 
@@ -107,9 +112,14 @@ def release_leftover(model: nn.Module) -> None:
             enforcer.release()
 
 
-def _require_effect(rule: Freeze, planner: Planner) -> None:
+def _selected_by(rules: Rules, name_index: NameIndex) -> frozenset[str]:
+    freezes = (rule for rule in with_stages(rules, name_index) if isinstance(rule, Freeze))
+    return resolve_all((one for rule in freezes for one in rule.selectors), name_index)
+
+
+def _require_effect(rule: Rule, planner: Planner) -> None:
     refs = planner.model_index.refs
-    selected = resolve_all(rule.selectors, planner.model_index.name_index)
+    selected = _selected_by(rule, planner.model_index.name_index)
     names = {name for name in selected if name in refs and refs[name].is_parameter}
     if names and names <= planner.found_frozen:
         raise PlanError(
@@ -127,7 +137,7 @@ class CallbackEnforcer(FreezeEnforcer):
     """Serves one run, from update `step` on. The model is left alone until the first batch."""
 
     def __init__(
-        self, model: nn.Module, rules: Sequence[Freeze], step: int, is_replicated: bool
+        self, model: nn.Module, rules: Sequence[Freeze | OverStages], step: int, is_replicated: bool
     ) -> None:
         release_leftover(model)
         model_index = ModelIndex(model)
@@ -138,7 +148,7 @@ class CallbackEnforcer(FreezeEnforcer):
         plans = [planner.certain(later) for later in planner.turning_points(step)]
         parameters = model_index.parameters
         self._may_train = [n for n in parameters if any(n not in plan.frozen for plan in plans)]
-        selected = resolve_all((s for r in rules for s in r.selectors), model_index.name_index)
+        selected = _selected_by(rules, model_index.name_index)
         chosen = {id(model_index.refs[n].tensor) for n in selected if n in model_index.refs}
         self._may_freeze = [n for n, p in parameters.items() if id(p) in chosen and p.requires_grad]
         self._is_replicated, self._step, self.is_active = is_replicated, step, False

@@ -55,7 +55,7 @@ def has_source(method: Any) -> bool:
 def follow(method: MethodType, args: list[Any], keywords: dict[Any, Any], call: Call) -> Any:
     """Return what a method that `has_source` returns, and pass each call in it to `call`."""
     function = inspect.unwrap(method.__func__)
-    left, named, variables = [method.__self__, *args], dict(keywords), {}
+    left, named, variables = [method.__self__, *args], dict(keywords), Variables()
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind is parameter.VAR_POSITIONAL:
             variables[name], left = Data.of(left, named.get(None)), []
@@ -222,7 +222,8 @@ class _Reader:
     def _called(self, node: ast.Call, variables: Variables) -> Any:
         function, args = self._value(node.func, variables), []
         keywords: dict[Any, Any] = {}
-        for part in (*node.args, *node.keywords):
+        parts: list[Any] = [*node.args, *node.keywords]
+        for part in parts:
             value = self._value(part.value if isinstance(part, ast.keyword) else part, variables)
             if isinstance(part, ast.keyword) and part.arg:
                 keywords[part.arg] = value
@@ -240,7 +241,8 @@ class _Reader:
             with suppress(Exception):
                 if all(map(_is_known, args)):
                     result = function(*args, **keywords)
-                    return list(result) if isinstance(result, Iterator | MappingView) else result
+                    is_lazy = isinstance(result, Iterator | MappingView)
+                    return list(result) if is_lazy else result
             return Data() if function in (len, range, isinstance, hasattr) else Data.of(args)
         result = self._call(function, args, keywords)
         if isinstance(node.func, ast.Attribute) and (name in _ADDING or name.endswith("_")):

@@ -19,8 +19,9 @@ from frostline.plan.freezing import FreezeCause, propagate
 from frostline.plan.model_index import ModelIndex
 from frostline.plan.phases import Phase, left_out_by, trained_by
 from frostline.plan.rows import Rows, choose_rows
-from frostline.plan.rules import Freeze, Optimize, Rule, Rules, flatten, is_active, is_scheduled
+from frostline.plan.rules import Freeze, Optimize, Rule, Rules, is_active, is_scheduled
 from frostline.plan.selectors import any_of, resolve_all
+from frostline.plan.stages import with_stages
 from frostline.plan.update_rules import (
     EMA,
     Autocast,
@@ -101,7 +102,7 @@ class Planner:
     """Turns rules into plans, and refuses at the start the rules that would fail later."""
 
     def __init__(self, model_index: ModelIndex, rules: Rules, first_step: int = 0) -> None:
-        self.model_index, self.rules = model_index, flatten(rules)
+        self.model_index, self.rules = model_index, with_stages(rules, model_index.name_index)
         self.phases: dict[str, Phase] = {}
         for phase in _of_kind(Phase, self.rules):
             if self.phases.setdefault(phase.name, phase) is not phase:

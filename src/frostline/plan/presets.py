@@ -1,30 +1,38 @@
-"""Ready-made ways to freeze and thaw. Each returns a list of plain rules."""
+"""Ready-made ways to freeze and thaw. Each returns a list of rules.
 
-from frostline.errors import PlanError
+Without `stages`, a preset takes the model's own: what precedes its blocks, and then each block.
+"""
+
 from frostline.plan import arguments
-from frostline.plan.rules import Freeze
+from frostline.plan.rules import Freeze, Rule
 from frostline.plan.selectors import Selector, any_of, role
+from frostline.plan.stages import OverStages
 from frostline.plan.update_rules import Multiply
 
 
-def thaw_top_down(*stages: Selector | str, every: int) -> list[Freeze]:
+def thaw_top_down(*stages: Selector | str, every: int) -> list[Rule]:
     """Start with all `stages` frozen, and thaw one every `every` updates, the last one first. Give
     the stages in order from the input."""
-    _check("thaw_top_down", stages, every)
+    arguments.count("thaw_top_down", "every", every, least=1)
+    if not stages:
+        return [OverStages(thaw_top_down, Freeze, every=every)]
     return [Freeze(stage, until=(len(stages) - n) * every) for n, stage in enumerate(stages)]
 
 
-def freeze_bottom_up(*stages: Selector | str, every: int) -> list[Freeze]:
+def freeze_bottom_up(*stages: Selector | str, every: int) -> list[Rule]:
     """Freeze one more of the `stages` every `every` updates. Give them in order from the input."""
-    _check("freeze_bottom_up", stages, every)
+    arguments.count("freeze_bottom_up", "every", every, least=1)
+    if not stages:
+        return [OverStages(freeze_bottom_up, Freeze, every=every)]
     return [Freeze(stage, since=n * every) for n, stage in enumerate(stages, 1)]
 
 
-def layerwise_decay(*stages: Selector | str, factor: float) -> list[Multiply]:
+def layerwise_decay(*stages: Selector | str, factor: float) -> list[Rule]:
     """Train the last of the `stages` at `factor` times its learning rate, the one before it at
     `factor ** 2` times, and so on. Give the stages in order from the input."""
-    _check("layerwise_decay", stages, 1)
     arguments.amount("layerwise_decay", "factor", factor, may_be_zero=False)
+    if not stages:
+        return [OverStages(layerwise_decay, Multiply, factor=factor)]
     return [Multiply(stage, lr=factor ** (len(stages) - n)) for n, stage in enumerate(stages)]
 
 
@@ -40,9 +48,3 @@ def only_biases(*also: Selector | str) -> list[Freeze]:
 
 def _all_but(*trained: Selector | str) -> list[Freeze]:
     return [Freeze(~any_of(trained))]
-
-
-def _check(owner: str, stages: tuple[Selector | str, ...], every: int) -> None:
-    arguments.count(owner, "every", every, least=1)
-    if not stages:
-        raise PlanError(f'{owner} needs stages, as in {owner}("layer1", "layer2", ...).')

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from frostline.errors import PlanError, nearest, some
 from frostline.plan.arguments import is_count
 from frostline.plan.dataflow import ancestors, upstream_names
+from frostline.plan.depths import depths
 from frostline.plan.model_index import NameIndex, join, parent_of
 from frostline.plan.roles import ROLES
-from frostline.plan.stages import depths
 
 _RANGE = re.compile(r"(?:(.+)\.)?(\d+)\.\.(\d+)")
 _WILDCARD = re.compile(r"[*?[]")

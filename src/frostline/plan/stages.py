@@ -1,75 +1,68 @@
-"""Divide a model at its blocks, by the flow of data."""
+"""Divide a model into stages at its blocks, for the rules that are given none."""
 
-from torch import Tensor, nn
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
 
-from frostline.errors import PlanError
-from frostline.plan.blocks import blocks
-from frostline.plan.dataflow import ancestors
-from frostline.plan.model_index import NameIndex, lineage, parent_of
-from frostline.plan.uses import Use, Uses
-
-_STEM = -1
-
-
-def depths(name_index: NameIndex, caller: str) -> tuple[list[str], dict[str, int]]:
-    """Return the model's blocks, and for each name the number of the last block that it follows.
-
-    That is -1 if it follows none, and the count of blocks in the head, which feeds none. What is
-    tied, shared or used twice has its lowest number, and a module has the lowest of its contents.
-    """
-    if (model := name_index.model) is None:
-        raise PlanError(
-            f"{caller} needs a model to find the blocks in, and these are only its tensors. "
-            "Name the modules instead."
-        )
-    if "depths" not in name_index.derived:
-        if not (found := blocks(model)):
-            raise PlanError(
-                f"{caller} counts a model's repeated blocks, but this {type(model).__name__} has "
-                "none. Name the modules instead."
-            )
-        name_index.derived["depths"] = found, _of_names(model, name_index, found)
-    return name_index.derived["depths"]  # type: ignore[no-any-return]
+from frostline.plan.depths import STEM, depths
+from frostline.plan.model_index import NameIndex, enclosing, parent_of
+from frostline.plan.phases import Phase
+from frostline.plan.rules import Rule, Rules, flatten
+from frostline.plan.selectors import Selector, any_of
 
 
-def _of_names(model: nn.Module, name_index: NameIndex, found: list[str]) -> dict[str, int]:
-    parts: dict[str, nn.Module | Tensor] = dict(model.named_modules(remove_duplicate=False))
-    parts |= dict(model.named_parameters(remove_duplicate=False))
-    parts |= dict(model.named_buffers(remove_duplicate=False))
-    numbers = {parts[name]: number for number, name in enumerate(found)}
-    used = _of_uses(Uses(model, found).listed, numbers, len(found))
-    depth: dict[str, int] = {}
-    latest = _STEM
-    for name in (*name_index.modules, *name_index.roles):
-        known = [used[parts[n]] for n in lineage(name) if parts.get(n) in used]
-        # What `forward` was not seen to use goes with what is declared before it.
-        unseen = latest if name not in name_index.roles else depth.get(parent_of(name), _STEM)
-        depth[name] = min(known, default=unseen)
-        if known:
-            latest = len(found) if parts.get(name) is parts[found[-1]] else latest
-            latest = latest if found[-1] in lineage(name) else depth[name]
-    lowest: dict[object, int] = {}
-    for name in reversed(name_index.names):
-        inside = [depth[child] for child in name_index.children.get(name, ())]
-        is_whole = not inside or parts[name] in used
-        depth[name] = depth[name] if is_whole else min(inside)
-        if name in name_index.roles or not inside:
-            part = parts.get(name, name)
-            lowest[part] = min(depth[name], lowest.get(part, depth[name]))
-    depth = {name: lowest.get(parts.get(name, name), own) for name, own in depth.items()}
-    for tie in name_index.ties:
-        depth |= dict.fromkeys(tie, min(depth[name] for name in tie))
-    return depth
+class Stages(NamedTuple):
+    """Holds all of a model but its head, which is `last(0)`."""
+
+    stem: Selector | None
+    """What follows no block, such as embeddings and a weight tied to them, if it has parameters."""
+    blocks: list[Selector]
+    """Each block, in the order of the data, with what lies between it and the next."""
+
+    @property
+    def from_input(self) -> list[Selector]:
+        return [self.stem, *self.blocks] if self.stem else self.blocks
 
 
-def _of_uses(
-    uses: list[Use], numbers: dict[nn.Module | Tensor, int], head: int
-) -> dict[nn.Module | Tensor, int]:
-    calls = [place for place, use in enumerate(uses) if use.part in numbers]
-    feeding = ancestors(calls, lambda place: uses[place].sources)
-    passed: list[int] = []
-    found: dict[nn.Module | Tensor, int] = {}
-    for place, (part, sources) in enumerate(uses):
-        passed.append(max([numbers.get(part, _STEM), *(passed[source] for source in sources)]))
-        found[part] = min(found.get(part, head), passed[place] if place in feeding else head)
-    return found | numbers
+def stages_of(name_index: NameIndex, caller: str) -> Stages:
+    """Return the stages, each of which has parameters. The `caller` is named in errors."""
+    blocks, depth = depths(name_index, caller)
+    assert name_index.model is not None
+    owning = {depth[n] for n, _ in name_index.model.named_parameters(remove_duplicate=False)}
+    mixed = enclosing(parent_of(n) for n in depth if depth[n] != depth.get(parent_of(n)))
+    found: dict[int, list[str]] = {number: [] for number in range(STEM, len(blocks) + 1)}
+    for name in name_index.names:
+        if name not in mixed and parent_of(name) in mixed:
+            found[depth[name]].append(name)
+    merged: list[list[str]] = [[] if STEM in owning else found.pop(STEM)]
+    for number, names in list(found.items())[:-1]:
+        if number in owning and number != min(owning):
+            merged.append([])
+        merged[-1] += names
+    chosen = [any_of(names) for names in merged if names]
+    return Stages(chosen[0], chosen[1:]) if STEM in owning else Stages(None, chosen)
+
+
+class OverStages(Rule):
+    """Stands for the rules that a preset makes of the model's own stages."""
+
+    def __init__(self, preset: Callable[..., Rules], kind: type[Rule], **settings: object) -> None:
+        self.name, self.kind, self._make = preset.__name__, kind, partial(preset, **settings)
+
+    def rules_for(self, name_index: NameIndex) -> tuple[Rule, ...]:
+        return flatten(self._make(*stages_of(name_index, repr(self)).from_input))
+
+    def __repr__(self) -> str:
+        settings = (f"{key}={value!r}" for key, value in self._make.keywords.items())
+        return f"{self.name}({', '.join(settings)})"
+
+
+def with_stages(rules: Rules, name_index: NameIndex) -> tuple[Rule, ...]:
+    """Return the rules in one flat list, with plain ones in place of each `OverStages`."""
+
+    def plain(rule: Rule) -> Iterable[Rule]:
+        if isinstance(rule, Phase) and any(isinstance(own, OverStages) for own in rule.rules):
+            return [Phase(rule.name, rule.train, with_stages(rule.rules, name_index))]
+        return rule.rules_for(name_index) if isinstance(rule, OverStages) else [rule]
+
+    return flatten(map(plain, flatten(rules)))

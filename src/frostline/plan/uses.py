@@ -25,7 +25,7 @@ class Uses:
     def __init__(self, model: nn.Module, targets: Collection[str]) -> None:
         self.listed: list[Use] = []
         self.unread: list[nn.Module] = []
-        """The children of these are taken in the order of declaration, for lack of anything else."""
+        """The children of these are taken in the order of declaration, as a last resort."""
         self._targets = set(map(model.get_submodule, targets))
         self._around = set(map(model.get_submodule, enclosing(targets))) - self._targets
         self._parts = set(model.modules())
@@ -91,7 +91,7 @@ class Uses:
 
     def _from_trace(self, module: nn.Module, args: list[Any], keywords: dict[Any, Any]) -> Any:
         parts = dict(module.named_modules(remove_duplicate=False))
-        parts |= dict(module.named_parameters()) | dict(module.named_buffers())  # type: ignore[arg-type]
+        parts |= dict(module.named_parameters()) | dict(module.named_buffers())
         values: dict[Any, Any] = {}
         for node, sources in traced_sources(module).items():
             read = [args, keywords] if node.op == "placeholder" else [values[s] for s in sources]

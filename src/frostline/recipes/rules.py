@@ -14,6 +14,7 @@ from frostline.plan.model_index import NameIndex
 from frostline.plan.phases import Phase
 from frostline.plan.rules import Freeze, Optimize, Rule, Rules, flatten, with_origin
 from frostline.plan.selectors import Selector, any_of
+from frostline.plan.stages import with_stages
 from frostline.recipes.document import Table
 from frostline.recipes.lengths import RunLength
 from frostline.recipes.schedules import rate
@@ -52,6 +53,8 @@ OPTIMIZERS = {
 }
 _SELECT_ALL = ("optimize", "on_thaw", "clip", "ema", "stochastic_depth")
 """The `select` of these is "*" unless it is given."""
+_BY_BLOCKS = ("thaw_top_down", "freeze_bottom_up", "layerwise_decay")
+"""Without a `select`, these take the model's blocks."""
 _WITH_LISTS = (Freeze, *(f for f in KINDS.values() if f.__module__ == presets.__name__))
 _LENGTHS = ("since", "until", "every", "warmup_steps", "ramp_steps", "growth_interval")
 _ROWS = re.compile(r"(\d{1,12})\.\.(\d{1,12})")
@@ -73,7 +76,7 @@ class RuleReader:
             with errors.catching():
                 for table in holder.tables(kind):
                     with errors.catching():
-                        makers.append(_blamed(table, self._read(kind, table)))
+                        makers.append(self._blamed(table, self._read(kind, table)))
         errors.require_none()
         return makers
 
@@ -87,7 +90,8 @@ class RuleReader:
         selects = kind != "loss_scale"
         table.require_known(["select"] * selects + keys + ["schedule"] * (kind == "dropblock"))
         default = ("*",) if kind in _SELECT_ALL else () if kind.startswith("only") else None
-        chosen = self._selectors(table, "select", default) if selects else []
+        by_blocks = kind in _BY_BLOCKS and "select" not in table
+        chosen = self._selectors(table, "select", default) if selects and not by_blocks else []
         first = chosen if function in _WITH_LISTS or not selects else [any_of(chosen)]
         given: dict[str, Any] = {k: self._length.updates(table, k) for k in _LENGTHS if k in table}
         given |= {"rows": _rows(table)} if "rows" in table else {}
@@ -148,15 +152,15 @@ class RuleReader:
                     selector.resolve(self._name_index)
         return chosen
 
+    def _blamed(self, table: Table, make: Maker) -> Maker:
+        def made() -> Rules:
+            with table.blaming():
+                names = self._name_index
+                rules = flatten(make()) if names is None else with_stages(make(), names)
+            where = table.where().rpartition("/")[2]
+            return [with_origin(r, where) if isinstance(r, Freeze) else r for r in rules]
 
-def _blamed(table: Table, make: Maker) -> Maker:
-    def made() -> Rules:
-        with table.blaming():
-            rules = flatten(make())
-        where = table.where().rpartition("/")[2]
-        return [with_origin(rule, where) if isinstance(rule, Freeze) else rule for rule in rules]
-
-    return made
+        return made
 
 
 def _rows(table: Table) -> Any:
