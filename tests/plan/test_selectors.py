@@ -121,9 +121,11 @@ def test_upto_follows_the_data():
 
 
 @pytest.mark.parametrize("path", [lambda x: x.sum() > 0, lambda x: random.random() < 0.5])
-def test_upto_does_not_guess_but_needs_no_view_into_other_modules(path):
-    with pytest.raises(fl.FrostlineError, match="Name the modules"):
-        chosen(Branches(path), fl.upto("blocks.0"))
+def test_upto_takes_both_sides_of_a_branch_and_does_not_guess_without_source(path):
+    assert tops(Branches(path), fl.upto("blocks.0")) == {"shift", "first", "blocks"}
+    unreadable = type("Unreadable", (Branches,), {"forward": eval("lambda m, x: m.path(x) or x")})
+    with pytest.raises(fl.FrostlineError, match="Name"):
+        chosen(unreadable(path), fl.upto("blocks.0"))
     model = nn.Sequential(Branches(path), nn.Linear(2, 2), nn.Linear(2, 2))
     assert tops(model, fl.upto("1")) == {"0", "1"}
 

@@ -100,6 +100,8 @@ SAME = {
     '[[freeze]]\nselect = ["a", 3]\nsince = "2 epochs"\nuntil = "50%"\nstats = "adapt"': fl.Freeze(
         "a", "3", since=50, until=100, stats="adapt"
     ),
+    '[thaw_top_down]\nevery = "1 epoch"': fl.thaw_top_down(every=25),
+    "[layerwise_decay]\nfactor = 0.5": fl.layerwise_decay(factor=0.5),
     '[thaw_top_down]\nselect = ["a", "b"]\nevery = "1 epoch"': fl.thaw_top_down("a", "b", every=25),
     '[freeze_bottom_up]\nselect = "a"\nevery = 3': fl.freeze_bottom_up("a", every=3),
     "[only_norms]": fl.only_norms(),

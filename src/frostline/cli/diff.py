@@ -1,6 +1,6 @@
 """The command `diff`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -13,14 +13,16 @@ from frostline.cli.output import Output
 from frostline.codecs.columns import table
 from frostline.codecs.tensor_files import StoredTensors
 from frostline.errors import FormatError, PlanError, some
-from frostline.plan.model_index import NameIndex
+from frostline.plan.model_index import NameIndex, NoModelError
 from frostline.plan.rows import look_up, split_key
-from frostline.plan.selectors import select
+from frostline.plan.selector_syntax import parse_flag
+from frostline.plan.selectors import Selector
 from frostline.proof.diff import Difference, compare, compare_one, summarise
 from frostline.proof.names import is_derived
 from frostline.proof.prefixes import Naming, align
 from frostline.proof.renames import find_renamed, find_tied
 from frostline.sources.comparing import STATISTICS
+from frostline.sources.outlines import chosen_in_model
 from frostline.sources.published import Weights, find_weights
 from frostline.sources.weight_pairs import OpenAdapter, open_pair
 
@@ -117,7 +119,15 @@ def diff(a: Path, b: Path, net: Path | None, frozen: Sequence[str]) -> Output:
     lines += [f"{side.name} is revision {side.revision}." for side in sides if side.revision]
     lines += [*found.notes, summarise(differences)]
 
-    selected = _selected(frozen, differences, found.tensors, found.name_index, namings)
+    def choose(text: str) -> set[str]:
+        selector = parse_flag(text)
+        try:
+            return _chosen(selector, found.name_index, namings)
+        except NoModelError:
+            shared = (d.name for d in differences if not d.status.startswith("only"))
+            return chosen_in_model(selector, sides, net, shared)
+
+    selected = _selected(frozen, differences, found.tensors, choose)
     if frozen and not selected:
         raise PlanError(f"--frozen {' '.join(frozen)} selects no tensor of these files. Widen it.")
     broken = [d for d in selected if d.changed]
@@ -141,16 +151,15 @@ def _selected(
     globs: Sequence[str],
     differences: Sequence[Difference],
     sides: tuple[Mapping[str, Tensor], Mapping[str, Tensor]],
-    name_index: NameIndex,
-    namings: Sequence[Naming],
+    choose: Callable[[str], set[str]],
 ) -> list[Difference]:
     """Return the differences of what `--frozen` selects: whole tensors, or rows of one."""
     whole, found = set[str](), []
     for glob in globs:
         if (parts := split_key(glob)) is None:
-            whole |= _chosen(glob, name_index, namings)
+            whole |= choose(glob)
             continue
-        chosen, rows = _chosen(parts[0], name_index, namings), parts[1]
+        chosen, rows = choose(parts[0]), parts[1]
         for name, note in ((d.name, d.note) for d in differences if d.name in chosen):
             lengths = [len(torch.atleast_1d(side[name])) for side in sides if name in side]
             if not all(start < stop <= min(lengths) for start, stop in rows.runs):
@@ -207,7 +216,7 @@ def _renamed(tensors: Mapping[str, Tensor], naming: Naming) -> Mapping[str, Tens
     return StoredTensors({common: partial(read, own) for own, common in naming.names.items()})
 
 
-def _chosen(glob: str, name_index: NameIndex, namings: Sequence[Naming]) -> set[str]:
+def _chosen(selector: Selector, name_index: NameIndex, namings: Sequence[Naming]) -> set[str]:
     """Resolve a selector, which may spell names as they are compared, or as either file does."""
     common = namings[0].names | namings[1].names
     if any(naming.dropped for naming in namings):
@@ -217,9 +226,9 @@ def _chosen(glob: str, name_index: NameIndex, namings: Sequence[Naming]) -> set[
             for own, name in naming.names.items()
         }
         with suppress(PlanError):
-            chosen = select(glob).resolve(NameIndex.of_keys([*short, *common.values()]))
+            chosen = selector.resolve(NameIndex.of_keys([*short, *common.values()]))
             return {short.get(name, name) for name in chosen}
-    return {common.get(name, name) for name in select(glob).resolve(name_index)}
+    return {common.get(name, name) for name in selector.resolve(name_index)}
 
 
 def _without_prefixes(name: str, prefixes: Sequence[str]) -> str:

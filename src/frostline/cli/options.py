@@ -48,7 +48,9 @@ Settings = Annotated[
 ]
 FreezeOption = Annotated[
     list[str] | None,
-    typer.Option(metavar="SEL", help='Freeze these layers too, as in "0..22". May be repeated.'),
+    typer.Option(
+        metavar="SEL", help='Freeze these layers too, as in "~last(2)" or "0..22". May be repeated.'
+    ),
 ]
 
 

@@ -11,11 +11,15 @@ from torch import fx, nn
 
 from frostline._torch_compat import DropoutBase
 from frostline.errors import PlanError, some
-from frostline.plan.model_index import join, lineage, parent_of
+from frostline.plan.model_index import enclosing, join, lineage, parent_of
 from frostline.plan.rng import preserved_rng
 from frostline.plan.unsharded_copy import deep_copy
 
 T = TypeVar("T", bound=Hashable)
+
+
+class UntracedError(PlanError):
+    """A trace of `forward` does not show what feeds a module."""
 
 
 def ancestors(starts: Iterable[T], sources: Callable[[T], Iterable[T]]) -> set[T]:
@@ -36,11 +40,9 @@ def upstream_names(model: nn.Module, targets: Collection[str]) -> set[str]:
     outermost = {name for name in targets if parent_of(name) not in targets}
     callers: dict[str, set[str]] = {}
     for target in outermost:
-        callee = target
         for caller in (*lineage(parent_of(target)), ""):
             if not isinstance(modules[caller], nn.ModuleList | nn.ModuleDict):
-                callers.setdefault(caller, set()).add(callee.removeprefix(f"{caller}."))
-                callee = caller
+                callers.setdefault(caller, set()).add(target.removeprefix(f"{caller}."))
     # Each level of nesting is read alone, so code beside or inside the targets need not trace.
     found = {
         join(caller, name)
@@ -62,22 +64,26 @@ def traced_sources(module: nn.Module) -> dict[fx.Node, list[fx.Node]]:
 
 def _upstream_within(module: nn.Module, name: str, callees: set[str]) -> set[str]:
     if wiring := getattr(module, "node_inputs", None):  # A Graph knows its own edges.
-        return ancestors(callees, lambda node: wiring.get(node, ()))
+        return ancestors(
+            {name.partition(".")[0] for name in callees}, lambda node: wiring.get(node, ())
+        )
     where = f"{type(module).__name__}.forward" + (f" (module {name})" if name else "")
     try:
         nodes = _trace(module)
     except Exception as cause:
-        raise PlanError(
+        raise UntracedError(
             f"upto() cannot follow the data through {where} without running it: {cause}. "
             "Name the modules to select instead."
         ) from cause
+    around = enclosing(callees)
     calls = [
         node
         for node in nodes
-        if node.op == "call_module" and not callees.isdisjoint(lineage(str(node.target)))
+        if node.op == "call_module"
+        and (node.target in around or not callees.isdisjoint(lineage(str(node.target))))
     ]
     if not calls:
-        raise PlanError(
+        raise UntracedError(
             f"upto(): {where} never calls {some(sorted(callees))}. Name a module that it calls."
         )
     used = ancestors(calls, _sources(nodes, module).__getitem__)

@@ -95,6 +95,10 @@ class ShardRef(TensorRef):
         return self.held[self.attribute]
 
 
+class NoModelError(PlanError):
+    """A selector needs more than the names of a state dict."""
+
+
 @dataclass(frozen=True)
 class NameIndex:
     """Holds the names for selectors. Modules come before their contents; the root is left out."""
@@ -120,6 +124,11 @@ class NameIndex:
         for name in self.names:
             found.setdefault(parent_of(name), []).append(name)
         return found
+
+    def require_model(self, caller: object) -> nn.Module:
+        if self.model is None:
+            raise NoModelError(f"{caller} needs a model, not only its tensors. Name the modules.")
+        return self.model
 
     @classmethod
     def of_keys(cls, keys: Iterable[str]) -> "NameIndex":

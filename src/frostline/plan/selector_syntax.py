@@ -17,6 +17,13 @@ _FUNCTIONS: dict[str, Callable[[Any], Selector]] = {
 _MOST_TOKENS = 500
 
 
+def parse_flag(text: str) -> Selector:
+    """Return a flag's selector. Text without an operator or a function is a name as it stands,
+    since a Caffe layer's may have brackets or quotes."""
+    is_notation = re.search(r"""^[("']|[|&~]|\b(role|upto|last|select)\(""", text)
+    return parse(text) if is_notation else select(text)
+
+
 def parse(text: str) -> Selector:
     """Return the selector. Operators bind as in Python; a name needs quotes only if it has one."""
     found = (

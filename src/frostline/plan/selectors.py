@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from frostline.errors import PlanError, nearest, some
 from frostline.plan.arguments import is_count
-from frostline.plan.dataflow import ancestors, upstream_names
+from frostline.plan.dataflow import UntracedError, ancestors, upstream_names
 from frostline.plan.depths import depths
 from frostline.plan.model_index import NameIndex, join, parent_of
 from frostline.plan.roles import ROLES
+from frostline.plan.uses import Uses, parts_by_name
 
 _RANGE = re.compile(r"(?:(.+)\.)?(\d+)\.\.(\d+)")
 _WILDCARD = re.compile(r"[*?[]")
@@ -190,6 +191,7 @@ class _Role(Selector):
         return f'role("{self.name}")'
 
     def match(self, name_index: NameIndex) -> Match:
+        name_index.require_model(self)
         return _only(
             (n for n, found in name_index.roles.items() if found == self.name), name_index.roles
         )
@@ -203,10 +205,20 @@ class _Upto(Selector):
         return f"upto({self.last!r})"
 
     def match(self, name_index: NameIndex) -> Match:
+        model = name_index.require_model(self)
         modules = self.last.resolve(name_index).intersection(name_index.modules)
-        if not modules or name_index.model is None:
+        if not modules:
             raise PlanError(f"{self!r} needs the name of a module in a model, not of a tensor.")
-        return _with_contents(modules | upstream_names(name_index.model, modules), name_index)
+        try:
+            return _with_contents(modules | upstream_names(model, modules), name_index)
+        except UntracedError:
+            uses = Uses(model, modules)
+            if uses.unread or not (feeding := {uses.listed[n].part for n in uses.feeding()}):
+                raise
+        named = (name for name, part in parts_by_name(model).items() if part in feeding)
+        chosen = _with_contents(modules.union(named), name_index).chosen
+        ties = (tie for tie in name_index.ties if not chosen.isdisjoint(tie))
+        return _only(chosen.union(*ties), name_index.names)
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from frostline.plan.dataflow import traced_sources
+from frostline.plan.dataflow import ancestors, traced_sources
 from frostline.plan.forward_source import Data, follow, has_source
 from frostline.plan.model_index import enclosing
 
@@ -26,12 +26,18 @@ class Uses:
         self.listed: list[Use] = []
         self.unread: list[nn.Module] = []
         """The children of these are taken in the order of declaration, as a last resort."""
-        self._targets = set(map(model.get_submodule, targets))
-        self._around = set(map(model.get_submodule, enclosing(targets))) - self._targets
+        whole = set(map(model.get_submodule, targets))
+        self._targets = {inner for module in whole for inner in module.modules()}
+        self._around = set(map(model.get_submodule, enclosing(targets))) - whole
         self._parts = set(model.modules())
         self._running: list[object] = []
         with warnings.catch_warnings(action="ignore"):
-            self._call(model, [], {None: Data()})
+            self._places(self._call(model, [], {None: Data()}))
+
+    def feeding(self) -> set[int]:
+        """Return the places of the targets' uses, and of all that feeds them."""
+        calls = (place for place, use in enumerate(self.listed) if use.part in self._targets)
+        return ancestors(calls, lambda place: self.listed[place].sources)
 
     def _use(self, part: nn.Module | Tensor, given: Any = ()) -> Data:
         self.listed.append(Use(part, self._places(given)))
@@ -90,14 +96,21 @@ class Uses:
         return follow(MethodType(type(module).forward, module), args, keywords, self._call)
 
     def _from_trace(self, module: nn.Module, args: list[Any], keywords: dict[Any, Any]) -> Any:
-        parts = dict(module.named_modules(remove_duplicate=False))
-        parts |= dict(module.named_parameters()) | dict(module.named_buffers())
+        parts = parts_by_name(module)
         values: dict[Any, Any] = {}
         for node, sources in traced_sources(module).items():
             read = [args, keywords] if node.op == "placeholder" else [values[s] for s in sources]
             part = parts.get(str(node.target)) if node.op in ("call_module", "get_attr") else None
             values[node] = self._call(part, read, {})
         return values[node]
+
+
+def parts_by_name(model: nn.Module) -> dict[str, nn.Module | Tensor]:
+    return {
+        **dict(model.named_modules(remove_duplicate=False)),
+        **dict(model.named_parameters(remove_duplicate=False)),
+        **dict(model.named_buffers(remove_duplicate=False)),
+    }
 
 
 def _is_inherited(method: MethodType) -> bool:

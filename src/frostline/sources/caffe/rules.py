@@ -10,7 +10,7 @@ from frostline.plan.model_index import ModelIndex
 from frostline.plan.optimizers import SGD, Optimizer
 from frostline.plan.planner import Plan, Planner
 from frostline.plan.rules import Freeze, Optimize, Rule, with_origin
-from frostline.plan.selector_syntax import parse
+from frostline.plan.selector_syntax import parse_flag
 from frostline.plan.selectors import Named
 from frostline.plan.update_rules import Clip, Multiply, UpdateUnreached
 from frostline.sources.caffe.layout import Layout, NetBlob
@@ -49,7 +49,7 @@ def rules(net: Net, solver: Block | None, freeze: Sequence[str] = ()) -> list[Ru
             raise solver.error("clip_gradients", "a limit of 0 zeroes every gradient. Remove it.")
         # Caffe limits the sum over the passes, and the Engine their mean.
         found.append(Clip(norm=limit / solver.at_least("iter_size", 1)))
-    return [*found, *(with_origin(Freeze(parse(selector)), "--freeze") for selector in freeze)]
+    return [*found, *(with_origin(Freeze(parse_flag(selector)), "--freeze") for selector in freeze)]
 
 
 def review(net: Net, given: Sequence[Rule], solver: Block | None) -> Plan:

@@ -11,7 +11,7 @@ from frostline.plan import schedules
 from frostline.plan.optimizers import SGD
 from frostline.plan.rules import Freeze, Optimize, Rule, with_origin
 from frostline.plan.schedules import Schedule
-from frostline.plan.selector_syntax import parse
+from frostline.plan.selector_syntax import parse_flag
 from frostline.plan.selectors import select
 from frostline.plan.update_rules import EMA
 from frostline.sources.darknet.freezing import freezing
@@ -80,7 +80,7 @@ def rules(network: Network, freeze: Sequence[str] = (), seed: int = 0) -> list[R
         factor = section.number("learning_rate", 1, least=0)
         if factor not in (0, 1) and network.has_parameters(index):
             found.append(Optimize(str(index), sgd(factor)))
-    asked = (with_origin(Freeze(parse(selector)), "--freeze") for selector in freeze)
+    asked = (with_origin(Freeze(parse_flag(selector)), "--freeze") for selector in freeze)
     return [*found, *_averaging(network), *freezing(network), *asked]
 
 
