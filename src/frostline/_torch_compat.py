@@ -9,6 +9,7 @@ PyTorch's own layers cannot do without them.
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from operator import attrgetter
 from pkgutil import resolve_name
 from typing import Any
@@ -59,13 +60,19 @@ def fast_path_is_usable() -> bool:
 module_tables = attrgetter("_modules", "_parameters", "_buffers")
 CALL_ATTRIBUTE = "_call_impl"
 """The method that runs a module with its hooks. An attribute of an instance can shadow it."""
-
+COMPILED_CALL_ATTRIBUTE = "_compiled_call_impl"
+"""A call of a module goes straight to this attribute, if it is set."""
 
 Table = Callable[[nn.Module], dict[str, Any]]
 submodules: Table = attrgetter("_modules")
 """Return the module's own table of children. As in the next two, a value may be None."""
 own_parameters: Table = attrgetter("_parameters")
 own_buffers: Table = attrgetter("_buffers")
+
+
+def with_submodules(attributes: dict[str, Any], children: dict[str, Any]) -> dict[str, Any]:
+    """Return a module's attributes with another table of children."""
+    return attributes | {"_modules": children}
 
 
 def entry_of(table: dict[str, Any], key: str) -> Any:
@@ -85,19 +92,17 @@ def forward_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
 
-hook_tables = attrgetter("_forward_pre_hooks", "_forward_hooks")
-"""Return the tables of the hooks that run in the module's forward pass."""
-_MODULE_HOOKS = [
-    _find(f"torch.nn.modules.module:_global_forward_{kind}", True)
-    for kind in ("hooks", "pre_hooks")
-]
+_HOOK_KINDS = "forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"
+hook_tables = attrgetter(*(f"_{kind}" for kind in _HOOK_KINDS))
+"""Return the tables of the hooks that a call of the module runs or sets up."""
+_MODULE_HOOKS = [_find(f"torch.nn.modules.module:_global_{kind}", True) for kind in _HOOK_KINDS]
 _OPTIMIZER_HOOKS = [
     _find(f"torch.optim.optimizer:_global_optimizer_{kind}_hooks", True) for kind in ("pre", "post")
 ]
 
 
 def has_global_hooks() -> bool:
-    """Return whether any hook may be registered for the forward pass of all modules."""
+    """Return whether any hook may be registered for the passes of all modules."""
     return any(_MODULE_HOOKS)
 
 
@@ -175,8 +180,36 @@ safe_softmax = _find("torch:_safe_softmax")
 """Return a softmax that gives zeros, and no NaN, where every score is minus infinity."""
 is_legacy_batched = _find("torch._C:_functorch.is_legacy_batchedtensor", lambda tensor: False)
 foreach_copy = _find("torch:_foreach_copy_", lambda to, given: list(map(Tensor.copy_, to, given)))
+foreach_mul = _find("torch:_foreach_mul_", lambda tensors, by: [t.mul_(by) for t in tensors])
+foreach_div = _find("torch:_foreach_div_", lambda tensors, by: [t.div_(by) for t in tensors])
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 """Return the count of tracked writes to the tensor."""
+
+
+# The guards of `torch.compile` compare many objects in C++. They only save time, so the fast path
+# stays on without them.
+_guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+
+
+def dict_versions(tables: list[Any]) -> list[int] | None:
+    """Return numbers that change with each write to these tables, or None if there are none, as
+    for the tables of a scripted module."""
+    try:
+        return list(map(_guards.dict_version, tables))  # type: ignore[union-attr]
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def layout_check(tensors: list[Tensor]) -> Callable[[], bool]:
+    """Return a function that is true only while the tensors have their present shapes and strides.
+    It may also be false for other causes, such as autocast."""
+    distinct = list({id(tensor): tensor for tensor in tensors}.values())
+    try:
+        make = _guards.TensorGuards  # type: ignore[union-attr]
+        guards = make(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    except (AttributeError, TypeError, RuntimeError):
+        return lambda: False
+    return partial(guards.check, *distinct)
 
 
 def local_shard(tensor: Tensor) -> Tensor:

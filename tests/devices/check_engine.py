@@ -101,6 +101,33 @@ def test_only_code_that_cannot_write_goes_unwatched(device, kind):
     assert torch.equal(model[0].conv1.weight.cpu(), before[0].conv1.weight)
 
 
+def test_an_unwatched_pass_follows_every_change_to_the_modules(device):
+    def changes(model, seen):
+        block = model[0]
+        yield
+        block.bn2.running_mean = torch.ones_like(block.bn2.running_mean)
+        yield
+        block.bn3.eps, block.bn3.momentum = 1.0, None
+        yield
+        block.bn3.eval()
+        yield
+        block.conv2.weight.data = block.conv2.weight * 2
+        yield
+        with block.conv2.register_full_backward_pre_hook(lambda m, _: seen.append(m)):
+            yield
+        with block.conv3.register_forward_hook(lambda *call: call[-1] * 2):
+            yield
+
+    model = nn.Sequential(Bottleneck(4, 2, 1), nn.Flatten())
+    twin, x, seen = copy.deepcopy(model).to(device), torch.randn(2, 4, 3, 3).to(device), []
+    engine = fl.Engine(model, [TRAIN_ALL, fl.Freeze("0.conv3")], device=device)
+    for _ in zip(changes(model, seen), changes(twin, []), strict=True):
+        for _ in range(3):
+            engine.backward((output := engine(x)).sum())
+            assert torch.equal(output, twin(x))
+    assert all(map(torch.equal, model.buffers(), twin.buffers())) and seen == [model[0].conv2] * 3
+
+
 def test_a_write_within_an_update_is_followed_and_a_hidden_one_is_a_breach(device):
     rules = [TRAIN_ALL, fl.Freeze("stem"), fl.Freeze("body", until=2)]
     engine, (x, y) = fl.Engine(model := net(), rules, device=device), batches(1)[0]
@@ -115,6 +142,16 @@ def test_a_write_within_an_update_is_followed_and_a_hidden_one_is_a_breach(devic
     model.stem[0].weight.data.mul_(2)
     with pytest.raises(fl.FrozenChangedError):
         engine.check()
+
+
+def test_a_write_to_frozen_rows_just_before_the_step_is_followed(device):
+    model = nn.Sequential(nn.Linear(4, 4))
+    engine = fl.Engine(model, [TRAIN_ALL, fl.Freeze("0.weight", rows=[0])], device=device)
+    engine.backward(engine(torch.ones(2, 4)).sum())
+    model[0].weight.detach().zero_()
+    engine.step()
+    engine.check()
+    assert model[0].weight.any(1).tolist() == [False, True, True, True]
 
 
 def deep_net():

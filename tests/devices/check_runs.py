@@ -55,6 +55,18 @@ def test_an_update_of_fit_waits_once(device, counting, rules, options, tmp_path,
     assert_near(weights(model), weights(twin), 1e-4)
 
 
+def test_large_statistics_cost_no_second_wait(device, counting):
+    marks, data = [], [(x * 1e3, y) for x, y in batches(1)] * 6
+
+    def loss(outputs, y):
+        marks.append(used.waits())
+        return F.cross_entropy(outputs, y)
+
+    with counting() as used:
+        assert fit(model := net(), data, loss, [TRAIN_ALL]).steps == 6
+    assert model.stem[1].running_var.max() > 1e3 and marks[-1] - marks[-3] == 2
+
+
 def _nan_gradient(outputs, y):
     return F.cross_entropy(outputs, y) + (0 * outputs).sqrt().sum()
 

@@ -69,10 +69,11 @@ def test_the_passes_over_the_tensors_in_a_step(count, depth, frozen, places):
     read there too, after the forward and the backward pass, and before their checksums."""
     engine = engine_of(nn.Sequential(*(Residual(4, 4) for _ in range(depth))), *frozen)
     step(engine)
-    calls = count(_read_places=TensorWatch, changed_flags=Modes, are_unchanged=Members)
+    calls = count(_is_in_place=TensorWatch, changed_flags=Modes, are_unchanged=Members)
     count(_start=TensorWatch, _offer=Interceptor, step=torch.optim.SGD)
+    count(_read_layouts=TensorWatch, _have_same_entries=Members)
     step(engine)
-    assert calls == Counter(_read_places=places, changed_flags=3, are_unchanged=3)
+    assert calls == Counter(_is_in_place=places, changed_flags=3, are_unchanged=3)
 
 
 @pytest.mark.parametrize(("fast", "passes"), [(True, 0), (False, 1)])

@@ -20,6 +20,7 @@ from frostline._torch_compat import (
 )
 from frostline.engine.additions import Additions
 from frostline.engine.compiling import Compiler
+from frostline.engine.direct_calls import DirectCalls
 from frostline.engine.enforcement import FreezeEnforcer
 from frostline.engine.frozen_precision import PrecisionDecisions
 from frostline.engine.interceptor import Interceptor
@@ -99,7 +100,9 @@ class Executor(FreezeEnforcer):
         self._has_scripts = any(isinstance(m, ScriptModule) for m in modules)
         self.rows = RowPolicy(self.model_index)
         self._convolutions = SmallConvolutions(self.model_index)
-        self._stock = StockLayers(self.model_index, follows_wiring=self.device.type != "cpu")
+        is_on_accelerator = self.device.type != "cpu"
+        self._stock = StockLayers(self.model_index, follows_wiring=is_on_accelerator)
+        self._direct = DirectCalls(self.model_index) if is_on_accelerator else None
         self.fast = FastPath() if fast and not self.is_compiled else None
         self.precision = PrecisionDecisions(planner, self.fast.frozen if self.fast else None)
         additions.bind_clock()
@@ -151,9 +154,10 @@ class Executor(FreezeEnforcer):
             self.precision.decide(self.plan, trial, mask if isinstance(mask, Tensor) else None)
         return self._autocasting(self._forward, inputs, select)
 
-    def backward(self, loss: Tensor, forward_plan: Plan, is_guarded: bool = True) -> None:
+    def backward(self, loss: Tensor, forward_plan: Plan, is_guarded: bool = True) -> bool:
         """Run the backward pass. Activation checkpointing calls modules again there: they must be
-        in the modes of the forward pass, and their buffers must not move twice."""
+        in the modes of the forward pass, and their buffers must not move twice. Return
+        whether any module may have been called."""
         seen: set[nn.Module] = set()
 
         def recomputing(module: nn.Module, args: Any) -> None:
@@ -172,6 +176,7 @@ class Executor(FreezeEnforcer):
             if not self.is_compiled:
                 undo.enter_context(register_module_forward_pre_hook(recomputing))
             loss.backward()
+        return bool(seen) or self.is_compiled
 
     def inspect(self, inputs: Inputs, fast: bool) -> None:
         """Run an evaluation pass that leaves the model and the random generators as they were."""
@@ -226,12 +231,15 @@ class Executor(FreezeEnforcer):
                 return self.rows.run_or_fall_back(run)
             if self._may_gain(inputs):
                 return self._intercepted(inputs, self.guard, True, self.features, select, False)
-            if plan.frozen or plan.evaluating or plan.parts:
+            model, has_frozen = self.model_index.model, plan.frozen or plan.evaluating or plan.parts
+            if has_frozen or self._direct:
                 fast = not (self.is_left_to_device or self.is_too_small(inputs))
-                if not self._is_harmless(inputs, fast):
+                if self._is_harmless(inputs, fast):
+                    model = self._direct.model() if self._direct else model
+                elif has_frozen:
                     return self._intercepted(inputs, self.guard, fast, self.features, select, False)
             inputs = self._loaded(inputs, None)
-            output = self.model_index.model(*inputs.args, **inputs.kwargs)
+            output = model(*inputs.args, **inputs.kwargs)
             return select(output) if select else output
 
     @property

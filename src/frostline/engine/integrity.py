@@ -109,9 +109,12 @@ class IntegrityChecker:
             )
             self._accept_writes()
 
-    def seems_unwritten(self) -> bool:
-        """Take a quick look, which misses tensors that were replaced or given other memory."""
-        return self._whole.has_same_versions() and self._with_rows.has_same_versions()
+    def must_follow_before_step(self, step: int) -> bool:
+        """Return whether a write that was not followed would be taken for a breach: tensors are
+        about to be hashed, or the optimizer's own write to some rows would hide it."""
+        is_record_due = step >= self._record_due[self._executor.plan]
+        is_check_due = step + 1 >= self._last_check + self._interval
+        return is_record_due or is_check_due or bool(self._with_rows.changed())
 
     def count_update(self, phases: Iterable[str], skipped: Iterable[str]) -> None:
         for name in phases:
@@ -119,11 +122,6 @@ class IntegrityChecker:
         for name in skipped:
             self.skipped[name] += 1
         self._with_rows.record()
-
-    def is_due(self, step: int) -> bool:
-        """Return whether `check_if_due` would hash anything."""
-        is_record_due = step >= self._record_due[self._executor.plan]
-        return is_record_due or step + 1 >= self._last_check + self._interval
 
     def check_if_due(self, step: int) -> None:
         if step + 1 >= self._last_check + self._interval:

@@ -38,7 +38,7 @@ class LateChecks(NamedTuple):
     phase: str | None
 
     def bound(self, tensors: Mapping[str, Tensor], sgd_rates: Mapping[str, float]) -> Spike | None:
-        guarded = {n: gradients.elements(t) for n, t in tensors.items()} if self.guard else {}
+        guarded = gradients.elements_of(tensors) if self.guard else {}
         norms = self.veto.reads.add_named(gradients.unread_norms(guarded))
         if reason := self.veto.reason():
             return Spike(reason, "skipped")

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from frostline.engine.buffer_copies import Statistics
 from frostline.engine.engine import Engine
 from frostline.engine.executor import Inputs, Select
 from frostline.engine.explain.explanation import Explanation
@@ -63,9 +64,8 @@ class ManagedEngine(Engine):
         self._stepper.catch_up_for_step()
         return self._stepper.step(notes, samples, guard, veto, late)
 
-    def statistics_before(self) -> dict[str, Tensor]:
-        """Return the running statistics as they were before this update's forward passes."""
-        return self._stepper.update.statistics_before()
+    def statistics(self) -> Statistics:
+        return self._stepper.update.statistics()
 
     def averaged_tensors(self) -> dict[str, Tensor]:
         """Return the `state_dict`, with averages in place of the parameters that have one."""

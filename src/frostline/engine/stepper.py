@@ -88,11 +88,11 @@ class Stepper:
         self.follow_plan(sure=True)
 
     def catch_up_for_step(self) -> None:
-        """Do the same before `step`. An accelerator waits for the host, so there a quick look will
-        do, unless tensors are about to be hashed. The next forward pass finds what that misses."""
+        """Do the same before `step`. An accelerator waits for the host, so there a look at
+        the flags will mostly do. The next forward pass or check finds what that misses."""
         self._require_open()
-        is_quick = self._is_on_accelerator and not self.integrity.is_due(self.clock.steps)
-        if is_quick and self.integrity.seems_unwritten() and not self._has_new_flags():
+        is_quick = self._is_on_accelerator and not self._has_new_flags()
+        if is_quick and not self.integrity.must_follow_before_step(self.clock.steps):
             self.executor.modes.drop_frozen_gradients()
         else:
             self.follow_model()
@@ -138,17 +138,19 @@ class Stepper:
         if is_checked := self._may_have_written or self._has_new_flags():
             self.follow_model()
         plan, behind = self.executor.plan, update.history.behind(loss)
-        trained = update.before_backward(behind, plan)
+        trained, has_recomputed = update.before_backward(behind, plan), False
         try:
             if loss.requires_grad:
                 factor = weight * self.updater.scale.value
                 scaled = loss if factor == 1 else widened(loss) * factor
                 with self.strategy.during_backward(loss, steps, last):
                     forward_plan = behind[0] if len(behind) == 1 else plan
-                    self.executor.backward(scaled, forward_plan, is_checked)
+                    has_recomputed = self.executor.backward(scaled, forward_plan, is_checked)
         finally:
             if is_checked:
                 self.integrity.end_pass(steps)
+        if is_checked or has_recomputed:
+            update.accept_writes()
         update.after_backward(trained, behind, plan, float(weight))
         self.clock.state.end_batch()
 
@@ -195,12 +197,12 @@ class Stepper:
             require_finite = partial(self._require_finite, samples=samples)
         bound: Bound | None = partial(guard.bound, phase=plan.phase) if guard else None
         if late:
-            risky = set(self.updater.may_overflow(assignments))
-            checked = [name for name in assignments if require_finite or name in risky]
+            risky = self.updater.may_overflow(assignments)
+            checked = assignments if require_finite else risky
             peaks = late.reads.add_named(self.updater.gradient_peaks(checked))
             is_clamped = any(rule.value is not None for rule in clips)
             bound = LateChecks(
-                late, peaks, risky, is_clamped, require_finite, guard, plan.phase
+                late, peaks, set(risky), is_clamped, require_finite, guard, plan.phase
             ).bound
         elif require_finite:
             require_finite(self.updater.non_finite(assignments, clips))

@@ -4,29 +4,34 @@ Such a pass need not be intercepted, which costs as much for each call as a smal
 """
 
 from collections.abc import Container, Sequence
-from itertools import repeat
-from operator import attrgetter, contains, getitem
+from operator import attrgetter, getitem
 from typing import Any
 
 from torch import Tensor, nn
 
-from frostline._torch_compat import CALL_ATTRIBUTE, has_global_hooks, hook_tables
+from frostline._torch_compat import (
+    CALL_ATTRIBUTE,
+    COMPILED_CALL_ATTRIBUTE,
+    has_global_hooks,
+    hook_tables,
+)
 from frostline.engine.wiring import only_wires
 from frostline.engine.write_guard import WriteGuard
+from frostline.plan.members import TableCheck
 from frostline.plan.model_index import ModelIndex
 from frostline.tensors.storage import is_ordinary
 
 # These write only to their input and to a norm's statistics.
 _KINDS = frozenset(
     (
-        *(nn.Sequential, nn.Identity, nn.Flatten, nn.Linear, nn.Dropout),
+        *(nn.Sequential, nn.ModuleList, nn.Identity, nn.Flatten, nn.Linear, nn.Dropout),
         *(nn.BatchNorm1d, nn.LayerNorm, nn.RMSNorm, nn.Softmax, nn.LogSoftmax),
         *(nn.Conv2d, nn.BatchNorm2d, nn.GroupNorm, nn.Dropout2d),
         *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d),
         *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh),
     )
 )
-_OVERRIDES = ("forward", CALL_ATTRIBUTE)
+_OVERRIDES = ("forward", CALL_ATTRIBUTE, COMPILED_CALL_ATTRIBUTE)
 _forward_of = attrgetter("forward")
 
 
@@ -46,6 +51,7 @@ class StockLayers:
             _is_pytorchs(_forward_of(kind)) for kind in _KINDS.intersection(self._kinds)
         )
         self._guard: WriteGuard | None = None
+        self._attributes = TableCheck(map(vars, self._modules))
 
     def follow(self, guard: WriteGuard, frozen: Container[str]) -> None:
         """Take note of what is frozen now."""
@@ -60,16 +66,21 @@ class StockLayers:
         guard, modules = self._guard, self._modules
         if guard is None or guard.suspects or has_global_hooks():
             return False
-        attributes = list(map(vars, modules))
-        writable: list[Any] = [*inputs, *map(getitem, self._tables, self._keys)]
+        buffers = () if guard.is_idle else map(getitem, self._tables, self._keys)
+        writable: list[Any] = [*inputs, *buffers]
         return (
             set(map(type, writable)) == {Tensor}
             and not guard.holds_any(writable)
-            and not any(map(any, map(hook_tables, modules)))
-            and not any(any(map(contains, attributes, repeat(name))) for name in _OVERRIDES)
+            and self._attributes.passes(self._have_no_overrides)
+            and not any(self._hooks)
             and list(map(type, modules)) == self._kinds
             and list(map(_forward_of, self._distinct)) == self._code
         )
+
+    def _have_no_overrides(self) -> bool:
+        """Look at the modules' attributes, and note which tables of hooks they have now."""
+        self._hooks = [table for module in self._modules for table in hook_tables(module)]
+        return not any(name in vars(module) for module in self._modules for name in _OVERRIDES)
 
 
 def _is_pytorchs(code: object) -> bool:

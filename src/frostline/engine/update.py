@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from frostline.engine.buffer_copies import BufferCopies
+from frostline.engine.buffer_copies import BufferCopies, Statistics
 from frostline.engine.plan_history import PlanHistory
 from frostline.engine.reach import ReachedModules
 from frostline.engine.watch import TensorWatch
@@ -85,7 +85,6 @@ class PendingUpdate:
     def after_backward(
         self, trained: Mapping[str, Plan], behind: Sequence[Plan], current: Plan, weight: float
     ) -> None:
-        self.accept_writes()
         self.weight += weight
         self.expected.update(trained)
         parameters = self._model_index.parameters
@@ -159,14 +158,8 @@ class PendingUpdate:
             if ref.role == "statistic" and name not in plan.frozen and ref.module in self.reached
         ]
 
-    def statistics_before(self) -> dict[str, Tensor]:
-        """Return the earlier values of the statistics that this update's batches may have moved."""
-        return {
-            name: snapshot.values[0]
-            for name, snapshot in self._before.items()
-            if snapshot.ref.role == "statistic" and snapshot.memory.is_floating_point()
-            if snapshot.memory.numel()
-        }
+    def statistics(self) -> Statistics:
+        return self._copies.statistics(self._before, self._watch)
 
     def committed_value(self, name: str) -> Tensor:
         """Return the value that `commit` will leave in a buffer."""
@@ -241,7 +234,7 @@ class PendingUpdate:
     def _follow_writes(self) -> None:
         """Keep what the user wrote to buffers between our passes, as by `load_state_dict`."""
         if written := self._watch.changed():
-            self._watch.record()
+            self._watch_buffers()
         for name in written:
             self._before[name] = Snapshot.of(self._model_index.refs[name])
             self._buffers_aside.pop(name, None)

@@ -8,8 +8,8 @@ from operator import attrgetter
 import xxhash
 from torch import Tensor
 
-from frostline._torch_compat import version_of
-from frostline.plan.members import Entries, entries_for
+from frostline._torch_compat import layout_check, version_of
+from frostline.plan.members import Entries, TableCheck, entries_for
 from frostline.plan.model_index import TensorRef
 from frostline.tensors.storage import extent, is_ordinary, version_key
 
@@ -52,12 +52,6 @@ class TensorWatch:
             if version_key(ref.tensor) != (identity, version, place)
         ]
 
-    def has_same_versions(self) -> bool:
-        """Return whether no tensor was written in place. This is quicker than `changed`, and misses
-        one that was replaced or given other memory."""
-        is_readable = self._are_ordinary and not self._freed
-        return is_readable and list(map(version_of, self._tensors)) == self._versions
-
     def checksums(self) -> list[int] | None:
         """Return a checksum of each tensor's memory, or None unless all are in place on the CPU."""
         if not self._refs:
@@ -72,7 +66,10 @@ class TensorWatch:
         self._versions = [version for _, version, _ in self._keys]
         self._are_ordinary = all(map(is_ordinary, tensors))
         self._tensors = tensors if self._are_ordinary else []
-        self._places, self._entries = self._read_places(), _entries_of(self._refs.values())
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._layouts, self._seem_alike = self._read_layouts(), layout_check(self._tensors)
+        self._entries = _entries_of(self._refs.values())
+        self._tables = TableCheck(self._entries.tables)
         # Memory that is freed may come back at the same address.
         self._freed: list[object] = []
         self._alarms = [weakref.ref(t.untyped_storage(), self._freed.append) for t in self._tensors]
@@ -82,15 +79,14 @@ class TensorWatch:
     def _is_in_place(self) -> bool:
         if self._freed or not self._are_ordinary:
             return False
-        return self._entries.are_unchanged() and self._read_places() == self._places
+        return (
+            self._tables.passes(self._entries.are_unchanged)
+            and (self._seem_alike() or self._read_layouts() == self._layouts)
+            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+        )
 
-    def _read_places(self) -> list[object]:
-        tensors = self._tensors
-        return [
-            *map(Tensor.data_ptr, tensors),
-            *map(_shape_of, tensors),
-            *map(Tensor.stride, tensors),
-        ]
+    def _read_layouts(self) -> list[object]:
+        return [*map(_shape_of, self._tensors), *map(Tensor.stride, self._tensors)]
 
 
 def _entries_of(refs: Collection[TensorRef]) -> Entries:

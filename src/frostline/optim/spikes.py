@@ -11,6 +11,7 @@ with the spikes that they have caught, and such a gradient passes in the end.
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
@@ -58,13 +59,14 @@ class Spike(NamedTuple):
         return self.action == "made with a new optimizer state"
 
 
-class _NormHistory(NamedTuple):
-    """Holds the norms that one parameter's gradient has had in updates that were not spikes."""
+_NormHistory = tuple[float, float, float, int]
+"""It has the usual and the largest norm of one parameter's gradient, its longest step, and the
+number of its updates. Spikes are left out."""
+_USUAL, _LARGEST, _LONGEST_STEP, _UPDATES = range(4)
 
-    usual: float
-    largest: float
-    longest_step: float
-    updates: int
+
+def _norm_of(histories: Mapping[str, _NormHistory], field: int) -> float:
+    return math.hypot(*map(itemgetter(field), histories.values()))
 
 
 @dataclass
@@ -100,22 +102,21 @@ class SpikeGuard:
         `sgd_rates` has, for the tensors under SGD, how far a gradient of 1 moves them in all.
         `norms` are those of the gradients, if they have been read already."""
         if norms is None:
-            norms = gradients.norms({n: elements(t) for n, t in tensors.items()}, self._whole_norms)
+            norms = gradients.norms(gradients.elements_of(tensors), self._whole_norms)
         if not all(map(math.isfinite, norms.values())):
             return Spike("the gradient was not finite", "skipped")
-        keys = {name: f"{name}@{phase}" if phase else name for name in tensors}
-        known = {name: self._history[key] for name, key in keys.items() if key in self._history}
-        norm = math.hypot(*(norms[name] for name in known))
-        usual = math.hypot(*(history.usual for history in known.values()))
+        keys = [f"{name}@{phase}" for name in norms] if phase else list(norms)
+        known = {n: old for n, old in zip(norms, map(self._history.get, keys), strict=True) if old}
+        norm, usual = math.hypot(*map(norms.__getitem__, known)), _norm_of(known, _USUAL)
         by_sgd = {name: history for name, history in known.items() if name in sgd_rates}
-        excess = norm / self._limit(usual, known.values())
+        excess = norm / self._limit(usual, _norm_of(known, _LARGEST))
         safe_share = self._safe_share(by_sgd, norms, sgd_rates, tensors)
         if usual and (excess > 1 or safe_share < 1):
             # A power of two is exact, and does not depend on how a machine rounded the norms.
             factor = 2.0 ** min(-1, round(math.log2(min(usual / norm, safe_share))))
             for tensor in tensors.values():
                 elements(tensor).mul_(factor)
-            self._note_spike([keys[name] for name in known], excess)
+            self._note_spike([key for key in keys if key in self._history], excess)
             cause = f"the gradient was {norm / usual:.3g} times its usual size"
             return Spike(cause, "scaled down", is_mild=excess <= 1)
         spike = None
@@ -123,13 +124,14 @@ class SpikeGuard:
             cause = f"the gradient was {norm / usual:.3g} times that of a wild first update"
             spike, known, usual = Spike(cause, "made with a new optimizer state"), {}, 0
         counted = min(1, self._limits.growth * usual / norm) if usual and norm else 1
-        for name, size in norms.items():
-            old = known.get(name) or _NormHistory(size / _DECAY, 0, 0, 0)
-            self._history[keys[name]] = _NormHistory(
-                max(_DECAY * old.usual, size * counted),
-                max(old.largest, size),
-                max(old.longest_step, size * sgd_rates.get(name, 0)),
-                old.updates + 1,
+        for key, (name, size) in zip(keys, norms.items(), strict=True):
+            recent, largest, longest, updates = known.get(name) or (size / _DECAY, 0, 0, 0)
+            recent, now, step = _DECAY * recent, size * counted, size * sgd_rates.get(name, 0)
+            self._history[key] = (  # Calls of `max` would double the time of this loop.
+                now if now > recent else recent,
+                size if size > largest else largest,
+                step if step > longest else longest,
+                updates + 1,
             )
         self._counts.in_a_row, self._counts.wary_for = 0, max(0, self._counts.wary_for - 1)
         return spike
@@ -138,7 +140,7 @@ class SpikeGuard:
         return {"history": dict(self._history), "counts": asdict(self._counts)}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._history = {key: _NormHistory(*values) for key, values in state["history"].items()}
+        self._history = {key: tuple(values) for key, values in state["history"].items()}
         self._counts = _SpikeCounts(**state["counts"])
 
     @property
@@ -146,13 +148,12 @@ class SpikeGuard:
         return _STRICT if self._counts.wary_for else _NORMAL
 
     def _has_seen_one_update(self) -> bool:
-        return all(history.updates == 1 for history in self._history.values())
+        return all(history[_UPDATES] == 1 for history in self._history.values())
 
-    def _limit(self, usual: float, known: Iterable[_NormHistory]) -> float:
+    def _limit(self, usual: float, largest: float) -> float:
         """Return the largest norm that is no spike under any optimizer."""
-        largest = max(1, math.hypot(*(history.largest for history in known)))
         doublings = max(self._counts.in_a_row, self._counts.doublings)
-        return 2**doublings * max(_TIMES_USUAL * usual, _TIMES_LARGEST * largest)
+        return 2**doublings * max(_TIMES_USUAL * usual, _TIMES_LARGEST * max(1, largest))
 
     def _note_spike(self, keys: Iterable[str], excess: float) -> None:
         counts = self._counts
@@ -162,10 +163,9 @@ class SpikeGuard:
         is_recurring = excess <= 1 and counts.mild > _SPIKES_BEFORE_TOLERANCE
         counts.wary_for = 0 if is_recurring else _STRICT_UPDATES
         for key in keys:
-            old = self._history[key]
-            self._history[key] = old._replace(
-                usual=old.usual * _STRICT.growth, longest_step=old.longest_step * (1 + is_recurring)
-            )
+            usual, largest, longest, updates = self._history[key]
+            longest *= 1 + is_recurring
+            self._history[key] = usual * _STRICT.growth, largest, longest, updates
 
     def _safe_share(
         self,
@@ -176,13 +176,13 @@ class SpikeGuard:
     ) -> float:
         """Return 1 unless the step of SGD is a spike, and then the share of it that is safe. A run
         that has had no spike lately may also repeat the longest step that it has survived."""
-        step = math.hypot(*(norms[name] * rates[name] for name in known))
-        usual = math.hypot(*(history.usual * rates[name] for name, history in known.items()))
-        longest = math.hypot(*(history.longest_step for history in known.values()))
+        step = math.hypot(*[norms[name] * rates[name] for name in known])
+        usual = math.hypot(*[history[_USUAL] * rates[name] for name, history in known.items()])
+        longest = _norm_of(known, _LONGEST_STEP)
         survived = 0 if self._counts.wary_for else longest
         if step <= max(self._limits.times_usual_under_sgd * usual, survived):
             return 1
-        if max(history.updates for history in known.values()) < _LEAST_UPDATES_UNDER_SGD:
+        if max(history[_UPDATES] for history in known.values()) < _LEAST_UPDATES_UNDER_SGD:
             return 1
         weights = {name: tensors[name].detach() for name in known}
         length = math.hypot(*gradients.norms(weights, self._whole_norms).values())

@@ -25,6 +25,7 @@ from frostline.optim.thaws import Thaws
 from frostline.optim.wrapper import GroupUpdate, OptimizerWrapper
 from frostline.plan.assignment import Assignment
 from frostline.plan.custom_optimizers import InnerSGD
+from frostline.plan.optimizers import Optimizer
 from frostline.plan.planner import Planner
 from frostline.plan.rows import Rows
 from frostline.plan.update_rules import Clip
@@ -43,6 +44,8 @@ class _Group(NamedTuple):
     given: Assignment
     names: list[str]
     keys: list[_Key]
+    sgd_gain: float | None
+    """Under SGD, momentum multiplies a gradient's effect by this over later steps."""
 
 
 class _Selection(NamedTuple):
@@ -105,8 +108,10 @@ class Updater:
             risky = self.may_overflow(parameters)
             if not gradients.are_finite(risky, self.whole_norms):
                 return False, None
-        if has_halves or divisor != 1:
-            targets = {n: self._target(n, given, divisor) for n, given in assignments.items()}
+        if has_halves:
+            targets = {name: self._target(name, given) for name, given in assignments.items()}
+        if divisor != 1:
+            gradients.divide(targets.values(), divisor)
         for rule, names in clips.items():
             gradients.clip(rule, {n: t for n, t in targets.items() if n in names}, self.whole_norms)
         by_sgd = _sgd_rates(groups, rates) if bound else {}
@@ -134,8 +139,8 @@ class Updater:
 
     def may_overflow(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Return those of these parameters whose gradients are scaled, or are in float16."""
-        tensors = ((name, self._parameters[name]) for name in names)
-        return {n: p for n, p in tensors if self.scale.rule or p.dtype == torch.float16}
+        tensors, is_scaled = self._parameters, bool(self.scale.rule)
+        return {n: tensors[n] for n in names if is_scaled or tensors[n].dtype is torch.float16}
 
     def gradient_peaks(self, names: Iterable[str]) -> dict[str, Tensor]:
         return gradients.unread_peaks({n: gradients.elements(self._parameters[n]) for n in names})
@@ -256,7 +261,8 @@ class Updater:
                     given.l1,
                     own_ramp,
                 )
-                group = groups.setdefault(key, _Group(given, [], []))
+                if (group := groups.get(key)) is None:
+                    group = groups[key] = _Group(given, [], [], _sgd_gain(given.optimizer))
                 group.names.append(name)
                 group.keys.append((name, given.phase))
             parameters = {name: self._parameters[name] for name in assignments}
@@ -268,7 +274,7 @@ class Updater:
         rates = {key: rule.rate(steps) for key, rule in rules.items()}
         return [
             rates[id(given.optimizer)] * given.factor * self.thaws.factor(names[0], steps)
-            for given, names, _ in groups
+            for given, names, *_ in groups
         ]
 
     def _require_same_shapes(self, parameters: Mapping[str, Tensor]) -> None:
@@ -283,16 +289,14 @@ class Updater:
                     )
                 self._shapes[name] = tensor.shape
 
-    def _target(self, name: str, given: Assignment, divisor: float) -> Tensor:
-        """Return the parameter or its master copy, with the mean gradient."""
+    def _target(self, name: str, given: Assignment) -> Tensor:
+        """Return the parameter or its master copy, with the gradient."""
         tensor = self._parameters[name]
         gradient = tensor.grad
         assert gradient is not None
         if given.optimizer.master and tensor.dtype in HALVES:
             tensor = self.masters.follow(name, tensor)
-            gradient = tensor.grad = gradient.float()
-        if divisor != 1:
-            gradient.div_(divisor)
+            tensor.grad = gradient.float()
         return tensor
 
     def _optimize(
@@ -303,7 +307,7 @@ class Updater:
         frozen_rows: Mapping[str, Rows],
     ) -> None:
         by_optimizer: dict[OptimizerWrapper, list[GroupUpdate]] = defaultdict(list)
-        for (given, names, keys), rate in zip(groups, rates, strict=True):
+        for (given, names, keys, _), rate in zip(groups, rates, strict=True):
             tensors, states = [targets[n] for n in names], [self._state[key] for key in keys]
             optimizer, update = (
                 self._optimizers[keys[0]],
@@ -324,11 +328,17 @@ class Updater:
 def _sgd_rates(groups: list[_Group], rates: list[float]) -> dict[str, float]:
     """Return the rates of the parameters under SGD, times what momentum adds over later steps."""
     found: dict[str, float] = {}
-    for (given, names, _), rate in zip(groups, rates, strict=True):
-        if (rule := given.optimizer).implementation in (torch.optim.SGD, InnerSGD):
-            momentum, dampening = (rule.arguments().get(k, 0) for k in ("momentum", "dampening"))
-            found |= dict.fromkeys(names, rate * ((1 - dampening) / max(1 - momentum, 0.01)))
+    for group, rate in zip(groups, rates, strict=True):
+        if group.sgd_gain is not None:
+            found |= dict.fromkeys(group.names, rate * group.sgd_gain)
     return found
+
+
+def _sgd_gain(rule: Optimizer) -> float | None:
+    if rule.implementation not in (torch.optim.SGD, InnerSGD):
+        return None
+    momentum, dampening = (rule.arguments().get(key, 0) for key in ("momentum", "dampening"))
+    return (1 - dampening) / max(1 - momentum, 0.01)
 
 
 def _label(name: str, phase: str | None) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from frostline.engine.managed import ManagedEngine
-from frostline.optim.gradients import unread_peaks
+from frostline.optim.gradients import unread_joint_peaks, unread_peaks
 from frostline.optim.spikes import Spike, SpikeGuard
 from frostline.tensors.shards import served
 from frostline.tensors.transfers import DeferredReads, to_host
@@ -53,6 +53,7 @@ class DivergenceCheck:
     def __init__(self, engine: ManagedEngine) -> None:
         self._engine, self.guard = engine, SpikeGuard(engine.updater.whole_norms)
         self.state, self._scanned_at = DivergenceState(), engine.steps
+        self._has_large_statistics = False
         self._set_limits()
 
     @property
@@ -63,19 +64,29 @@ class DivergenceCheck:
     def check_statistics(self, reads: DeferredReads) -> Callable[[], str | None]:
         """Return a function that says why this rank's batches must be skipped, if they made a
         statistic far larger. Nothing is read from the device until it is called."""
-        state, refs = self.state, self._engine.model_index.refs
-        before, seen = self._engine.statistics_before(), set(state.statistics)
-        moves = {n: (refs[n].tensor != old).any() for n, old in before.items() if n not in seen}
-        now = {name: refs[name].tensor for name in before if name in seen}
-        read_moves, read_peaks = reads.add_named(moves), reads.add_named(unread_peaks(now))
+        state, (before, now) = self.state, self._engine.statistics()
+        if not now:
+            return lambda: None
+        seen = set(state.statistics)
+        moves = {n: (now[n] != before[n]).any() for n in now if n not in seen}
+        now = {name: tensor for name, tensor in now.items() if name in seen} if moves else now
+        read_moves, read_joint = reads.add_named(moves), reads.add(unread_joint_peaks(now.values()))
+
+        def add_peaks() -> list[Callable[[], dict[str, float]]]:
+            return [reads.add_named(unread_peaks(tensors)) for tensors in (before, now)]
+
+        # One value shows that all statistics are small. Once one is large, it tends to stay so.
+        read_peaks = add_peaks() if self._has_large_statistics else None
 
         @cache
         def reason() -> str | None:
             state.statistics += [name for name, has_moved in read_moves().items() if has_moved]
-            large = {n: p for n, p in read_peaks().items() if not p <= state.statistic_growth}
-            earlier = reads.add_named(unread_peaks({name: before[name] for name in large}))
-            for name, peak in earlier().items():
-                if not (growth := large[name] / max(peak, 1)) <= state.statistic_growth:
+            self._has_large_statistics = not all(p <= state.statistic_growth for p in read_joint())
+            if not self._has_large_statistics:
+                return None
+            earlier, later = (read() for read in read_peaks or add_peaks())
+            for name, peak in later.items():
+                if not (growth := peak / max(1, earlier[name])) <= state.statistic_growth:
                     return f"the batch made {name} {growth:.3g} times larger"
             return None
 

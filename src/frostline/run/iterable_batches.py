@@ -166,6 +166,9 @@ class IterableBatches:
                 )
 
     def _items(self, epoch: int) -> Iterator[Any]:
+        if type(self._data) in (list, tuple):  # These draw nothing, and swapping states takes time.
+            yield from self._data
+            return
         stream = Stream(derived(self._seed, epoch) if epoch else self._seed)
         with stream.drawing():
             items = iter(self._data)

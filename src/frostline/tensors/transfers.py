@@ -4,17 +4,20 @@ A read from an accelerator waits until all of its queued work is done, and leave
 host has queued more. So single values are collected, and read together.
 """
 
+import threading
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from copy import copy
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from frostline._torch_compat import tree_map
+from frostline._torch_compat import foreach_copy, tree_map
 
 Key = TypeVar("Key")
+_LEAST_TO_COPY = 8
 
 
 def to_device(value: Any, device: torch.device | None) -> Any:
@@ -55,17 +58,41 @@ def _moved_mapping(mapping: MutableMapping[Any, Any], device: torch.device) -> A
     return twin
 
 
+def places_by_device(tensors: Sequence[Tensor]) -> list[Sequence[int]]:
+    """Return the positions of the tensors on each device."""
+    devices = list(map(Tensor.get_device, tensors))
+    if len(distinct := dict.fromkeys(devices)) == 1:
+        return [range(len(tensors))]
+    return [[place for place, own in enumerate(devices) if own == device] for device in distinct]
+
+
 def to_host(scalars: Sequence[Tensor]) -> list[Any]:
     """Return the values of scalars that may be on several devices, in one transfer from each."""
-    places: dict[torch.device, list[int]] = {}
-    for place, scalar in enumerate(scalars):
-        places.setdefault(scalar.device, []).append(place)
-    if len(places) == 1:
-        return torch.stack(list(scalars)).tolist()
+    if len(places := places_by_device(scalars)) == 1:
+        return _stacked(list(scalars)).tolist()
     values: dict[int, Any] = {}
-    for own in places.values():
+    for own in places:
         values.update(zip(own, to_host([scalars[place] for place in own]), strict=True))
     return [values[place] for place in range(len(scalars))]
+
+
+def _stacked(scalars: list[Tensor]) -> Tensor:
+    """Return a vector to be read at once. `torch.stack` makes a new view of every scalar, which
+    takes longer than copying many of them into views that are kept."""
+    is_few = len(scalars) < _LEAST_TO_COPY or scalars[0].is_cpu
+    if is_few or {scalar.dtype for scalar in scalars} != {torch.float32}:
+        return torch.stack(scalars)
+    vector, views = _kept_vector(len(scalars), scalars[0].device, threading.get_ident())
+    with torch.no_grad():
+        foreach_copy(views, scalars)
+    return vector
+
+
+@lru_cache(maxsize=8)
+def _kept_vector(size: int, device: torch.device, thread: int) -> tuple[Tensor, Sequence[Tensor]]:
+    with torch.inference_mode(False):
+        vector = torch.empty(size, dtype=torch.float32, device=device)
+        return vector, vector.unbind()
 
 
 def on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
