@@ -105,6 +105,16 @@ def test_what_a_model_lists_as_its_blocks_is_no_stage():
         assert fl.blocks(nn.ModuleDict({name: nn.Sequential(Stack(), Stack())})) == wanted
 
 
+def test_blocks_of_their_own_kind_and_cells_beside_a_branching_stem():
+    other = type("Other", (Basic,), {})
+    listed = nn.ModuleDict({"blocks": nn.Sequential(Basic(), Basic(), other())})
+    assert fl.blocks(listed) == numbered("blocks", count=3)
+    model = type("Cells", (nn.Module,), {"forward": lambda self, x: x})()
+    for name, part in {"stem": Stack(), **{f"cell{n}": other() for n in range(7)}}.items():
+        model.add_module(name, part)
+    assert fl.blocks(model) == [f"cell{n}" for n in range(7)]
+
+
 def test_plain_models_leave_out_their_head():
     def mlp():
         return nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4))

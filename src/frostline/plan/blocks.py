@@ -26,6 +26,9 @@ _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 # These come in numbers too, but side by side and not one after another.
 _SIDE_BY_SIDE = re.compile(r"^(?!.*multi_?head).*(heads?\d*$|expert|classifier)", re.IGNORECASE)
 _MOST_LAYERS_BETWEEN_STAGES = 2
+_OUTWEIGHED = 3
+"""A module's own repeated children are its blocks if they have this many times the layers of the
+blocks that lie deeper, as NASNet's cells have beside the branches of its stem."""
 
 _Found = list[str]
 
@@ -71,13 +74,18 @@ class _Search:
             if not is_container:
                 is_stage = self._stacked(child) or (inside and _is_named_stage(child))
                 return [""] if siblings[_kind(child)] > 1 and not is_stage else inside
-            is_repeated = isinstance(module, nn.ModuleList) or len(self._alike[_kind(child)]) > 1
+            is_listed = isinstance(module, nn.ModuleList) or child in self._listed_as_blocks
+            is_repeated = is_listed or len(self._alike[_kind(child)]) > 1
             return [""] if is_repeated and not (inside and self._is_stage(child)) else inside
 
         found = self._collect(module, visit)
-        if stacked := [name for name in found if "." in name]:
-            return found if is_container else stacked
-        return self._with_those_between(module, found)
+        stacked, own = [n for n in found if "." in n], [n for n in found if "." not in n]
+        if stacked and is_container:
+            return found
+        sizes = [sum(self._layers[module.get_submodule(n)] for n in ns) for ns in (stacked, own)]
+        return (
+            stacked if sizes[0] * _OUTWEIGHED >= sizes[1] else self._with_those_between(module, own)
+        )
 
     def of_graph(self, model: nn.Module) -> _Found:
         """Return the layers of a `Graph` that another layer reads, directly or not."""

@@ -41,7 +41,8 @@ def upstream_names(model: nn.Module, targets: Collection[str]) -> set[str]:
     callers: dict[str, set[str]] = {}
     for target in outermost:
         for caller in (*lineage(parent_of(target)), ""):
-            if not isinstance(modules[caller], nn.ModuleList | nn.ModuleDict):
+            is_list = isinstance(modules[caller], nn.ModuleList | nn.ModuleDict)
+            if not is_list or type(modules[caller]).forward is not nn.Module.forward:
                 callers.setdefault(caller, set()).add(target.removeprefix(f"{caller}."))
     # Each level of nesting is read alone, so code beside or inside the targets need not trace.
     found = {

@@ -16,6 +16,7 @@ from frostline.plan.roles import ROLES
 from frostline.plan.uses import Uses, parts_by_name
 
 _RANGE = re.compile(r"(?:(.+)\.)?(\d+)\.\.(\d+)")
+_WRAPPER = "._checkpoint_wrapped_module"
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -161,6 +162,8 @@ class _Glob(Selector):
         roots = {self.pattern} if self.pattern in names else set()
         if _WILDCARD.search(self.pattern):
             roots |= {name for name in names if fnmatchcase(name, self.pattern)}
+        # A trainer may wrap each block for recomputing, after the rules have been written.
+        roots = roots or {n for n in names if fnmatchcase(n.replace(_WRAPPER, ""), self.pattern)}
         if not roots:
             raise PlanError(
                 f"{self!r} matches no module or tensor. "
@@ -210,13 +213,13 @@ class _Upto(Selector):
         if not modules:
             raise PlanError(f"{self!r} needs the name of a module in a model, not of a tensor.")
         try:
-            return _with_contents(modules | upstream_names(model, modules), name_index)
+            named = upstream_names(model, modules)
         except UntracedError:
             uses = Uses(model, modules)
             if uses.unread or not (feeding := {uses.listed[n].part for n in uses.feeding()}):
                 raise
-        named = (name for name, part in parts_by_name(model).items() if part in feeding)
-        chosen = _with_contents(modules.union(named), name_index).chosen
+            named = {name for name, part in parts_by_name(model).items() if part in feeding}
+        chosen = _with_contents(modules | named, name_index).chosen
         ties = (tie for tie in name_index.ties if not chosen.isdisjoint(tie))
         return _only(chosen.union(*ties), name_index.names)
 
