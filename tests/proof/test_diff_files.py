@@ -1,6 +1,7 @@
 """The files that `diff` and `--weights` read. PyTorch's own loader is the oracle."""
 
 import argparse
+import hashlib
 import json
 import os
 import shutil
@@ -14,9 +15,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from frostline.codecs.tensor_files import StoredTensors, read_model_tensors
+from frostline.codecs.tensor_files import StoredTensors, open_model_tensors, read_model_tensors
 from frostline.proof.diff import compare, compare_one
 from frostline.proof.prefixes import align
+from frostline.tensors.digests import digest
 from tests.support import FIXTURES, net
 
 
@@ -209,3 +211,18 @@ def test_slices_add_up_to_the_whole_tensor():
     assert compare_one("w", old, old * 0.9, False).factor == pytest.approx(0.9)
     new[0] = new[-1] = torch.nan
     assert compare_one("w", old, new, False).note == "NaN or infinite: 0 before, 2 after"
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "a.pt"])
+def test_large_tensors_are_hashed_and_compared_in_slices_from_the_file(tmp_path, name):
+    table = torch.randn(3000, 100).bfloat16()
+    state = {"first": torch.ones(3), "table": table}
+    save_file(state, tmp_path / name) if "safe" in name else torch.save(state, tmp_path / name)
+    stored = open_model_tensors(tmp_path / name)["table"]
+    stored.fill_(0)  # Only the mapped pages change, so whatever reads those goes wrong.
+    for rows in (slice(None), slice(7, 2999)):
+        wanted = hashlib.sha256(table[rows].view(torch.uint8).numpy()).hexdigest()
+        assert digest(stored[rows]) == wanted
+    changed = table.float()
+    changed[-1, -1] += 1
+    assert compare_one("table", stored, changed, statistic=False).changed == 1

@@ -5,9 +5,10 @@ No code in a file is ever run.
 
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from frostline.tensors.deferred import DeferredTensor, deferred
 from frostline.tensors.parts import flatten
 from frostline.tensors.raw_bytes import buffer_of
 from frostline.tensors.shards import is_shard, whole
+from frostline.tensors.slices import ELEMENTS, with_place
 
 PRIVATE = "frostline/"
 """This prefix marks the keys of a checkpoint that are not the model's."""
@@ -118,11 +120,13 @@ class StoredTensors(Mapping[str, Tensor]):
 
 class _SafetensorsReader:
     """Reads safetensors files. The library maps a file, and all that was read stays in memory until
-    it is closed. So only one is open at a time and, with `low_memory`, only for a few MB."""
+    it is closed. So only one is open at a time and, with `low_memory`, only for a few MB.
+    Tensors that are `read_only` know their places, so that their `slices` take no such memory."""
 
-    def __init__(self, low_memory: bool) -> None:
-        self._low_memory, self._bytes = low_memory, 0
+    def __init__(self, low_memory: bool, read_only: bool = False) -> None:
+        self._low_memory, self.read_only, self._bytes = low_memory, read_only, 0
         self._open: tuple[Path, Any] | None = None
+        self._starts = cache(_starts_in)
 
     def find(self, path: Path) -> tuple[Readers, Any]:
         """Return a file's readers and header, with those of a checkpoint's frozen tensors."""
@@ -157,6 +161,8 @@ class _SafetensorsReader:
         self._bytes += tensor.nbytes
         if self._low_memory and self._bytes > _MOST_BYTES_MAPPED:
             self._open = None
+        if self.read_only and tensor.numel() > ELEMENTS and sys.byteorder == "little":
+            return with_place(tensor, path, self._starts(path)[name])
         return tensor
 
     def open(self, path: Path) -> Any:
@@ -167,6 +173,14 @@ class _SafetensorsReader:
                 reject_placeholder(path, _head(path), "safetensors file")
                 raise _damaged(path, cause) from cause
         return self._open[1]
+
+
+def _starts_in(path: Path) -> dict[str, int]:
+    """Return where each tensor's bytes begin, in a file that the library has accepted."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return {name: file.tell() + entry["data_offsets"][0] for name, entry in header.items()}
 
 
 def _damaged(path: Path, cause: Exception) -> FormatError:
@@ -224,13 +238,14 @@ def read_model_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def open_model_tensors(path: Path) -> StoredTensors:
-    """Open what `read_model_tensors` reads, lazily. Missing and cut files are found at once."""
-    return _model_tensors(path, _SafetensorsReader(low_memory=True))
+    """Open what `read_model_tensors` reads, lazily, for tensors that nothing will write to. Missing
+    and cut files are found at once."""
+    return _model_tensors(path, _SafetensorsReader(low_memory=True, read_only=True))
 
 
 def defer_model_tensors(path: Path) -> dict[str, Tensor]:
     """Return what `read_model_tensors` does, as tensors that take no memory until they are used."""
-    stored = open_model_tensors(path)
+    stored = _model_tensors(path, _SafetensorsReader(low_memory=True))
     kinds = ((name, tensor.shape, tensor.dtype) for name, tensor in stored.items())
     return {
         name: deferred(shape, dtype, partial(stored.__getitem__, name)) if shape else stored[name]
@@ -257,6 +272,6 @@ def _model_tensors(path: Path, safetensors: _SafetensorsReader) -> StoredTensors
 def _find(path: Path, safetensors: _SafetensorsReader) -> Readers:
     is_named = path.suffix.lower() == ".safetensors" or path.name == sharded_folders.HEADER
     if not is_named and _head(path)[8:10] != b'{"':
-        return find_tensors(path)
+        return find_tensors(path, safetensors.read_only)
     found, _ = safetensors.find(path)
     return {name: read for name, read in found.items() if not name.startswith(PRIVATE)}

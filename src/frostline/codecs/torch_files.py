@@ -6,6 +6,7 @@ if its settings are of classes that are not installed, or not to be trusted. `to
 `weights_only` refuses many of those (a `defaultdict`, pickle protocol 4), whatever is allowed.
 """
 
+import mmap
 import pickle
 import struct
 import warnings
@@ -21,6 +22,7 @@ from torch import Tensor
 
 from frostline.codecs.file_type import reject_placeholder
 from frostline.errors import FormatError, some, warn
+from frostline.tensors.slices import ELEMENTS, with_place
 
 ZIP, LEGACY = b"PK\x03\x04", b"\x80\x02\x8a"  # The two forms of file begin with these.
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -83,6 +85,17 @@ class _TensorLocation:
                 raise _damaged(self.storage.path, "it ends inside a tensor")
         return values.view(self.dtype).as_strided(self.shape, self.stride)
 
+    def mapped(self) -> Tensor:
+        """Return the tensor without reading it, if it is large and its bytes are aligned."""
+        path, extent = self.storage.path, self.extent()
+        start, size = self.storage.start + extent.start, self.dtype.itemsize
+        if len(extent) <= ELEMENTS * size or start % size:
+            return self()
+        with path.open("rb") as file:
+            pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        values = torch.frombuffer(pages, dtype=self.dtype, count=len(extent) // size, offset=start)
+        return with_place(values, path, start).as_strided(self.shape, self.stride)
+
 
 def _tensor_v2(storage: Any, offset: int, shape: Any, stride: Any, *rest: Any) -> Any:
     return _tensor_v3(storage, offset, shape, stride, None, None, None, *rest[2:])
@@ -140,7 +153,7 @@ class _NotLazyError(Exception):
     """The file is sparse, quantised or compressed, so `torch.load` must read all of it."""
 
 
-def find_tensors(path: Path) -> dict[str, Callable[[], Tensor]]:
+def find_tensors(path: Path, read_only: bool = False) -> dict[str, Callable[[], Tensor]]:
     """Return the model's tensors by name, each as a function that reads it."""
     with path.open("rb") as file:
         head = file.read(1024)
@@ -148,7 +161,8 @@ def find_tensors(path: Path) -> dict[str, Callable[[], Tensor]]:
             reject_placeholder(path, head, "file of weights")
         try:
             content = (_read_zip if head.startswith(ZIP) else _read_legacy)(file, path)
-            return _model_tensors(content, path)
+            found = _model_tensors(content, path)
+            return {n: getattr(r, "mapped", r) for n, r in found.items()} if read_only else found
         except _NotLazyError:
             return _model_tensors(_read_eagerly(path), path)
         except FormatError:

@@ -78,7 +78,8 @@ def look_up(key: str, tensors: Mapping[str, Tensor]) -> Tensor | None:
     if parts is None or parts[0] not in tensors:
         return tensors.get(key)
     whole = torch.atleast_1d(tensors[parts[0]])
-    return torch.cat([whole[start:stop] for start, stop in parts[1].runs])
+    runs = [whole[start:stop] for start, stop in parts[1].runs]
+    return runs[0] if len(runs) == 1 else torch.cat(runs)
 
 
 def as_choice(rows: Any) -> slice | np.ndarray[Any, Any]:

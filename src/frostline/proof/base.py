@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from frostline.plan.rows import look_up, split_key
-from frostline.proof.diff import compare_one
+from frostline.proof.diff import compare_cast, compare_one
 from frostline.proof.ledger import Entry
 from frostline.proof.names import REPLACED, is_added, is_derived, is_head, pair_names
 from frostline.proof.renames import Side, is_varied, pair_by_values
-from frostline.tensors.digests import digest
+from frostline.tensors.digests import digest, joint_digest
+from frostline.tensors.slices import slices
 
 Status = Literal["same", "different", "new", "not_compared"]
 
@@ -123,10 +124,10 @@ def _match(
 ) -> tuple[Status, str]:
     if not published.numel() and split_key(key):
         return "new", "rows that the published model does not have"
-    for cast in _casts(published):
-        if digest(cast) == sha256:
-            found = compare_one(key, published, cast, statistic=False)
-            return "same" if found.status == "same" else "different", found.note
+    for dtype, cast_digest in _digests_of_casts(published):
+        if cast_digest == sha256:
+            is_exact, note = compare_cast(published, dtype)
+            return "same" if is_exact else "different", note
     values, rows = files.values(key, sha256), split_key(key)
     count = len(rows[1].index) if rows else files.rows(key) or files.rows(owner)
     is_resized = count not in (None, len(torch.atleast_1d(published)))
@@ -139,7 +140,7 @@ def _match(
         return "different", found.describe()
     if count and count > len(published):  # Under an adapter, a table grows by rows of zeros.
         zeros = published.new_zeros(count - len(published), *published.shape[1:])
-        if any(digest(cast) == sha256 for cast in _casts(torch.cat([published, zeros]))):
+        if any(grown == sha256 for _, grown in _digests_of_casts(published, zeros)):
             return "same", f"the {len(published)} published rows, and {len(zeros)} new rows"
     if is_resized:
         return "not_compared", (
@@ -148,10 +149,14 @@ def _match(
     return "different", "its digest differs"
 
 
-def _casts(tensor: Tensor) -> Iterator[Tensor]:
-    yield tensor
-    if tensor.is_floating_point():
-        yield from (tensor.to(dtype) for dtype in _FLOATS if dtype != tensor.dtype)
+def _digests_of_casts(tensor: Tensor, *more_rows: Tensor) -> Iterator[tuple[torch.dtype, str]]:
+    """Yield the tensor's digest in its own type, and then in each other that it may be held in."""
+    for dtype in dict.fromkeys([tensor.dtype, *_FLOATS * tensor.is_floating_point()]):
+        if dtype == tensor.dtype and not more_rows:
+            yield dtype, digest(tensor)
+        else:
+            parts = (part for rows in (tensor, *more_rows) for part in slices(rows, dtype))
+            yield dtype, joint_digest(parts)
 
 
 def _pair(digests: Digests, base: Mapping[str, Tensor]) -> dict[str, str]:
@@ -160,8 +165,8 @@ def _pair(digests: Digests, base: Mapping[str, Tensor]) -> dict[str, str]:
     pairs, known = pair_names(base, names), set(first.values())
 
     def content(name: str) -> object:
-        found = map(digest, _casts(base[name])) if is_varied(base[name]) else ()
-        return next((sha256 for sha256 in found if sha256 in known), object())
+        found = _digests_of_casts(base[name]) if is_varied(base[name]) else ()
+        return next((sha256 for _, sha256 in found if sha256 in known), object())
 
     lone = [n for n in names if n not in pairs and not is_derived(n) and not is_added(n)]
     taken = set(pairs.values())

@@ -1,7 +1,6 @@
 """Say what changed between two sets of tensors, down to a single bit.
 
-One pair of tensors is held at a time, and all arithmetic on it is done in slices, so that little
-more memory is needed than the pair's own.
+One pair of tensors is open at a time, and it is read and compared in slices.
 """
 
 import math
@@ -13,10 +12,9 @@ import torch
 from torch import Tensor
 
 from frostline.tensors.raw_bytes import raw_bytes
+from frostline.tensors.slices import slices
 
 Status = Literal["same", "changed", "shrunk", "reshaped", "only_in_a", "only_in_b"]
-
-_SLICE = 2**17
 
 
 @dataclass(frozen=True)
@@ -69,6 +67,16 @@ def compare_one(name: str, a: Tensor | None, b: Tensor | None, statistic: bool) 
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return _compare_mismatched(name, a, b, statistic)
     return _compare_as(a.dtype, name, a, b, statistic)
+
+
+def compare_cast(tensor: Tensor, dtype: torch.dtype) -> tuple[bool, str]:
+    """Return whether the tensor has the same values in this type, and a note on the change."""
+    if dtype == tensor.dtype:
+        return True, ""
+    before, after = (str(kind).removeprefix("torch.") for kind in (tensor.dtype, dtype))
+    if any(compare_one("", part, part.to(dtype), True).changed for part in slices(tensor)):
+        return False, f"rounded to {after}"
+    return True, f"{before} became {after}"
 
 
 def _compare_as(dtype: torch.dtype, name: str, a: Tensor, b: Tensor, statistic: bool) -> Difference:
@@ -159,8 +167,7 @@ class _Pair:
 
     def __init__(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> None:
         self._dtype = torch.float32 if a.is_quantized else dtype
-        plain = (t.dequantize() if t.is_quantized else t for t in (a, b))
-        self._sides = [(raw_bytes(tensor), tensor.dtype) for tensor in plain]
+        self._sides = a, b
 
     def changed(self) -> tuple[int, bool]:
         """Return how many elements differ in their bytes, and whether just one bit does."""
@@ -179,12 +186,8 @@ class _Pair:
         return ((old.view(real).double(), new.view(real).double()) for old, new in self._slices())
 
     def _slices(self) -> Iterator[tuple[Tensor, Tensor]]:
-        old, new = (self._slices_of(*side) for side in self._sides)
+        old, new = (map(raw_bytes, slices(side, self._dtype)) for side in self._sides)
         return zip(old, new, strict=True)
-
-    def _slices_of(self, data: Tensor, own: torch.dtype) -> Iterator[Tensor]:
-        for part in data.split(_SLICE * own.itemsize) if len(data) else ():
-            yield part if own == self._dtype else raw_bytes(part.view(own).to(self._dtype))
 
 
 @dataclass

@@ -7,14 +7,16 @@ for another layer. What stays unpaired is reported as not compared.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cache
 
+import torch
 from torch import Tensor
 
 from frostline.plan.model_index import lineage
 from frostline.proof.names import REPLACED, pair_names, usual_spelling
 from frostline.tensors.raw_bytes import checksum
+from frostline.tensors.slices import slices
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
@@ -86,19 +88,21 @@ def find_tied(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> dict[str, str
 
 def is_varied(tensor: Tensor) -> bool:
     """One value repeated is no evidence that two tensors are the same."""
-    flat = _values(tensor).reshape(-1)
-    return bool((flat != flat[:1]).any())
+    first = None
+    for part in _values(tensor):
+        first = part[:1] if first is None else first
+        if (part != first).any():
+            return True
+    return False
 
 
-def _values(tensor: Tensor) -> Tensor:
-    values = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-    return values.float() if values.is_floating_point() else values
+def _values(tensor: Tensor) -> Iterator[Tensor]:
+    return slices(tensor, torch.float32 if tensor.is_floating_point() else None)
 
 
 def _content(tensor: Tensor) -> Hashable:
     """Return what equal tensors share, in any precision."""
-    values = _values(tensor)
-    return (values.shape, checksum(values)) if is_varied(values) else object()
+    return (tensor.shape, *map(checksum, _values(tensor))) if is_varied(tensor) else object()
 
 
 def _unique_matches(
