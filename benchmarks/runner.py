@@ -52,7 +52,7 @@ class Runner:
                 env=environment | variables,
                 text=True,
             )
-            for rank, variables in enumerate(_rank_variables(processes))
+            for rank, variables in enumerate(rank_variables(processes))
         ]
         self.first = self._answer()
 
@@ -102,7 +102,7 @@ def time_in_turns(runners: Iterable[Runner], rounds: int) -> None:
         runner.close()
 
 
-def _rank_variables(count: int) -> list[Mapping[str, str]]:
+def rank_variables(count: int) -> list[Mapping[str, str]]:
     """Return the environment variables that each rank needs to join the others."""
     if count == 1:
         return [{}]

@@ -8,10 +8,10 @@ import argparse
 import multiprocessing
 import os
 import random
-import socket
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 import frostline as fl
+from benchmarks.runner import rank_variables
 from frostline.codecs.tensor_files import read_model_tensors
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -28,7 +29,7 @@ _CONTEXT.set_forkserver_preload(
 _RANKS = 2
 
 
-def train(variables: dict[str, str], path: Path, steps: int, saving: Any) -> None:
+def train(variables: Mapping[str, str], path: Path, steps: int, saving: Any) -> None:
     os.environ.update(variables)
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -48,13 +49,10 @@ def train(variables: dict[str, str], path: Path, steps: int, saving: Any) -> Non
 
 def attempt(path: Path, steps: int, rng: random.Random | None) -> bool:
     """Train, or with an `rng` start to and be killed. Return whether that was during a save."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    shared |= {"WORLD_SIZE": str(_RANKS), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     saving = _CONTEXT.Value("i", 0, lock=False)
     ranks = [
-        _CONTEXT.Process(target=train, args=(shared | {"RANK": str(rank)}, path, steps, saving))
-        for rank in range(_RANKS)
+        _CONTEXT.Process(target=train, args=(variables, path, steps, saving))
+        for variables in rank_variables(_RANKS)
     ]
     for process in ranks:
         process.start()
