@@ -22,6 +22,7 @@ from frostline.sources.darknet.weights import save_weights
 from frostline.tensors import deferred
 from tests.parallel.ranks import Shared, results
 from tests.parallel.test_sharding import assert_close, outcome, whole
+from tests.parallel.trainer_fsdp import by_hand, by_trainer
 from tests.run.test_resuming import DATA, RULES, model
 from tests.support import TINY_CFG, scramble
 
@@ -115,10 +116,10 @@ def with_lightning(rank):
             for part in (self.backbone, self.head):
                 fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
-    def run(ledger, *more):
-        callback = theirs.FreezeCallback(fl.Freeze("backbone", since=2, until=7), ledger=ledger)
+    def run(ledger, *more, since=2, **options):
+        callback = theirs.FreezeCallback(fl.Freeze("backbone", since=since, until=7), ledger=ledger)
         strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
-        options = {"strategy": strategy, "devices": 2, "use_distributed_sampler": False}
+        options |= {"strategy": strategy, "devices": 2, "use_distributed_sampler": False}
         theirs.fit(network := Sharded(), callback, *more, **options)
         return whole(network)
 
@@ -127,6 +128,9 @@ def with_lightning(rank):
         if rank == 1 and trainer.global_step == 3:
             network.backbone[0].weight.detach().to_local().add_(1)
 
+    saving = theirs.ModelCheckpoint("saved", "{step}", every_n_epochs=1, save_top_k=-1)
+    at_once = run(None, saving, since=0)
+    assert_close(run(None, since=0, resume="saved/step=4.ckpt"), at_once, 0)
     wanted = theirs.oracle(lambda step: 2 <= step < 7)[0].state_dict()
     return (
         run("lightning"),
@@ -136,7 +140,7 @@ def with_lightning(rank):
 
 
 def with_trainer():
-    """accelerate sets FSDP up only on accelerators, so this shards as transformers' loader does."""
+    """This shards as transformers' loader does."""
     from tests.integrations import test_transformers as theirs
 
     def run(ledger, **options):
@@ -178,6 +182,7 @@ def everything(rank, folder):
     warnings.simplefilter("ignore")
     found.run("lightning", with_lightning, rank)
     found.run("trainer", with_trainer)
+    found.run("by trainer", lambda: [by_trainer("by-trainer", at, lora=True) for at in (None, 2)])
     dist.barrier()
     return found
 
@@ -315,6 +320,13 @@ def test_the_callbacks_keep_their_rules_and_a_ledger(ranks, cli, library):
     assert end["frozen"] | end["free"] == {name: digest(tensor) for name, tensor in got.items()}
     verdict = cli("verify", library, "--json").data
     assert verdict["ok"] and verdict["frozen_for_a_time"] == 7
+
+
+def test_a_model_that_the_trainer_shards_resumes_before_a_thaw(ranks, cli):
+    got, resumed = ranks[0]["by trainer"]
+    assert_close(got, by_hand(lora=True), 1e-5)
+    assert_close(resumed, got, 0)
+    assert cli("verify", "by-trainer/ledger").status == 0
 
 
 def test_a_write_to_one_ranks_shard_stops_a_callback_on_all(ranks, cli):

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from frostline.engine.distributed.sharded_saving import fill_saved_state
 from frostline.errors import PlanError, extra
 from frostline.integrations.enforcer import BaseFreezeCallback, CallbackEnforcer, is_timed
 from frostline.plan.rules import Rules
@@ -87,6 +88,8 @@ class FreezeCallback(BaseFreezeCallback, _pl.Callback):  # type: ignore[misc,nam
         is_replicated = isinstance(ddp, nn.parallel.DistributedDataParallel)
         enforcer = CallbackEnforcer(pl_module, self.rules, trainer.global_step, is_replicated)
         enforcer.require_fit(trainer.optimizers)
+        for optimizer in trainer.optimizers if enforcer.is_sharded else ():
+            fill_saved_state(optimizer)
         if is_replicated and (ddp.static_graph or not ddp.find_unused_parameters):
             enforcer.require_ddp_to_skip('strategy="ddp_find_unused_parameters_true"')
         if self._folder and has_ledger:

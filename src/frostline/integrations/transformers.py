@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from frostline.engine.distributed.fsdp_units import is_sharded
+from frostline.engine.distributed.sharded_saving import AdapterFlags, fill_saved_state
 from frostline.errors import PlanError, extra
 from frostline.integrations.enforcer import BaseFreezeCallback, CallbackEnforcer, release_leftover
 from frostline.run.fingerprints import data_fingerprint
@@ -31,10 +32,12 @@ class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[m
     Trainer(model, args, callbacks=[FreezeCallback(fl.Freeze("bert", until=500))])
     """
 
+    _adapter_flags: AdapterFlags | None = None
+
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         _require_reachable_parameters(args, is_first_fsdp=_fsdp_version(args) == 1)
         release_leftover(model)
-        if _is_replicated(args, model):
+        if _is_replicated(args, model) or _uses_fsdp(args):
             self._hide_from_ddp(model)
 
     def on_train_begin(
@@ -47,10 +50,13 @@ class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[m
         train_dataloader: Any = None,
         **_: Any,
     ) -> None:
+        self._close_adapter_flags()
         _require_reachable_parameters(args, _uses_fsdp(args) and not is_sharded(model))
         is_replicated = _is_replicated(args, model)
         enforcer = CallbackEnforcer(model, self.rules, state.global_step, is_replicated)
         enforcer.require_fit([optimizer])
+        if enforcer.is_sharded:
+            fill_saved_state(optimizer)
         if is_replicated and (
             getattr(args, "ddp_static_graph", False) or not args.ddp_find_unused_parameters
         ):
@@ -73,6 +79,8 @@ class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[m
             enforcer.open_ledger(self._folder, None)
         self._enforcer = enforcer
         enforcer.start()
+        if enforcer.is_sharded and hasattr(model, "peft_config"):
+            self._adapter_flags = AdapterFlags(model, optimizer)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._active_enforcer().follow(state.global_step)
@@ -90,6 +98,8 @@ class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[m
         (enforcer.checkpoint if control.should_save else enforcer.check)(state.global_step)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._adapter_flags:
+            self._adapter_flags.restore()
         # An evaluation or a later callback may have asked for this checkpoint.
         if self._enforcer and self._folder:
             self._enforcer.checkpoint(state.global_step)
@@ -116,6 +126,7 @@ class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[m
         # With this option, SIGTERM ends the loop without an error.
         is_cut_short = getattr(args, "enable_jit_checkpoint", False)
         is_cut_short = is_cut_short and state.global_step < state.max_steps
+        self._close_adapter_flags()
         try:
             if self._enforcer:
                 self._enforcer.end(state.global_step, is_cut_short, loaded)
@@ -123,7 +134,14 @@ class FreezeCallback(BaseFreezeCallback, _hf.TrainerCallback):  # type: ignore[m
             self._release()
             self._unhide()
 
+    def _close_adapter_flags(self) -> None:
+        if self._adapter_flags:
+            self._adapter_flags.close()
+        self._adapter_flags = None
+
     def _active_enforcer(self) -> CallbackEnforcer:
+        if self._adapter_flags:
+            self._adapter_flags.restore()
         if self._enforcer is None or not self._enforcer.is_active:
             raise PlanError(
                 "This FreezeCallback is not in charge of the model: there is a second one, or it "
