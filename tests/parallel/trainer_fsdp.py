@@ -15,6 +15,8 @@ from frostline.integrations.transformers import FreezeCallback
 from tests.parallel.test_sharding import whole
 
 STEPS, RATE = 6, 0.01
+EPSILON = 1e-5
+"""With the usual one, Adam would magnify the rounding of gradients that are nearly zero."""
 IDS = torch.randint(16, (2 * STEPS, 2, 5), generator=torch.Generator().manual_seed(0))
 RULES = (
     fl.freeze_bottom_up(every=3),
@@ -43,7 +45,7 @@ def by_hand(accumulate=1, **kind):
     """Return the weights that plain PyTorch ends with. Both ranks see these same batches."""
     model = language_model(**kind)
     trained = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
-    optimizer = torch.optim.AdamW(trained.values(), RATE, weight_decay=0)
+    optimizer = torch.optim.AdamW(trained.values(), RATE, eps=EPSILON, weight_decay=0)
     for step, batches in enumerate(IDS.split(accumulate)[:STEPS]):
         for name, tensor in trained.items():
             tensor.requires_grad_(not is_frozen(name, step))
@@ -61,7 +63,11 @@ def by_trainer(out, resume=None, config=None, accumulate=1, arguments=None, **ki
     given = {"max_steps": STEPS, "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
     given |= {"learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0.1}
     given |= {"use_cpu": True, "report_to": [], "disable_tqdm": True, "optim": "adamw_torch"}
-    given |= {"gradient_accumulation_steps": accumulate, **(arguments or {})}
+    given |= {
+        "adam_epsilon": EPSILON,
+        "gradient_accumulation_steps": accumulate,
+        **(arguments or {}),
+    }
     with mock.patch.dict(os.environ):
         try:
             args = hf.TrainingArguments(out, fsdp=True, fsdp_config=config, **given)
