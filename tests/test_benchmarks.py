@@ -8,6 +8,7 @@ import pytest
 @pytest.mark.parametrize(
     "name",
     [
+        "adaptive_plans",
         "compare",
         "contender",
         "devices",

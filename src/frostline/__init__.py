@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from frostline.nn.dropblock import DropBlock
     from frostline.nn.graph import Graph
     from frostline.nn.residual import Residual
+    from frostline.plan.adaptive_rules import FreezeSettled, SampleBlocks
     from frostline.plan.blocks import blocks
     from frostline.plan.forward_rules import AddDropBlock, StochasticDepth, StopGradient
     from frostline.plan.optimizers import (
@@ -72,6 +73,7 @@ __all__ = [
     "DropBlock",
     "Engine",
     "Freeze",
+    "FreezeSettled",
     "FrostlineError",
     "FrostlineWarning",
     "FrozenChangedError",
@@ -86,6 +88,7 @@ __all__ = [
     "Phase",
     "RMSProp",
     "Residual",
+    "SampleBlocks",
     "StochasticDepth",
     "StopGradient",
     "Task",
@@ -117,6 +120,7 @@ _HOMES = {
     "nn.dropblock": ("DropBlock",),
     "nn.graph": ("Graph",),
     "nn.residual": ("Residual",),
+    "plan.adaptive_rules": ("FreezeSettled", "SampleBlocks"),
     "plan.blocks": ("blocks",),
     "plan.forward_rules": ("AddDropBlock", "StochasticDepth", "StopGradient"),
     "plan.optimizers": (

@@ -57,6 +57,16 @@ def test_an_update_never_waits(device, counting):
     assert used.waits() == 0
 
 
+def test_freezing_what_has_settled_waits_only_when_it_measures(device, counting):
+    rule, waits = fl.FreezeSettled("stem", every=3), []
+    engine = fl.Engine(net(), [TRAIN_ALL, rule], device=device)
+    for x, y in batches(6):
+        with counting() as used:
+            update(engine, x, y)
+            waits.append(used.waits())
+    assert [bool(count) for count in waits] == [False, False, True] * 2
+
+
 def test_packed_sequences_and_mappings_reach_the_device(device):
     class Reader(nn.Linear):
         def forward(self, packed, given):

@@ -104,6 +104,13 @@ SAME = {
     "[layerwise_decay]\nfactor = 0.5": fl.layerwise_decay(factor=0.5),
     '[thaw_top_down]\nselect = ["a", "b"]\nevery = "1 epoch"': fl.thaw_top_down("a", "b", every=25),
     '[freeze_bottom_up]\nselect = "a"\nevery = 3': fl.freeze_bottom_up("a", every=3),
+    '[[freeze_settled]]\nsince = "25%"': fl.FreezeSettled(since=50),
+    '[freeze_settled]\nselect = ["a", "b"]\nthreshold = 0.1': fl.FreezeSettled(
+        "a", "b", threshold=0.1
+    ),
+    '[sample_blocks]\ncount = 2\nevery = "1 epoch"\ndrop_state = true': fl.SampleBlocks(
+        2, 25, True
+    ),
     "[only_norms]": fl.only_norms(),
     '[only_biases]\nselect = "fc"': fl.only_biases("fc"),
     '[layerwise_decay]\nselect = ["a", "b"]\nfactor = 0.5': fl.layerwise_decay(

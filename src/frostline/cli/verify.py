@@ -62,6 +62,8 @@ def _verify_run(folder: Path) -> Output:
         ]
         if v.not_stored:
             rows.append(("  not read", f"{v.not_stored}: the run has only their digests"))
+        if v.decisions:
+            rows.insert(-2, ("  decisions", f"{v.decisions}, each by its rule, and all followed"))
         rows += [("  resumed", f"{v.resumed} time{'s' * (v.resumed > 1)}")] if v.resumed else []
         for label, counts in (("  phases", v.phases), ("  skipped", v.skipped)):
             if counts:

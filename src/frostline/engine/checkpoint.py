@@ -26,6 +26,7 @@ from frostline.codecs.tensor_files import (
 )
 from frostline.errors import FormatError, some, warn
 from frostline.plan import descriptions
+from frostline.plan.decisions import require_known_format
 from frostline.plan.planner import Planner
 from frostline.plan.rng import Generators, as_tensor, as_text
 from frostline.tensors.digests import digest
@@ -36,6 +37,7 @@ _OPTIMIZER = f"{PRIVATE}optimizer/"
 _COPIES = f"{PRIVATE}copies/"
 _RANDOM = f"{PRIVATE}random/"
 _REQUIRED = ("steps", "seed", "manual", "frozen", "optimizers")
+_OPTIONAL = ("base", "decisions")
 _NOT_IN_HEADER = ("model", "state", "copies", "generators")
 
 
@@ -74,6 +76,8 @@ class Checkpoint:
     """Whether rows that nothing reads are left out, which changes rounding and dropout's draws."""
     base: dict[str, Any] | None = None
     """The `BaseRecord` of an adapter's run. It has the digests of what `model` lacks."""
+    decisions: dict[str, Any] | None = None
+    """What `FreezeSettled` or `SampleBlocks` has decided, and measured so far."""
 
     def write(
         self,
@@ -105,8 +109,8 @@ class Checkpoint:
         for device in [key for key, value in first.items() if isinstance(value, str)]:
             tensors[_RANDOM + device] = as_tensor(first.pop(device))
         about: dict[str, Any] = {"format": FORMAT if self.base else 2}
-        about |= {key: getattr(self, key) for key in _header_fields() if key != "base"}
-        about |= {"base": self.base} if self.base else {}
+        header = {key: getattr(self, key) for key in _header_fields()}
+        about |= {key: value for key, value in header.items() if value or key not in _OPTIONAL}
         about |= {"state": plain, "generators": [first, *self.generators[1:]]}
         about["sha256"] = {n: digests.get(n) or digest(tensor) for n, tensor in tensors.items()}
         about[ELSEWHERE] = elsewhere or {}
@@ -120,6 +124,7 @@ class Checkpoint:
         tensors, about = open_checkpoint(path, low_memory=lazily)
         table: Any = StoredTensors if lazily else lambda readers: dict(StoredTensors(readers))
         _require_intact(path, tensors, about)
+        require_known_format(about.get("decisions"), path)
         state: dict[str, dict[str, Any]] = {}
         plain = {key: partial(lambda v: v, value) for key, value in about.get("state", {}).items()}
         for key, read in (tensors.under(_OPTIMIZER) | plain).items():

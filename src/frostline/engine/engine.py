@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from frostline._torch_compat import fast_path_is_usable
 from frostline.codecs.files import PathLike
+from frostline.engine.adaptive import AdaptiveStepper, SamplingExecutor
 from frostline.engine.additions import Additions
 from frostline.engine.checks import require_scalar, require_trainable, warn_of_idle_cache
 from frostline.engine.compiling import Compiler
@@ -35,6 +36,7 @@ from frostline.nn.clock import Clock
 from frostline.nn.copying import copy_of
 from frostline.optim.updater import Updater
 from frostline.plan import arguments
+from frostline.plan.adaptive_rules import SampleBlocks
 from frostline.plan.model_index import as_module
 from frostline.plan.phases import require_phase
 from frostline.plan.rules import Rules
@@ -101,11 +103,14 @@ class Engine:
             strategy = (DataParallel if self.world_size > 1 else SingleProcess)(self._communicator)
         planner, seed = strategy.prepare(model, rules, steps, seed)
         self._planner, self._model_index, clock = planner, planner.model_index, Clock(seed, steps)
+        if decisions := planner.decisions:
+            decisions.seed = seed
         clock.state.place = self.rank, self.world_size
         additions = Additions(self._model_index, planner.additions, clock)
         self._updater = Updater(planner, fast)
         self._updater.forget_gradients()
-        self._executor = executor = Executor(
+        is_sampled = decisions and isinstance(decisions.rule, SampleBlocks)
+        self._executor = executor = (SamplingExecutor if is_sampled else Executor)(
             planner, additions, planner.decide(steps), fast and not strategy.is_sharded
         )
         if strategy.is_sharded:
@@ -117,9 +122,10 @@ class Engine:
             warn_of_idle_cache(executor.is_compiled)
         if probe is not None:
             probe = self._to_device(Inputs.of(probe)).map(lambda tensor: tensor.detach().clone())
-        self._integrity = IntegrityChecker(executor, planner.certain(steps), probe, steps)
+        self._integrity = IntegrityChecker(executor, planner.steady(steps), probe, steps)
         self._last_inputs = None if probe is None else shapes_of(probe)
-        self._stepper = Stepper(strategy, clock, executor, self._updater, self._integrity)
+        stepper = AdaptiveStepper if decisions else Stepper
+        self._stepper = stepper(strategy, clock, executor, self._updater, self._integrity)
         self._saver = Saver(self._stepper)
         strategy.start(executor, "making an Engine")
         executor.warn_of_side_effects()

@@ -10,6 +10,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from torch import Tensor
 from frostline._torch_compat import tree_leaves
 from frostline.engine.own_loss import loss_if_any
 from frostline.engine.precision_notes import describe
+from frostline.errors import FormatError
 from frostline.fast.frozen_weights import FrozenWeights
 from frostline.fast.precision.calibration import Calibration
 from frostline.fast.precision.fitting import Fit
@@ -162,8 +164,7 @@ class PrecisionDecisions:
     def restore(self, state: Mapping[str, Tensor]) -> None:
         """Take these decisions in place of all others, as far as the rules still ask for them."""
         self._fits, self._kept, self._error, self._decided_for = {}, {}, None, None
-        about = json.loads(bytes(state["decisions"].tolist())) if state else {}
-        if about.get("format") == FORMAT:
+        if about := _about(state):
             shared = []
             for number, fields in enumerate(about["calibrations"]):
                 keys = [key for key in _VECTORS if f"{number}/{key}" in state]
@@ -270,6 +271,19 @@ class PrecisionDecisions:
         if self._weights:
             usable = {} if self._is_suspended else self._usable(self._refusals)
             self._weights.calibrations = self._by_id(usable)
+
+
+def require_readable(state: Mapping[str, Tensor], path: Path) -> None:
+    """Refuse a state of a later release. Deciding anew would change what the model computes."""
+    if (found := _about(state).get("format", FORMAT)) != FORMAT:
+        raise FormatError(
+            f"{path}: its decisions on precision are in format {found}, which is newer than this "
+            f"frostline, which reads up to format {FORMAT}. Upgrade frostline."
+        )
+
+
+def _about(state: Mapping[str, Tensor]) -> Any:
+    return json.loads(bytes(state["decisions"].tolist())) if state else {}
 
 
 def _tensors_of(outputs: Any) -> list[Tensor]:

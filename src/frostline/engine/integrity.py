@@ -127,7 +127,7 @@ class IntegrityChecker:
         if step + 1 >= self._last_check + self._interval:
             self._check_routinely(step + 1)
         if step >= self._record_due[self._executor.plan]:
-            self._add_change(step, self._record(step), {})
+            self.record(step)
 
     def check(self, step: int) -> dict[str, Any]:
         """Check all frozen tensors and the probe, and return the probe's part of an entry."""
@@ -171,10 +171,14 @@ class IntegrityChecker:
             more["unfrozen"] = new
         self._add_change(step, frozen, free, **more)
 
+    def record(self, step: int, **more: Any) -> None:
+        """Add these facts to the ledger, with the digests of all that is frozen and not in it."""
+        self._add_change(step, self._record(step), {}, **more)
+
     def full_entry(self, step: int) -> dict[str, Any]:
         """Check, then return the fields of a ledger entry that covers every tensor."""
         more = self.check(step)
-        self._add_change(step, self._record(step), {})
+        self.record(step)
         counts = {"phases": self.phases, "skipped": self.skipped}
         more |= {key: dict(sorted(count.items())) for key, count in counts.items() if count}
         frozen = dict(self._digests.signatures)

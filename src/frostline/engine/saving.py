@@ -8,23 +8,27 @@ import torch
 from torch import Tensor
 
 from frostline.codecs.base_record import BaseRecord, digests_of
+from frostline.engine.adaptive import AdaptiveStepper
 from frostline.engine.checkpoint import Checkpoint
 from frostline.engine.checks import warn_of_extra_state
+from frostline.engine.frozen_precision import require_readable
 from frostline.engine.stepper import Stepper
 from frostline.errors import FormatError, TrainingError, some, warn
 from frostline.plan import descriptions, rng
+from frostline.plan.decisions import Decision
 from frostline.proof.ledger import Event
 from frostline.tensors.changes import ChangeTracker, content_key
 from frostline.tensors.raw_bytes import checksum
 from frostline.tensors.storage import storage_of
 
-_BUFFER, _PRECISION = "buffer/", "precision/"
+_BUFFER, _PRECISION, _ORIGIN = "buffer/", "precision/", "origin/"
 
 
 class Saver:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper, self._strategy = stepper, stepper.strategy
         self._planner, self._model_index = stepper.planner, stepper.planner.model_index
+        self._adaptive = stepper if isinstance(stepper, AdaptiveStepper) else None
         self._initial = ChangeTracker(content_key, self._unlisted().items())
 
     def save(self, path: Path) -> None:
@@ -59,20 +63,22 @@ class Saver:
         entry = stepper.integrity.full_entry(steps)
         counts = {key: entry.get(key, {}) for key in ("phases", "skipped")}
         devices = self._model_index.devices()
-        decisions = stepper.executor.precision.state()
+        precision = stepper.executor.precision.state()
+        decisions, origins = self._adaptive.state() if self._adaptive else (None, {})
         return Checkpoint(
             steps=steps,
             seed=stepper.clock.seed,
             manual=planner.manual,
             flags=planner.flags,
-            frozen=list(planner.certain(steps).frozen),
-            packed=list(planner.certain(steps).packed),
+            frozen=list(planner.steady(steps).frozen),
+            packed=list(planner.steady(steps).packed),
             optimizers=updater.kinds(),
             thaws=updater.thaws.since,
             loss_scale=updater.scale.state(),
             copies=updater.copies()
             | self._changed_unlisted()
-            | {_PRECISION + key: t for key, t in decisions.items()},
+            | {_PRECISION + key: t for key, t in precision.items()}
+            | {f"{_ORIGIN}{number}": t for number, t in origins.items()},
             model=planner.model_index.stored(),
             state=updater.state(),
             generators=[rng.capture(devices), *self._strategy.communicator.posted()],
@@ -82,6 +88,7 @@ class Saver:
             ledger={"link": stepper.integrity.ledger.entries[-1]["link"], **counts},
             run=run,
             skips_rows=stepper.executor.skips_rows,
+            decisions=decisions,
         ), entry
 
     def read(self, path: Path) -> Checkpoint:
@@ -115,8 +122,11 @@ class Saver:
                 f"{path}: saved with other quantised weights: {some(other)} differs, and cannot be "
                 "loaded in place. Build the model from the same weights, quantised in the same way."
             )
+        require_readable(_copies_under(_PRECISION, saved), path)
         planner.override(saved.manual, saved.flags, saved.steps)
-        frozen = planner.certain(saved.steps).frozen
+        before = self._put_on_record(saved.seed, _settled_in(saved))
+        frozen = planner.steady(saved.steps).frozen
+        self._put_on_record(*before)
         planner.override(manual, flags, self._stepper.clock.steps)
         if odd := sorted(frozen.keys() ^ set(saved.frozen)):
             changes = saved.changes(planner)
@@ -131,19 +141,20 @@ class Saver:
         stepper, planner, steps = self._stepper, self._planner, saved.steps
         stepper.abandon()
         planner.override(saved.manual, saved.flags, steps)
+        self._put_on_record(saved.seed, _settled_in(saved))
         self._load_tensors(saved)
         stepper.updater.restore(saved.state, saved.copies, saved.loss_scale)
         stepper.updater.thaws.since = dict(saved.thaws)
         stepper.clock.state.seed = saved.seed
         stepper.clock.state.set_steps(steps)
         stepper.executor.skips_rows = saved.skips_rows
-        decisions = [key for key in saved.copies if key.startswith(_PRECISION)]
-        stepper.executor.precision.restore(
-            {k.removeprefix(_PRECISION): saved.copies[k] for k in decisions}
-        )
+        stepper.executor.precision.restore(_copies_under(_PRECISION, saved))
+        if self._adaptive:
+            origins = {int(key): t for key, t in _copies_under(_ORIGIN, saved).items()}
+            self._adaptive.restore(saved.decisions or {}, origins)
         stepper.executor.apply(planner.certain(steps, stepper.phase))
         stepper.executor.follow(self._model_index.refs)
-        stepper.integrity.restart(event, planner.certain(steps), steps, **more)
+        stepper.integrity.restart(event, planner.steady(steps), steps, **more)
         stepper.integrity.phases.update(saved.ledger.get("phases", {}))
         stepper.integrity.skipped.update(saved.ledger.get("skipped", {}))
         rank, devices = self._strategy.communicator.rank, self._model_index.devices()
@@ -153,6 +164,14 @@ class Saver:
             rng.seed_all(rng.derived(saved.seed, steps, rank), devices)
         stepper.update.history.change_to(stepper.executor.plan)
         self._strategy.start(stepper.executor, "loading a checkpoint")
+
+    def _put_on_record(self, seed: int, settled: list[Decision]) -> tuple[int, list[Decision]]:
+        """Give the planner what its decisions follow from, and return what it had."""
+        if (decisions := self._planner.decisions) is None:
+            return seed, settled
+        before = decisions.seed, decisions.settled
+        decisions.seed, decisions.settled = seed, settled
+        return before
 
     @torch.no_grad()
     def _load_tensors(self, saved: Checkpoint) -> None:
@@ -187,3 +206,14 @@ class Saver:
         shapes = {name: shape for name, (shape, *_) in self._initial.signatures.items()}
         same_shape = ((name, t) for name, t in buffers.items() if t.shape == shapes.get(name))
         return {_BUFFER + name: buffers[name] for name in self._initial.changed(same_shape)}
+
+
+def _copies_under(prefix: str, saved: Checkpoint) -> dict[str, Tensor]:
+    keys = [key for key in saved.copies if key.startswith(prefix)]
+    return {key.removeprefix(prefix): saved.copies[key] for key in keys}
+
+
+def _settled_in(saved: Checkpoint) -> list[Decision]:
+    return (
+        list(saved.decisions["made"]) if saved.decisions and "settling" in saved.decisions else []
+    )

@@ -79,7 +79,7 @@ class Stepper:
             if self._is_on_accelerator:  # The last look may have been a quick one.
                 self.integrity.follow(step)
             with self.update.changing_to(plan):
-                steady, is_scheduled = planner.certain(step), step in planner.edges
+                steady, is_scheduled = planner.steady(step), step in planner.edges
                 self.integrity.change(plan, steady, step, is_scheduled, planner.unfrozen)
 
     def catch_up(self) -> None:

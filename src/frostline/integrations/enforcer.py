@@ -23,10 +23,11 @@ from frostline.engine.language_checks import ReferenceCheck, warn_of_rounded_fre
 from frostline.errors import FrozenChangedError, PlanError, some
 from frostline.integrations.ledger import CallbackLedger
 from frostline.nn.attachments import wrappers_of
+from frostline.plan.adaptive_rules import AdaptiveRule
 from frostline.plan.model_index import ModelIndex, NameIndex, enclosing, parent_of
 from frostline.plan.optimizers import SGD
 from frostline.plan.planner import Plan, Planner
-from frostline.plan.rules import Freeze, Optimize, Rule, Rules, flatten
+from frostline.plan.rules import Freeze, Optimize, Rule, Rules, depends_on_step, flatten
 from frostline.plan.selectors import resolve_all
 from frostline.plan.stages import OverStages, with_stages
 from frostline.run.fingerprints import data_fingerprint
@@ -86,6 +87,11 @@ def _as_freeze(rule: Rule) -> Freeze | OverStages:
     """Return the rule, unless a callback cannot keep it."""
     if isinstance(rule, OverStages) and rule.kind is Freeze:
         return rule
+    if isinstance(rule, AdaptiveRule):
+        raise PlanError(
+            f"FreezeCallback cannot keep {rule!r}: the trainer's checkpoints have no place for "
+            "its decisions. Use Freeze with since= or when=, or train with fl.fit or fl.Engine."
+        )
     if not isinstance(rule, Freeze):
         raise PlanError(
             f"FreezeCallback keeps only Freeze rules, not {rule!r}: the optimizer and the "
@@ -100,9 +106,7 @@ def _as_freeze(rule: Rule) -> Freeze | OverStages:
 
 
 def is_timed(rule: Freeze | OverStages) -> bool:
-    if isinstance(rule, OverStages):
-        return True
-    return bool(rule.since) or rule.until is not None or rule.when is not None
+    return isinstance(rule, OverStages) or depends_on_step(rule)
 
 
 def release_leftover(model: nn.Module) -> None:

@@ -120,9 +120,8 @@ class Updater:
                 master.grad = None
             return False, spike
         restarted = assignments if spike and spike.restarts else ()
-        for name in (*self.thaws.begin(assignments, steps), *restarted):
-            for key in [key for key in self._state if key[0] == name]:
-                del self._state[key]
+        if reset := [*self.thaws.begin(assignments, steps), *restarted]:
+            self.drop_state(set(reset))
         averaged = [name for name in self.averages.rules if name in targets]
         for name in averaged:
             self.averages.before_update(name, targets[name], steps)
@@ -136,6 +135,11 @@ class Updater:
         self.scale.count_success()
         self.forget_gradients()
         return True, spike
+
+    def drop_state(self, names: Container[str]) -> None:
+        """Forget these parameters' optimizer state. Their master copies and averages stay."""
+        for key in [key for key in self._state if key[0] in names]:
+            del self._state[key]
 
     def may_overflow(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Return those of these parameters whose gradients are scaled, or are in float16."""

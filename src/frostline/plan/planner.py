@@ -1,8 +1,8 @@
 """Decide what a step may change, by which optimizer, and in which mode each module runs.
 
-This is the only place that decides. A plan depends on the model, the rules, the phase and the step
-alone. Frozen parameters are left out of the update altogether: a zero gradient would not do, since
-momentum and decay would still move them.
+This is the only place that decides. A plan depends on the model, the rules, the phase, the step and
+the decisions on record alone. Frozen parameters are left out of the update altogether: a zero
+gradient would not do, since momentum and decay would still move them.
 """
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -13,13 +13,23 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from frostline.errors import PlanError, some
+from frostline.plan.adaptive_rules import AdaptiveRule
 from frostline.plan.assignment import Assignment, assign, multiply, parameters_of, under_all_names
+from frostline.plan.decisions import Decisions, Held, adaptive_rule
 from frostline.plan.forward_rules import ForwardRule
 from frostline.plan.freezing import FreezeCause, propagate
 from frostline.plan.model_index import ModelIndex
 from frostline.plan.phases import Phase, left_out_by, trained_by
 from frostline.plan.rows import Rows, choose_rows
-from frostline.plan.rules import Freeze, Optimize, Rule, Rules, is_active, is_scheduled
+from frostline.plan.rules import (
+    Freeze,
+    Optimize,
+    Rule,
+    Rules,
+    depends_on_step,
+    is_active,
+    is_scheduled,
+)
 from frostline.plan.selectors import any_of, resolve_all
 from frostline.plan.stages import with_stages
 from frostline.plan.update_rules import (
@@ -138,10 +148,13 @@ class Planner:
         self._plans: dict[object, Plan] = {}
         self._constant: dict[str | None, Plan] = {}
         """These are the plans of the phases in which no rule depends on the step."""
+        self.decisions: Decisions | None = None
         for step in self.turning_points(first_step):
             for name in self._scopes:
                 self.certain(step, name)
                 self._plan_for(lambda _: True, step, name)
+        if rule := adaptive_rule(self.rules):
+            self._add_decisions(rule, first_step)
 
     @property
     def assignments(self) -> list[dict[str, Assignment]]:
@@ -162,9 +175,7 @@ class Planner:
             with nullcontext() if sure else suppress(Exception):
                 self._last_active[rule] = is_active(rule, step)
         plan = self._plan_for(lambda rule: self._last_active.get(rule, False), step, phase)
-        if not any(
-            rule.since or rule.until is not None or rule.when is not None for rule in freezes
-        ):
+        if not self.decisions and not any(map(depends_on_step, freezes)):
             self._constant[phase] = plan
         return plan
 
@@ -172,7 +183,12 @@ class Planner:
         """Return the plan if every `when` is false, which has what is sure to be frozen."""
         return self._plan_for(lambda _: False, step, phase)
 
+    def steady(self, step: int) -> Plan:
+        """Return the `certain` plan without the draw of `SampleBlocks`, which does not last."""
+        return self._plan_for(lambda _: False, step, None, with_draw=False)
+
     def turning_points(self, first_step: int) -> list[int]:
+        """Return the steps at which `since` and `until` change the plan, after the first."""
         return [first_step, *sorted(edge for edge in self.edges if edge > first_step)]
 
     @property
@@ -209,6 +225,18 @@ class Planner:
         except PlanError:
             self.manual, self._manual_key, self.flags, self.frozen_by_flag = before
             raise
+
+    def _add_decisions(self, rule: AdaptiveRule, step: int) -> None:
+        """Find the rule's stages, and refuse now any that could not be frozen later."""
+        scope, flagged = self._scopes[None], self.found_frozen
+        untimed = [not depends_on_step(freeze) for freeze in scope.freezes]
+        causes = self._causes(scope, untimed, flagged, ())
+        fixed = propagate(self.model_index, causes, ()).frozen
+        self.decisions = Decisions(rule, self.model_index, fixed)
+        for scope in self._scopes.values():
+            active = [is_scheduled(r, step) and r.when is None for r in scope.freezes]
+            for held in self.decisions.hardest_cases():
+                self._build_plan(scope, active, flagged, held, step, None)
 
     def _scope(self, phase: Phase | None) -> _PhaseRules:
         model_index, own = self.model_index, phase.rules if phase else ()
@@ -248,6 +276,7 @@ class Planner:
         step: int,
         phase: str | None,
         flagged: frozenset[str] | None = None,
+        with_draw: bool = True,
     ) -> Plan:
         """Return a cached plan, or build it. Like a phase, a flag that was cleared later does not
         count as lasting: it may be set again within the update, as by PEFT's `disable_adapter`."""
@@ -255,13 +284,14 @@ class Planner:
         flagged = self.frozen_by_flag if flagged is None else flagged
         active = tuple(is_scheduled(r, step) and (r.when is None or when(r)) for r in scope.freezes)
         lasting = self.found_frozen.difference(self.flags) if self.flags else self.found_frozen
-        key = phase, active, self._manual_key, flagged, lasting
+        held = self.decisions.held(step, with_draw) if self.decisions else ()
+        key = phase, active, self._manual_key, flagged, lasting, held
         if key not in self._plans:
             is_outermost = phase is None and lasting == flagged
-            outside = None if is_outermost else self._plan_for(when, step, None, lasting)
+            outside = None if is_outermost else self._plan_for(when, step, None, lasting, with_draw)
             if len(self._plans) == _MAX_CACHED_PLANS:
                 del self._plans[next(iter(self._plans))]
-            self._plans[key] = self._build_plan(scope, active, flagged, step, outside)
+            self._plans[key] = self._build_plan(scope, active, flagged, held, step, outside)
         return self._plans[key]
 
     def _build_plan(
@@ -269,11 +299,12 @@ class Planner:
         scope: _PhaseRules,
         active: Sequence[bool],
         flagged: frozenset[str],
+        held: Held,
         step: int,
         outside: Plan | None,
     ) -> Plan:
         trained = scope.trained | self.manual.keys()
-        state = propagate(self.model_index, self._causes(scope, active, flagged), trained)
+        state = propagate(self.model_index, self._causes(scope, active, flagged, held), trained)
         rules = [rule for rule, on in zip(scope.freezes, active, strict=True) if on]
         bare = self.model_index.parameters.keys() - state.frozen.keys() - scope.assignments.keys()
         unassigned = tuple(name for name in self.model_index.parameters if name in bare)
@@ -296,10 +327,10 @@ class Planner:
         )
 
     def _causes(
-        self, scope: _PhaseRules, active: Sequence[bool], flagged: frozenset[str]
+        self, scope: _PhaseRules, active: Sequence[bool], flagged: frozenset[str], held: Held
     ) -> dict[str, FreezeCause]:
         """Return each name's strongest cause. From weak to strong, these are the phase, its own
-        rules, `requires_grad`, the Engine's rules and `engine.freeze()`."""
+        rules, `requires_grad`, the Engine's rules, the decisions and `engine.freeze()`."""
         claims: list[tuple[Iterable[str], str, Freeze | None]] = [
             (self._selected[rule] if on and rule not in self.rows else (), repr(rule), rule)
             for rule, on in zip(scope.freezes, active, strict=True)
@@ -307,6 +338,8 @@ class Planner:
         claims.insert(scope.own_freezes, (flagged, "requires_grad=False", None))
         if phase := scope.phase:
             claims.insert(0, (left_out_by(phase, self.model_index), f'Phase("{phase.name}")', None))
+        if self.decisions:
+            claims += [(self.decisions.stages[n].names, reason, None) for n, reason in held]
         claims.append(([name for name, on in self.manual.items() if on], "engine.freeze()", None))
         causes: dict[str, FreezeCause] = {}
         for priority, (names, reason, rule) in enumerate(claims):

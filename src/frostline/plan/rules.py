@@ -103,6 +103,11 @@ def with_origin(rule: Freeze, origin: str) -> Freeze:
     return rule
 
 
+def depends_on_step(rule: Freeze) -> bool:
+    """Return whether the rule applies at only some steps."""
+    return bool(rule.since) or rule.until is not None or rule.when is not None
+
+
 def is_scheduled(rule: Freeze, step: int) -> bool:
     """Return whether the step lies between the rule's `since` and `until`."""
     return rule.since <= step and (rule.until is None or step < rule.until)

@@ -9,6 +9,7 @@ from typing import Any
 
 from frostline.codecs.error_list import ErrorList
 from frostline.plan import optimizers, presets, selector_syntax, update_rules
+from frostline.plan.adaptive_rules import FreezeSettled, SampleBlocks
 from frostline.plan.forward_rules import AddDropBlock, StochasticDepth, StopGradient
 from frostline.plan.model_index import NameIndex
 from frostline.plan.phases import Phase
@@ -24,6 +25,8 @@ FREEZING_KINDS = (
     "freeze",
     "thaw_top_down",
     "freeze_bottom_up",
+    "freeze_settled",
+    "sample_blocks",
     "only_norms",
     "only_biases",
     "phase",
@@ -33,6 +36,8 @@ KINDS: dict[str, Callable[..., Rules]] = {
     "freeze": Freeze,
     "thaw_top_down": presets.thaw_top_down,
     "freeze_bottom_up": presets.freeze_bottom_up,
+    "freeze_settled": FreezeSettled,
+    "sample_blocks": SampleBlocks,
     "only_norms": presets.only_norms,
     "only_biases": presets.only_biases,
     "optimize": Optimize,
@@ -53,9 +58,10 @@ OPTIMIZERS = {
 }
 _SELECT_ALL = ("optimize", "on_thaw", "clip", "ema", "stochastic_depth")
 """The `select` of these is "*" unless it is given."""
-_BY_BLOCKS = ("thaw_top_down", "freeze_bottom_up", "layerwise_decay")
+_BY_BLOCKS = ("thaw_top_down", "freeze_bottom_up", "freeze_settled", "layerwise_decay")
 """Without a `select`, these take the model's blocks."""
-_WITH_LISTS = (Freeze, *(f for f in KINDS.values() if f.__module__ == presets.__name__))
+_PRESETS = [function for function in KINDS.values() if function.__module__ == presets.__name__]
+_WITH_LISTS = (Freeze, FreezeSettled, *_PRESETS)
 _LENGTHS = ("since", "until", "every", "warmup_steps", "ramp_steps", "growth_interval")
 _ROWS = re.compile(r"(\d{1,12})\.\.(\d{1,12})")
 
@@ -87,7 +93,7 @@ class RuleReader:
             return self._phase(table)
         function = KINDS[kind]
         keys = [key for key in keywords_of(function) if key != "selector"]
-        selects = kind != "loss_scale"
+        selects = kind not in ("loss_scale", "sample_blocks")
         table.require_known(["select"] * selects + keys + ["schedule"] * (kind == "dropblock"))
         default = ("*",) if kind in _SELECT_ALL else () if kind.startswith("only") else None
         by_blocks = kind in _BY_BLOCKS and "select" not in table

@@ -17,6 +17,8 @@ from frostline.engine.managed import ManagedEngine
 from frostline.engine.own_loss import own_loss
 from frostline.fast.cache.features import FeatureCache
 from frostline.fast.cache.settings import Cache, budget_of
+from frostline.plan.adaptive_rules import SampleBlocks
+from frostline.plan.decisions import Decision
 from frostline.plan.rules import Freeze
 from frostline.run.batches import Repeats
 from frostline.run.job import Job
@@ -57,19 +59,21 @@ class _Lookups:
 
 
 class AutoCache:
-    """Decides whether to cache, and again whenever `since` or `until` changes the plan. If the
+    """Decides whether to cache, and again whenever the plan changes for a long time. If the
     keys then do not come back as the data promised, it gives up for the rest of the run."""
 
     def __init__(self, job: Job, engine: ManagedEngine, cache: Cache, first: Batch) -> None:
         self._job, self._engine, self._cache, self._first = job, engine, cache, first
         self._stages = engine.planner.turning_points(job.first_step)
-        self._stage = -1
+        self._stage, self._decided, self._next_measurement = -1, 0, 0
         self._lookups = _Lookups()
         self._off_after: int | None = None
 
     def before_update(self) -> str | None:
         """Turn the cache on or off for the next update. Return a message if it was decided anew."""
         engine = self._engine
+        if (decisions := engine.planner.decisions) and len(decisions.settled) != self._decided:
+            self._follow(decisions.settled)
         if (stage := bisect_right(self._stages, engine.steps)) == self._stage:
             return None
         self._stage, executor = stage, engine.executor
@@ -108,6 +112,13 @@ class AutoCache:
         if "counts" in state:
             self._lookups = _Lookups(**{**state, "counts": Counter(dict(state["counts"]))})
 
+    def _follow(self, settled: list[Decision]) -> None:
+        """Begin a stage at each decision, and at the next measurement. That one often freezes more,
+        which makes what was cached until then useless."""
+        steps = {step for made in settled for step in (made["step"], made["next"]) if step}
+        self._stages = sorted({*self._stages, *steps})
+        self._decided, self._next_measurement = len(settled), settled[-1]["next"] or 0
+
     def _why_given_up(self) -> str:
         return f"it did not hit, as the inputs were still new in update {self._off_after}"
 
@@ -122,6 +133,8 @@ class AutoCache:
             return False, "on an accelerator a lookup may cost more than it saves"
         if self._job.phases or any(isinstance(r, Freeze) and r.when is not None for r in rules):
             return False, "what is frozen may change at any update"
+        if any(isinstance(rule, SampleBlocks) for rule in rules):
+            return False, "what is frozen changes with each draw"
         if any(hold.dropout or hold.stats != "stored" for hold in plan.frozen.values()):
             return False, "the frozen part is not a fixed function of one sample"
         if sum(p.numel() for n, p in parameters.items() if n in plan.frozen) < _LEAST_PARAMETERS:
@@ -129,6 +142,8 @@ class AutoCache:
         if isinstance(repeats := self._repeats, str):
             return False, repeats
         if (hits := repeats.share(updates, engine.world_size)) < _LEAST_HIT_RATE:
+            if engine.steps < self._next_measurement:
+                return False, f"more may have settled by update {self._next_measurement}"
             return False, f"only {hits:.0%} of the samples would have been seen before"
         flops, read, stored = self._measure()
         if flops < max(_LEAST_FLOPS, _FLOPS_PER_BYTE * (read + stored)):

@@ -46,9 +46,9 @@ def describe_plan(planner: Planner, first_step: int) -> dict[str, Any]:
         "plan": [
             {"step": step, "frozen": [n for n in plan.frozen | plan.packed if n in stored]}
             for step in planner.turning_points(first_step)
-            for plan in [planner.certain(step)]
+            for plan in [planner.steady(step)]
         ],
-    }
+    } | ({"adaptive": planner.decisions.describe(stored)} if planner.decisions else {})
 
 
 def describe_settings(job: Job, engine: ManagedEngine) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from frostline.engine.adaptive import lasting_plan
 from frostline.engine.checkpoint import Checkpoint
 from frostline.engine.distributed.communicator import raised_on_all_ranks
 from frostline.engine.dropblock_rates import DropBlockRates
@@ -25,6 +26,7 @@ from frostline.run.accumulation import Accumulated, Accumulator
 from frostline.run.auto_cache import AutoCache
 from frostline.run.batches import MicroBatch, Position
 from frostline.run.best_score import EarlyStopping, ScoreSelector
+from frostline.run.decision_notes import DecisionNotes
 from frostline.run.divergence import DivergenceCheck
 from frostline.run.folder import RunFolder
 from frostline.run.job import Job, RunOptions
@@ -58,6 +60,8 @@ class Loop:
         self._accumulator = Accumulator(job, engine, watch, run_info["batch"])
         self._divergence = DivergenceCheck(engine) if options.spike_guard else None
         self._selector = ScoreSelector(job.best, job.losses, reporter.note)
+        decisions = engine.planner.decisions
+        self._decisions = decisions and DecisionNotes(decisions, job, reporter.note)
         self._position: Position = {"draws": 0}
         self._validated_at: int | None = None
         self.early_stopping = EarlyStopping(job, engine.planner.turning_points(job.first_step))
@@ -91,6 +95,8 @@ class Loop:
                 self._folder.checkpoints.trouble_since = self._divergence.state.trouble_since
             self._validate_if_due()
         self._suggest_precision()
+        if self._decisions:
+            self._decisions.begin(engine.steps)
         last_step = job.last_step or math.inf
         source = job.batches.micro_batches(
             self._position, communicator.rank, communicator.world_size
@@ -236,7 +242,8 @@ class Loop:
     def _suggest_precision(self) -> None:
         executor = self._engine.executor
         spelling = 'add --frozen-precision int8, or the rule FrozenPrecision("int8")'
-        if executor.fast and (line := suggestion(executor.planner, executor.plan, spelling)):
+        plan = lasting_plan(executor, self._engine.steps)
+        if executor.fast and (line := suggestion(executor.planner, plan, spelling)):
             self._reporter.note(line)
 
     def _log(self, line: Mapping[str, Any]) -> None:
@@ -246,9 +253,12 @@ class Loop:
 
     def _after_update(self) -> None:
         job, engine = self._job, self._engine
+        has_decided = self._decisions and self._decisions.after_update(engine.steps)
         if self._folder and self._stats:
             if engine.steps % job.checkpoint_every == 0:
                 self._checkpoint(self._folder)
+            elif has_decided:
+                self._stats.end_span()
             else:
                 self._stats.after_update()
         self._watch.lap("records")

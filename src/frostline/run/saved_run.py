@@ -9,6 +9,7 @@ from typing import Any
 
 from frostline.codecs.weight_folders import LEDGER, RECORD
 from frostline.errors import FormatError
+from frostline.plan.decisions import require_known_format
 from frostline.proof import ledger
 from frostline.proof.ledger import Entry
 from frostline.tensors.digests import file_digest
@@ -45,6 +46,8 @@ class SavedRun:
                     f"{folder}: written in format {part['format']}, which is newer than this "
                     "frostline. Upgrade frostline."
                 )
+        for stored in (record.get("adaptive"), *(entry.get("decision") for entry in entries)):
+            require_known_format(stored, folder)
         if line := ledger.first_broken_link(entries):
             raise DamagedError(f"{LEDGER} was edited, or has lost lines, at line {line}")
         recorded = [entry["files"][RECORD] for entry in entries if RECORD in entry.get("files", ())]

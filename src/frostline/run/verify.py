@@ -1,21 +1,24 @@
 """Read a run's saved tensors again, and check them against its plan and its ledger."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from frostline.codecs.base_record import BaseRecord
-from frostline.codecs.tensor_files import open_model_tensors
+from frostline.codecs.tensor_files import open_model_tensors, read_header
 from frostline.codecs.weight_folders import CHECKPOINTS, LEDGER, RECORD
 from frostline.engine.managed import ManagedEngine
 from frostline.errors import FormatError, some
 from frostline.plan.optimizers import SGD
 from frostline.plan.rows import look_up, split_key
 from frostline.plan.rules import Freeze, Optimize
-from frostline.proof import ledger
+from frostline.proof import decisions, ledger
 from frostline.proof.ledger import Entry
 from frostline.proof.probe import changed_outputs
 from frostline.run.lock import is_locked
@@ -55,6 +58,8 @@ class Verdict:
     skipped: dict[str, int] = field(default_factory=dict)
     """This and `phases` count updates, by skipped branch and by phase."""
     resumed: int = 0
+    decisions: int = 0
+    """The ledger has this many decisions of `FreezeSettled` or `SampleBlocks`."""
     not_stored: str = ""
     """This says which tensors were not read again, since an adapter's run has no copy of them."""
 
@@ -102,7 +107,9 @@ def _check_ledger(history: SavedRun, verdict: Verdict) -> None:
             # A callback takes up a step's plan only when the update that follows begins.
             attempt = [entry for entry in attempt if entry["step"] < attempt[-1]["step"]]
         verdict.damage += _departures_from_plan(history.record["plan"], attempt)
+        verdict.damage += _departures_from_decisions(history.record, attempt)
     _summarise(attempts[-1], verdict)
+    verdict.decisions = len(decisions.decisions_in(attempts[-1]))
     verdict.resumed = sum(entry["event"] == "resume" for entry in history.entries)
 
 
@@ -125,6 +132,8 @@ def _check_files(folder: Path, history: SavedRun, reopen: Reopen, verdict: Verdi
             continue  # The run has moved on, and has removed or replaced the file.
         if not found.ok:  # It may have just been renamed.
             found = _check_file(folder, name, entry, record, reopen)
+        if found.ok and "adaptive" in record and name.startswith(f"{CHECKPOINTS}/"):
+            found.damage += _other_decisions(folder / name, entry["step"], record, attempt)
         verdict.files.append(name)
         verdict.breaches += found.breaches
         verdict.damage += found.damage
@@ -157,16 +166,40 @@ def _is_as_recorded(folder: Path, name: str, entry: Entry) -> bool:
     return file_digest(folder / name) == entry["files"][name]
 
 
-def _departures_from_plan(plan: Sequence[dict[str, Any]], entries: list[Entry]) -> Iterator[str]:
+def _departures_from_decisions(record: dict[str, Any], entries: list[Entry]) -> list[str]:
+    try:
+        found = list(decisions.faults(record, entries))
+        if "adaptive" not in record:
+            return found
+        plan = decisions.decided_plan(record, decisions.decisions_in(entries))
+        if decisions.is_awaiting_draw(record, entries):
+            entries = [entry for entry in entries if entry["step"] < entries[-1]["step"]]
+    except (LookupError, TypeError) as cause:
+        return [f"a decision in {LEDGER} cannot be read: {cause!r}"]
+    return [*found, *_departures_from_plan(plan, entries, "a decision")]
+
+
+def _other_decisions(
+    path: Path, step: int, record: dict[str, Any], entries: list[Entry]
+) -> Iterator[str]:
+    with suppress(FormatError, OSError, LookupError, TypeError):  # Those are found elsewhere.
+        recorded = decisions.in_force(record, decisions.decisions_in(entries), step)
+        if read_header(path).get("decisions", {}).get("made") != recorded:
+            yield f"{CHECKPOINTS}/{path.name} has other decisions than the ledger"
+
+
+def _departures_from_plan(
+    plan: Sequence[dict[str, Any]], entries: list[Entry], source: str = "the plan"
+) -> Iterator[str]:
     frozen, by_hand, after_step = set[str](), set[str](), {}
     for entry in entries:
         frozen = (frozen | entry["frozen"].keys()) - entry["free"].keys()
         by_hand.update(entry.get("unfrozen", ()))
         after_step[entry["step"]] = frozen | by_hand
     for step, held in after_step.items():
-        planned = next(stage["frozen"] for stage in reversed(plan) if stage["step"] <= step)
+        planned = plan[bisect_right(plan, step, key=itemgetter("step")) - 1]["frozen"]
         if missing := [name for name in planned if name not in held]:
-            yield f"the plan has {some(missing)} frozen at step {step}, but the ledger does not"
+            yield f"{source} has {some(missing)} frozen at step {step}, but the ledger does not"
 
 
 def _summarise(entries: list[Entry], verdict: Verdict) -> None:

@@ -8,6 +8,7 @@ from torch import nn
 
 from frostline._torch_compat import class_of, missing_names
 from frostline.codecs.columns import short_count
+from frostline.engine.adaptive import lasting_plan
 from frostline.engine.executor import Executor, Inputs
 from frostline.engine.explain.flops import Cost, measure
 from frostline.engine.explain.render import Facts, as_html, as_text
@@ -89,7 +90,7 @@ def explain(stepper: Stepper, inputs: Inputs | None) -> Explanation:
             *_gradient_notes(layers, spent),
             *_fast_path_notes(executor, inputs, stepper.strategy.is_sharded),
             *row_notes(rows, executor),
-            *_precision_notes(precision, executor),
+            *_precision_notes(precision, executor, step),
             *notes,
         ],
         "layers": layers,
@@ -167,10 +168,11 @@ def _gradient_notes(layers: list[Facts], spent: dict[str, list[Cost]]) -> Iterat
         )
 
 
-def _precision_notes(facts: dict[str, Any] | None, executor: Executor) -> Iterator[str]:
+def _precision_notes(facts: dict[str, Any] | None, executor: Executor, step: int) -> Iterator[str]:
     if facts is None:
         spelling = 'fl.FrozenPrecision("int8"), or --frozen-precision int8'
-        line = suggestion(executor.planner, executor.plan, spelling) if executor.fast else ""
+        plan = lasting_plan(executor, step)
+        line = suggestion(executor.planner, plan, spelling) if executor.fast else ""
         yield from filter(None, [line])
     elif any(facts.values()):
         yield describe(facts)

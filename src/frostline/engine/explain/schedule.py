@@ -1,6 +1,7 @@
 """Summarize what changes from step to step: phases, skipped branches and what rules add."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
 from torch import nn
@@ -11,6 +12,7 @@ from frostline.errors import some
 from frostline.nn.clock import RandomKey
 from frostline.nn.graph import Graph
 from frostline.nn.residual import Gate
+from frostline.plan.decisions import sentence
 from frostline.plan.model_index import parent_of
 from frostline.plan.update_rules import EMA, Autocast, Clip, FrozenPrecision, LossScale
 
@@ -57,7 +59,18 @@ class ScheduleSummary:
             "stop_gradients": list(self._executor.additions.cuts),
             "unreached": self._unreached(),
             "idle_channels": self._idle_channels(),
+            "adaptive": self._adaptive(),
             "update_rules": [repr(r) for r in self._planner.rules if isinstance(r, _UPDATE_RULES)],
+        }
+
+    def _adaptive(self) -> dict[str, Any] | None:
+        if (decisions := self._planner.decisions) is None:
+            return None
+        return {
+            "rule": repr(decisions.rule),
+            "summary": decisions.summary(),
+            "stages": [stage.label for stage in decisions.stages],
+            "decisions": deepcopy(decisions.in_force(self._step)),
         }
 
     def _unreached(self) -> list[str]:
@@ -100,6 +113,9 @@ class ScheduleSummary:
 def schedule_notes(data: dict[str, Any]) -> Iterator[str]:
     if data["update_rules"]:
         yield f"Also in force: {', '.join(data['update_rules'])}."
+    if adaptive := data["adaptive"]:
+        yield adaptive["summary"] + " None has settled so far." * (not adaptive["decisions"])
+        yield from map(sentence, adaptive["decisions"])
     if data["unreached"]:
         yield (
             f"Warning: {some(data['unreached'])} will decay even though no loss reaches them "

@@ -115,7 +115,7 @@ def _by_ledger(run: RunData, layers: Sequence[LayerInfo]) -> Iterator[Span]:
     full_entries = [
         e for e in run.entries if e["event"] in ("start", "checkpoint", "resume", "end")
     ]
-    plan = {stage["step"]: set(stage["frozen"]) for stage in run.record.get("plan", ())}
+    plan = {stage["step"]: set(stage["frozen"]) for stage in run.plan}
     plan_changes = [change.step for change in run.plan_changes]
     for before, after in pairwise(full_entries):
         old, new = (entry["frozen"] | entry["free"] for entry in (before, after))

@@ -20,9 +20,10 @@ from frostline import __version__
 from frostline.codecs.columns import short_count
 from frostline.engine.precision_notes import describe
 from frostline.errors import FormatError
+from frostline.plan.decisions import sentence
 from frostline.run.report import confusion, heatmap, layers
 from frostline.run.report.charts import charts
-from frostline.run.report.run_data import RunData
+from frostline.run.report.run_data import MOST_DECISIONS, RunData
 from frostline.run.samples import SAMPLES
 from frostline.run.stats import STATS
 from frostline.run.verify import Verdict
@@ -138,7 +139,8 @@ class _PageBuilder:
             notice = self._notice(
                 f"Distances and times count from update {start:,}; none were recorded before."
             )
-        return self.render("movement.html", map=found, notice=notice)
+        decided, count = list(map(sentence, run.decisions[:MOST_DECISIONS])), len(run.decisions)
+        return self.render("movement.html", map=found, notice=notice, decided=decided, count=count)
 
     def network(self) -> Markup:
         if not any(layer.tensors for layer in self._layers()):

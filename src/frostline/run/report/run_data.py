@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 from frostline.codecs.weight_folders import LEDGER, RECORD
 from frostline.errors import FormatError
-from frostline.proof import ledger
+from frostline.plan.decisions import Decision, require_known_format
+from frostline.proof import decisions, ledger
 from frostline.run import samples
 from frostline.run.saved_run import METRICS, read_lines
 from frostline.run.stats import FORMAT, STATS
 
 Line = dict[str, Any]
+MOST_DECISIONS = 100
 
 
 class PlanChange(NamedTuple):
@@ -76,10 +78,34 @@ class RunData:
         return min(steps, default=0), max(steps, default=0)
 
     @cached_property
+    def decisions(self) -> list[Decision]:
+        """Return the decisions under which an update has been made."""
+        made = decisions.decisions_in(self.entries)
+        for decision in made:
+            require_known_format(decision, LEDGER)
+        return [decision for decision in made if decision["step"] < self.step_range[1]]
+
+    @cached_property
+    def plan(self) -> list[Line]:
+        """Return what was frozen from which step: by the record's plan, and by the decisions unless
+        they are too many to show."""
+        planned: list[Line] = self.record.get("plan", [])
+        if not 0 < len(self.decisions) <= MOST_DECISIONS:
+            return planned
+        plans = planned, decisions.decided_plan(self.record, self.decisions)
+
+        def frozen(step: int) -> list[str]:
+            latest = ([stage for stage in plan if stage["step"] <= step][-1] for plan in plans)
+            return [name for stage in latest for name in stage["frozen"]]
+
+        steps = sorted({stage["step"] for plan in plans for stage in plan})
+        return [{"step": step, "frozen": frozen(step)} for step in steps]
+
+    @cached_property
     def plan_changes(self) -> list[PlanChange]:
         """Return the changes of plan under which an update has been made."""
         found = []
-        for before, after in pairwise(self.record.get("plan", ())):
+        for before, after in pairwise(self.plan):
             old, new = (dict.fromkeys(stage["frozen"]) for stage in (before, after))
             if old != new and after["step"] < self.step_range[1]:
                 thawed, frozen = [n for n in old if n not in new], [n for n in new if n not in old]
