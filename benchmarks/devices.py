@@ -27,6 +27,9 @@ STEM = ("conv1", "bn1", "layer1", "layer2")
 FROZEN = {"nothing": (), "all but the last stage": (*STEM, "layer3")}
 FROZEN["all but the head"] = (*STEM, "layer3", "layer4")
 
+SECONDS_FOR_A_TURN = 1
+"""A slow device makes fewer updates, so that the whole table ends in time."""
+
 Clock = Callable[[], float]
 
 
@@ -128,8 +131,8 @@ def row(work: Workload, device: torch.device, clock: Clock, rounds: int, count: 
         return clock() - started
 
     steps, times = (plain_step(work, device), engine_step(work, device)), ([], [], [])
-    for step in steps * 3:
-        step()
+    slowest = max([seconds(step) for step in steps * 3][-2:])
+    count = max(2, min(count, int(SECONDS_FOR_A_TURN / slowest)))
     for _ in range(rounds):
         for step, own in [*zip(steps, times, strict=False)] * count:
             own.append(seconds(step))

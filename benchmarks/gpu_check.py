@@ -38,8 +38,9 @@ def run(arguments: list[str], is_emulated: bool) -> tuple[bool, list[str]]:
     return not done.returncode, done.stdout.splitlines() or ["no output"]
 
 
-def run_checks(is_emulated: bool) -> tuple[bool, list[str]]:
-    files = sorted(map(str, (ROOT / "tests" / "devices").glob("check_*.py")))
+def run_checks(is_emulated: bool, with_slow: bool = False) -> tuple[bool, list[str]]:
+    patterns = ["check_*.py", "slow_*.py"] if with_slow else ["check_*.py"]
+    files = sorted(str(path) for p in patterns for path in (ROOT / "tests" / "devices").glob(p))
     return run(["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files], is_emulated)
 
 
@@ -52,7 +53,7 @@ def main() -> None:
         hardware = f"{name_of(device)}, with {page.hardware()}"
     else:
         sys.exit("PyTorch sees no accelerator. Try `make gpu-check GPU_CHECK_FLAGS=--stand-in`.")
-    passed, report = run_checks(is_emulated)
+    passed, report = run_checks(is_emulated, with_slow=True)
     if not passed:
         print(*report, sep="\n", file=sys.stderr)
     flags = [flag for flag in ("--stand-in", "--small") if flag in sys.argv]

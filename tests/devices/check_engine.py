@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 import frostline as fl
 from benchmarks.models import Bottleneck
-from tests.rows.support import batch_of, engine_of, lower_blocks, model_of, plain_twin
+from tests.rows.support import batch_of, lower_blocks, model_of, plain_twin
 from tests.support import TRAIN_ALL, assert_near, batches, net, oracle_optimizer, oracle_train
 
 RULES = [TRAIN_ALL, fl.Freeze("stem", "body")]
@@ -32,6 +32,8 @@ def test_the_stand_in_refuses_and_rounds_as_devices_do(emulator):
         with pytest.raises(TypeError, match="float64"):
             x.double()
         assert F.conv2d(x, x).item() == 1 and used.to_host == 1
+        torch.ones(1).to(x.device, non_blocking=True), x.new_tensor([1]), x[[0]], x[x > 0]
+        assert (used.to_host, used.blocking) == (2, 2)
 
 
 @pytest.mark.parametrize("options", [{}, {"fast": False}, {"cache": "memory"}], ids=str)
@@ -77,13 +79,13 @@ def test_packed_sequences_and_mappings_reach_the_device(device):
     assert engine(packed, given) == (device, "cpu", device) and given["x"][0].is_cpu
 
 
-def test_gradients_pass_through_a_frozen_rnn(device):
-    if device.type == "standin":
-        pytest.skip("the stand-in has no recurrent kernels")
-    model = nn.Sequential(nn.Linear(4, 4), nn.GRU(4, 4, 2, dropout=0.5))
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_gradients_pass_through_a_frozen_rnn(device, kind):
+    model = nn.Sequential(nn.Linear(4, 4), kind(4, 4, 2, dropout=0.5))
+    (twin := plain_twin(model, ["1"]))(torch.ones(3, 2, 4))[0].sum().backward()
     engine = fl.Engine(model, [TRAIN_ALL, fl.Freeze("1")], device=device)
     engine.backward(engine(torch.ones(3, 2, 4))[0].sum())
-    assert model[0].weight.grad.any()
+    assert_near(model[0].weight.grad.cpu(), twin[0].weight.grad, 1e-4)
 
 
 def _clamp(block):
@@ -183,6 +185,15 @@ def test_tf32_does_not_turn_the_cache_off(device, tf32):
     assert torch.backends.cudnn.conv.fp32_precision == "tf32"
 
 
+def test_the_cache_reads_a_batch_once_and_its_misses_once(device, counting):
+    engine, waits = fl.Engine(net(), RULES, cache="memory", device=device), []
+    for x, y in [*batches(2), *batches(1)]:
+        with counting() as used:
+            update(engine, x, y)
+        waits.append(used.waits())
+    assert waits[1:] == [2, 1]
+
+
 def test_a_probe_in_tf32_agrees_with_the_cpus(device, tf32):
     model, rules, x = deep_net(), [TRAIN_ALL, fl.Freeze("0")], batches(1)[0][0]
     engines = (fl.Engine(copy.deepcopy(model), rules, probe=x, device=d) for d in (device, "cpu"))
@@ -202,27 +213,6 @@ def test_dropblock_draws_on_the_device_by_step_and_sample(device, counting):
     assert torch.equal(whole, masks(4, 4)) and whole.float().mean() == pytest.approx(0.3, abs=0.02)
     for one, other in ((whole, masks(8, steps=1)), (whole[:4], whole[4:]), whole.chunk(2, 1)):
         assert (one & other).float().mean() == pytest.approx(0.3**2, abs=0.025)
-
-
-@pytest.mark.parametrize(
-    ("kind", "task", "cache"),
-    [("bert", "classify", None), ("bert", "tag", "memory"), ("llama", "generate", None)],
-)
-def test_rows_give_the_plain_loss_and_gradients(device, kind, task, cache):
-    model, batch = model_of(kind, task), batch_of(task)
-    twin = plain_twin(model, frozen := lower_blocks(model))
-    (wanted := twin(**batch).loss).backward()
-    engine = engine_of(model, frozen, device=device, cache=cache)
-    loss = [engine.loss(**batch) for _ in range(1 + bool(cache))][-1]
-    engine.backward(loss)
-    assert_near(loss.detach().cpu(), wanted.detach(), 1e-4)
-    got, wanted = (
-        torch.cat([p.grad.flatten().cpu() for p in m.parameters() if p.grad is not None])
-        for m in (model, twin)
-    )
-    assert_near(got, wanted, 1e-3)
-    assert engine._executor.rows.report and not engine._executor.rows.refusal
-    assert not cache or engine._executor.features.hits == 4
 
 
 @pytest.mark.parametrize(

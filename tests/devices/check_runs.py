@@ -13,9 +13,13 @@ from torch import nn
 
 import frostline as fl
 from frostline.errors import TrainingError
+from frostline.run.accumulation import Accumulator
+from frostline.run.loop import Loop
+from tests.caffe.support import blobs_in
+from tests.caffe.test_caffe_cases import Case as CaffeCase
 from tests.recipes.language import save_model, write_chats, write_lines
 from tests.recipes.support import COLOURS, RECIPE, draw_classes
-from tests.support import TRAIN_ALL, assert_near, batches, net
+from tests.support import TRAIN_ALL, assert_near, batches, net, oracle_optimizer, oracle_train
 
 RULES = [TRAIN_ALL, fl.Freeze("stem")]
 
@@ -176,7 +180,7 @@ TASKS = {
     "regress": (lambda: _table("regress", lambda name, n: len(name) + n / 2), PHOTO),
     "tag": (_tags, ["--text=a b"]),
     "generate": (
-        lambda: (save_model(), write_chats(count=4), "--valid=chats.jsonl"),
+        lambda: (save_model(), write_chats(count=4), "--valid=chats.jsonl", "--set=adapter=true"),
         ["--text=red", "--new-tokens=3"],
     ),
 }
@@ -208,15 +212,37 @@ def go_through(cli, train, inputs, *data):
         assert_same(run(*command), run(*command, "--device=cpu"))
 
 
+@pytest.fixture
+def waits(device, monkeypatch, request):
+    """The waits in each of a run's updates, without its checkpoint and validation, or None."""
+    if device.type not in ("standin", "cuda"):
+        return None
+    found, counting = [], request.getfixturevalue("counting")
+
+    def count(owner, name, earlier):
+        def counted(*arguments, method=getattr(owner, name)):  # noqa: B008
+            with counting() as used:
+                result = method(*arguments)
+            found.append(earlier() + used.waits())
+            return result
+
+        monkeypatch.setattr(owner, name, counted)
+
+    count(Accumulator, "accumulate", int)
+    count(Loop, "_step", found.pop)
+    return found
+
+
 @pytest.mark.parametrize("task", TASKS)
-def test_a_task(device, cli, task, tmp_path, monkeypatch):
+def test_a_task(device, cli, waits, task, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("frostline.recipes.generation._NEW_TOKENS_IN_REPORT", 2)
     prepare, inputs = TASKS[task]
     go_through(cli, prepare(), inputs)
+    assert waits is None or waits[-1] == 1
 
 
-def test_detection(device, cli, tiny, tmp_path, monkeypatch):
+def test_detection(device, cli, waits, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.cfg.write_text(tiny.cfg.read_text().replace("[dropout]", "[dropout]\ndropblock=1"))
     image = min(path for path in Path("set").rglob("*") if path.suffix in (".png", ".jpg"))
@@ -227,3 +253,43 @@ def test_detection(device, cli, tiny, tmp_path, monkeypatch):
         "--data",
         tiny.data,
     )
+    assert waits is None or waits[-1] == 1
+
+
+@pytest.mark.parametrize("name", ["batchnorm_residual_rmsprop", "siamese_adagrad"])
+def test_a_caffe_net_trains_as_on_the_cpu(device, cli, waits, name, tmp_path, monkeypatch):
+    # On the stand-in, unlike a GPU, `Module.to` would otherwise untie shared parameters.
+    monkeypatch.setattr(
+        "torch.__future__._swap_module_params_on_conversion", device.type == "standin"
+    )
+    (tmp_path / "cpu").mkdir()
+    runs = (
+        CaffeCase(name).train(cli, *how)
+        for how in ((tmp_path / "cpu", 3), (tmp_path, 3, "--device=auto"))
+    )
+    wanted, got = (blobs_in(run / "final.caffemodel") for run in runs)
+    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-3)
+    assert waits is None or waits[-1] == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_fused_optimizer_thaws_and_resumes(device, dtype, tmp_path):
+    rules = [fl.Optimize("*", fl.SGD(0.01, 0.9, fused=True)), fl.Freeze("stem", until=1)]
+    first, resumed, twin = map(copy.deepcopy, [net().to(dtype)] * 3)
+    data = [(x.to(dtype), y) for x, y in batches(3)]
+    fit(first, data, rules=rules, out=tmp_path, steps=2)
+    fit(resumed, data, rules=rules, out=tmp_path, resume=True)
+    fit(twin, data, rules=rules, device="cpu")
+    assert_near(weights(resumed), weights(twin), 10 * torch.finfo(dtype).resolution)
+
+
+def test_the_audit_finds_what_it_does_on_the_cpu(device):
+    def leaks(model, place):
+        model.to(place).stem.requires_grad_(False)
+        model.neck[0].weight.register_hook(torch.zeros_like)
+        with fl.audit(model) as found:
+            data = [(x.to(place), y.to(place)) for x, y in batches(2)]
+            oracle_train(model, oracle_optimizer(model), data)
+        return {name: leak.cause for name, leak in found.leaks.items()}
+
+    assert leaks(net(), device) == leaks(net(), "cpu") != {}

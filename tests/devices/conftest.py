@@ -1,4 +1,5 @@
-"""The files `check_*.py` run on an accelerator, in a process of their own.
+"""The files `check_*.py` run on an accelerator, in a process of their own. `make gpu-check`
+adds `slow_*.py`.
 
 `FROSTLINE_TEST_DEVICE` says on which: `stand-in`, or `real` for the one that the machine has.
 """
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 from frostline.engine.devices import choose_device
+from frostline.tensors import transfers
 
 IS_EMULATED = os.environ.get("FROSTLINE_TEST_DEVICE") == "stand-in"
 if "FROSTLINE_TEST_DEVICE" in os.environ:
@@ -19,6 +21,8 @@ if "FROSTLINE_TEST_DEVICE" in os.environ:
     os.environ["USE_HUB_KERNELS"] = "0"
 if IS_EMULATED:
     from tests.devices import stand_in
+
+    transfers.QUEUEING_DEVICES.add(stand_in.DEVICE.type)
 
 
 @pytest.fixture
@@ -49,9 +53,9 @@ def counting(device):
         pytest.skip("only CUDA reports its waits")
 
     @contextmanager
-    def on_stand_in():
-        with stand_in.scope(float64=False) as used:
-            yield SimpleNamespace(waits=lambda: used.to_host)
+    def on_stand_in(float64=False):
+        with stand_in.scope(float64=float64) as used:
+            yield SimpleNamespace(waits=lambda: used.to_host + used.blocking)
 
     @contextmanager
     def on_cuda():

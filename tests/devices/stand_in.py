@@ -4,7 +4,7 @@ Its tensors are plain `torch.Tensor`s on PyTorch's `privateuseone` backend, with
 memory. A subclass would not do: frostline's fast path leaves subclasses alone. It shows placement
 and counts, not speed, streams or cuDNN's choices. Importing it changes `torch.accelerator` for the
 rest of the process, so give it a process of its own. Written for PyTorch 2.13's private API.
-It has a random generator of its own, and autocast for the commonest operations.
+It has a random generator of its own, recurrent cells, and autocast for the commonest operations.
 """
 
 import time
@@ -33,6 +33,7 @@ _COMPOSITE = {"convolution", "convolution_backward", "copy_", "native_layer_norm
 _FREE = {"empty", "empty_strided", "resize_"}
 _INDEXING = {"index", "_index_put_impl_"}  # Their indices may be on the host.
 _WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "bincount"}
+_WAITING |= {"unique_consecutive", "unique_dim", "repeat_interleave"}
 _LOWERED = "linear conv2d matmul mm bmm addmm baddbmm scaled_dot_product_attention"
 _WIDENED = "cross_entropy_loss nll_loss mse_loss layer_norm softmax.int log_softmax.int"
 
@@ -48,6 +49,8 @@ class Scope:
     to_host: int = 0
     """Copies, and reads such as `.item()`. On a GPU each waits for all earlier work."""
     to_device: int = 0
+    blocking: int = 0
+    """Copies to the device without `non_blocking`, indices included. CUDA waits for these too."""
     seconds: float = 0
     """The time spent in kernels, which a real device would spend apart from the host."""
 
@@ -112,15 +115,16 @@ def _run(name: str, op: Any, *args: Any, **kwargs: Any) -> Any:
     checked = [args[0], *args[2:3]] if name in _INDEXING else given
     if name == "copy_" and args[0].device != args[1].device:
         now.to_device += _is_ours(args[0])
-        now.to_host += _is_ours(args[1])
+        now.to_host += _is_ours(args[1]) and args[0].numel() > 0
+        is_queued = any([*args[2:], *kwargs.values()]) or not args[0].numel()
+        now.blocking += _is_ours(args[0]) and not is_queued
     elif any(t.dim() and not _is_ours(t) for t in checked):
         raise RuntimeError(f"Expected all tensors to be on the same device, in {op}.")
     elif name not in _FREE:
         now.operations[name] += name != "_local_scalar_dense"
-        is_masked = name == "index" and any(
-            _is_ours(t) and t.dtype == torch.bool for t in given[1:]
-        )
-        now.to_host += name in _WAITING or is_masked
+        now.to_host += name in _WAITING and kwargs.get("output_size") is None
+        if name in _INDEXING:
+            _count_indexing(now, [t for t in args[1] if t is not None], args[2:3])
     hosts = {id(t): _lower(t) for t in given}
     args, kwargs = _map(lambda v: hosts[id(v)] if id(v) in hosts else _lower(v), (args, kwargs))
     if not torch._C._should_allow_numbers_as_tensors(name):  # Python gets them unwrapped.
@@ -145,6 +149,14 @@ def _run(name: str, op: Any, *args: Any, **kwargs: Any) -> Any:
     if name.startswith("_foreach_") and name.endswith("_"):
         torch.autograd.graph.increment_version([origins[id(host)] for host in args[0]])
     return _map(back, tuple(result) if isinstance(result, tuple) else result)
+
+
+def _count_indexing(now: Scope, indices: list[Tensor], values: tuple[Tensor, ...]) -> None:
+    """A mask is turned into numbers, which takes a read, unless it only fills in one value."""
+    masks = [index for index in indices if _is_ours(index) and index.dtype == torch.bool]
+    if not (len(masks) == len(indices) == 1 and values and values[0].is_cpu):
+        now.to_host += len(masks)
+        now.blocking += sum(tensor.is_cpu for tensor in (*indices, *values))
 
 
 @contextmanager
@@ -195,3 +207,37 @@ for _overload in f"{_LOWERED} {_WIDENED}".split():
     _library.impl(
         _op, partial(_autocast, _op, _overload in _LOWERED.split()), "AutocastPrivateUse1"
     )
+
+
+def _gru_cell(of_input: Tensor, of_state: Tensor, state: Tensor, *biases: Any) -> Any:
+    """Off the CPU, recurrent layers call fused cells that only accelerators have."""
+    (r, z, n), (state_r, state_z, state_n) = (
+        gates.chunk(3, 1) for gates in _with_biases([of_input, of_state], biases)
+    )
+    new = (n + (r + state_r).sigmoid() * state_n).tanh()
+    return new + (z + state_z).sigmoid() * (state - new), new.detach()
+
+
+def _lstm_cell(of_input: Tensor, of_state: Tensor, cell: Tensor, *biases: Any) -> Any:
+    i, f, g, o = torch.add(*_with_biases([of_input, of_state], biases)).chunk(4, 1)
+    cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
+    return o.sigmoid() * cell.tanh(), cell, cell.detach()
+
+
+def _with_biases(gates: list[Tensor], biases: tuple[Tensor, ...]) -> list[Tensor]:
+    return list(map(torch.add, gates, biases)) if biases else gates
+
+
+_library.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
+_library.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
+
+
+def _clone(storage: Any, usual: Any = torch.UntypedStorage.clone) -> Any:
+    if storage.device.type != DEVICE.type:
+        return usual(storage)
+    return _lift(torch.empty(0, dtype=torch.uint8).set_(storage.host.clone())).untyped_storage()
+
+
+# The backend has no allocator, without which `deepcopy` and trainers would crash.
+torch.UntypedStorage.clone = _clone
+torch.accelerator.empty_cache = torch.standin.empty_cache = lambda: None

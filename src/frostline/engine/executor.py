@@ -36,12 +36,13 @@ from frostline.fast.cache.lazy_batch import LazyBatch
 from frostline.fast.layout import is_large_batch
 from frostline.fast.memory import keep_freed_memory
 from frostline.fast.path import FastPath
+from frostline.fast.rows.host_values import HostValues
 from frostline.fast.trace import Trace
 from frostline.nn.operands import tensors_in
 from frostline.optim.copies import widened
 from frostline.plan.planner import Plan, Planner
 from frostline.plan.rng import seeded
-from frostline.tensors.transfers import is_packed, to_device
+from frostline.tensors.transfers import is_packed, send, to_device
 
 Select = Callable[[Any], Any]
 """It picks the part of a model's outputs that the caller needs."""
@@ -297,7 +298,7 @@ class Executor(FreezeEnforcer):
         def load(batch: LazyBatch) -> Tensor:
             if trace and not self.guard.is_idle:
                 return trace.stand_in(batch, device)
-            return batch.whole().to(device)
+            return send(batch.whole(), device)
 
         return Inputs(tree_map_only(LazyBatch, load, inputs.args), inputs.kwargs)
 
@@ -328,7 +329,9 @@ class Executor(FreezeEnforcer):
             if uses_rows:
                 policy = self.rows
                 cache = features if policy.caches_rows(inputs.kwargs) else None
-                rows = self.fast.rows(trace, cache, bool(select), policy.has_tokens, policy.locate)
+                host = HostValues(device, tensors_in((*inputs.args, *inputs.kwargs.values())))
+                options = bool(select), policy.has_tokens, policy.locate, host
+                rows = self.fast.rows(trace, cache, *options)
         with self.protecting(guard):
             inputs = self._loaded(inputs, trace)
             watching = self.rows.watching(rows) if rows else nullcontext()

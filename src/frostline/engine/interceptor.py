@@ -149,7 +149,10 @@ class Interceptor(TorchFunctionMode):
         if result is None:
             if rows:
                 rows.before_running(args, kwargs)
-            result = self._run(func, args, kwargs)
+            if rows and not rows.host.is_idle:
+                result = rows.host.call(self._run, func, args, kwargs)
+            else:
+                result = self._run(func, args, kwargs)
         if trace:
             trace.note_result((*args, *kwargs.values()), result)
         # An in-place call returns its own argument, also where that is a lazy tensor.

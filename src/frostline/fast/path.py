@@ -10,6 +10,7 @@ from frostline.fast.cache.features import CacheEstimate, FeatureCache
 from frostline.fast.frozen_weights import FrozenWeights
 from frostline.fast.layout import Layouts
 from frostline.fast.precision.converted_layers import ConvertedLayers
+from frostline.fast.rows.host_values import HostValues
 from frostline.fast.rows.trace import RowTrace
 from frostline.fast.shapes import ShapeCache
 from frostline.fast.trace import Trace
@@ -47,10 +48,11 @@ class FastPath:
         is_selective: bool,
         has_tokens: bool,
         locate: Callable[[], str],
+        host: HostValues,
     ) -> RowTrace:
         """Return a new trace of the calls on tokens, to go with that of the other calls."""
         options = cache, is_selective, has_tokens, trace.autocast
-        return RowTrace(self.frozen, *options, trace.lock, locate, trace.note_uncached)
+        return RowTrace(self.frozen, *options, trace.lock, locate, trace.note_uncached, host)
 
     @property
     def packed_bytes(self) -> int:

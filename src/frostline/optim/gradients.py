@@ -9,7 +9,7 @@ from torch import Tensor
 
 from frostline._torch_compat import foreach_div, foreach_mul, foreach_norm
 from frostline.plan.update_rules import Clip
-from frostline.tensors.transfers import places_by_device, to_host
+from frostline.tensors.transfers import places_by_device, send, to_host
 
 _WIDE = (torch.float32, torch.float64)
 _gradient_of, _is_sparse = attrgetter("grad"), attrgetter("is_sparse")
@@ -99,7 +99,7 @@ def clip(rule: Clip, tensors: Mapping[str, Tensor], whole: WholeNorms | None) ->
         factor = factor.float() if whole and gradients[0].dtype != torch.float64 else factor
         for places in places_by_device(gradients):
             own = [gradients[place] for place in places]
-            foreach_mul(own, factor.to(own[0].device))
+            foreach_mul(own, send(factor, own[0].device))
 
 
 def add_l1(tensor: Tensor, strength: float) -> None:

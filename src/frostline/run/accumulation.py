@@ -14,7 +14,6 @@ from frostline.engine.checks import require_scalar
 from frostline.engine.distributed.communicator import raised_on_all_ranks
 from frostline.engine.managed import ManagedEngine
 from frostline.errors import TrainingError, some, warn
-from frostline.run.batch_weights import note_host_copies
 from frostline.run.batches import MicroBatch, Position
 from frostline.run.divergence import find_exploded_value
 from frostline.run.job import Job, Loss
@@ -149,8 +148,6 @@ class Accumulator:
             outputs = loss = loss_of(engine, batch, "data")
         else:
             targets = to_device(targets, engine.device)
-            if is_shared and self._defers:
-                note_host_copies(targets, batch.targets)
             with engine.executor.precision.judged_by(lambda found: loss_fn(found, targets)):
                 outputs = engine.forward_only(batch.inputs, self._selection(targets))
             loss = loss_fn(outputs, targets)

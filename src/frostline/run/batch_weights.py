@@ -9,22 +9,20 @@ pass. Where it does not, the labels or the samples are counted.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from frostline._torch_compat import saved_value, tree_leaves, version_of
+from frostline._torch_compat import saved_value, tree_leaves
 from frostline.data.pipeline import Batch
 from frostline.errors import TrainingError, warn
 from frostline.run.job import BatchWeight
-from frostline.tensors.transfers import to_device
+from frostline.tensors.transfers import host_copy, to_device
 
 IGNORED_LABEL = -100
 _MEAN, _SUM = 1, 2
 _LINEAR = ("Add", "Sub", "Rsub", "Mul", "Neg", "ToCopy", "View", "Squeeze", "Clone", "Stack")
 _MOST_NODES = 2000
-_HOST_COPIES: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
 
 
 class _Count(NamedTuple):
@@ -63,13 +61,6 @@ class ItemCounter:
 def seems_finite(loss: Tensor) -> bool:
     """Return whether the loss is finite. One on an accelerator is looked at only later."""
     return not loss.is_cpu or math.isfinite(loss.detach())
-
-
-def note_host_copies(moved: Any, originals: Any) -> None:
-    """Note where the targets came from, so that counting them need not wait for the device."""
-    for tensor, original in zip(_tensors(moved), _tensors(originals), strict=True):
-        if original.is_cpu and not tensor.is_cpu:
-            _HOST_COPIES[tensor.untyped_storage()] = original
 
 
 def user_batch_weight(function: Callable[[Any, Any], Any]) -> BatchWeight:
@@ -250,14 +241,12 @@ def _builtin_loss(node: Any, divisor: float | None) -> _Term:
 
 
 def _total_weight(node: Any) -> float:
-    """Return what a cross-entropy has divided by. If it took the batch's targets as they came,
-    they are counted on the host."""
+    """Return what a cross-entropy has divided by. Targets that the host has are counted there."""
     target = saved_value(node, "target")
-    if not target.is_cpu and saved_value(node, "weight") is None and target.is_contiguous():
-        original = _HOST_COPIES.get(target.untyped_storage())
-        if original is not None and original.numel() == target.numel() and not version_of(target):
-            ignored = (saved_value(node, "ignore_index") + 2**63) % 2**64 - 2**63  # It is unsigned.
-            return float((original != ignored).sum())
+    is_counted = not target.is_cpu and saved_value(node, "weight") is None
+    if is_counted and (original := host_copy(target)) is not None:
+        ignored = (saved_value(node, "ignore_index") + 2**63) % 2**64 - 2**63  # It is unsigned.
+        return float((original != ignored).sum())
     return float(saved_value(node, "total_weight"))
 
 

@@ -45,8 +45,6 @@ class ProgressReporter:
 
     def update(self, step: int, loss: float, rate: float, images: int, seconds: float) -> None:
         """Show an update. Loss and speed are shown as means over the last few updates."""
-        if not self._enabled:
-            return
         self._last = self._last and max(self._last, step)
         self._recent.append((loss, images, seconds))
         losses, count, spent = (sum(column) for column in zip(*self._recent, strict=True))
@@ -59,7 +57,7 @@ class ProgressReporter:
             text += f"  {timedelta(seconds=round((self._last - step) * spent / updates))} left"
         if self._bar:
             self._bar.update(self._task, completed=step - self._first, description=text)
-        else:
+        elif self._enabled:
             self._unprinted = f"step {text}"
             if time.monotonic() >= self._printed_at + _SECONDS_BETWEEN_LINES:
                 self._flush()

@@ -6,6 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from frostline.tensors.transfers import constant
+
 MEASURES = ("iou", "giou", "diou", "ciou")
 
 
@@ -76,7 +78,7 @@ class BoxPairs:
         inner, hull = sides.prod(-1, keepdim=True), self._hull.prod(-1, keepdim=True)
         union = self.areas[..., None] - inner
         # Along the first axis: the low edges (left, top), then the high ones (right, bottom).
-        sign = self.a.new_tensor([-1, 1])[:, None, None]
+        sign = constant([-1, 1], self.a)[:, None, None]
         inside = torch.stack([self.a_low > self.b_low, self.a_high < self.b_high])
         outside = torch.stack([self.a_low < self.b_low, self.a_high > self.b_high]).to(self.a.dtype)
         d_inner = sign * sides.flip(-1) * inside

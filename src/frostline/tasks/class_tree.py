@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from frostline.tensors.transfers import constant, send
+
 
 class ClassTree:
     """`parents` has each class's parent, or -1. As in Darknet, siblings are classes that
@@ -24,7 +26,7 @@ class ClassTree:
 
     def softmax(self, x: Tensor) -> Tensor:
         """Return the probability of each class of the last axis, given its parent."""
-        groups = torch.tensor(self._groups, device=x.device).expand(x.shape)
+        groups = send(torch.tensor(self._groups), x.device).expand(x.shape)
         top = torch.full_like(x, -torch.inf).scatter_reduce(-1, groups, x.detach(), "amax")
         weights = (x - top.gather(-1, groups)).exp()
         return weights / torch.zeros_like(x).scatter_add(-1, groups, weights).gather(-1, groups)
@@ -40,8 +42,8 @@ class ClassTree:
 
     def errors(self, conditional: Tensor, class_ids: Tensor) -> Tensor:
         """Return target minus output for each label's class, its ancestors, and their siblings."""
-        paths = class_ids.new_tensor(self._levels).T[class_ids]
-        groups = class_ids.new_tensor([*self._groups, len(self._groups)])
+        paths = constant(self._levels, class_ids).T[class_ids]
+        groups = constant([*self._groups, len(self._groups)], class_ids)
         nothing = F.pad(torch.zeros_like(conditional), (0, 1))
         target = nothing.scatter(1, paths, 1)[:, :-1]
         counts = nothing.scatter(1, groups[paths], 1)[:, groups[:-1]]

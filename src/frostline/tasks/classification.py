@@ -11,6 +11,7 @@ from torch import Tensor
 from frostline.tasks.base import Annotation, Label, Summary, class_name, numbered
 from frostline.tasks.losses import SelectableLossTask
 from frostline.tasks.scores import by_class, class_table, in_a_line, joined, metric
+from frostline.tensors.transfers import constant
 
 _TOP, _GUESSES_IN_REPORT = 5, 3
 
@@ -31,7 +32,7 @@ class ClassificationTask(SelectableLossTask):
     def loss(self, outputs: Any, targets: Any) -> Tensor:
         if self.class_weights is None:
             return super().loss(outputs, targets)
-        weights = (logits := self.logits(outputs)).new_tensor(self.class_weights)
+        weights = constant(self.class_weights, logits := self.logits(outputs))
         return F.cross_entropy(logits, targets, weights, label_smoothing=self._smoothing)
 
     def count(self, targets: Any) -> float | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from frostline.tasks.heads import DetectionTargets
 from frostline.tasks.yolo import Yolo
+from frostline.tensors.transfers import send
 
 _ALMOST_CERTAIN = 0.9999
 
@@ -27,12 +28,11 @@ class Contrastive:
 
     def delta(self, raw: Tensor, truth: DetectionTargets) -> tuple[Tensor, Tensor]:
         arranged = raw.unflatten(1, (len(self.head.settings.mask), -1)).permute(0, 1, 3, 4, 2)
-        refs, classes, objects = self.head.best_predictions(truth, arranged.shape)
+        found = self.head.best_predictions(truth, arranged.shape)
+        refs, classes, objects = (send(tensor, raw.device) for tensor in found)
         embeddings = arranged.flatten(0, 3)
         delta = torch.zeros_like(embeddings)
-        moves = self._moves(
-            embeddings[refs].float(), classes.to(raw.device), objects.to(raw.device)
-        )
+        moves = self._moves(embeddings[refs].float(), classes, objects)
         delta[refs] = (moves * self.cls_normalizer).clamp(-self.max_delta, self.max_delta).to(delta)
         return delta.view(arranged.shape).permute(0, 1, 4, 2, 3).flatten(1, 2), delta.square().sum()
 

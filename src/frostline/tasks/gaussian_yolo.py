@@ -44,10 +44,10 @@ class GaussianYolo(Yolo):
         anchors = self._anchors(raw, truth.size)
         out = self._activated(raw).contiguous()
         boxes, sigmas = self._boxes(out, anchors), self._uncertainties(raw)
-        deltas = _GaussianDeltas(self, out, sigmas, boxes, anchors[list(s.mask)], labels)
+        deltas = _GaussianDeltas(self, out, sigmas, boxes, anchors, labels)
         deltas.by_overlap(*best_overlaps(boxes, labels))
         points = labels._replace(box=_moved(labels.box, self.gaussian.point))
-        deltas.assign(*self._assign(points, anchors, out.shape))
+        deltas.assign(*self._assign(points, truth.size, out.shape))
         delta = self._joined(deltas.finish().view(out.shape), deltas.of_sigmas.view(sigmas.shape))
         return delta * s.delta_normalizer, delta.square().sum()
 
@@ -101,7 +101,7 @@ class _GaussianDeltas(Deltas):
     def _set_objectness(self, refs: Tensor, wanted: Tensor) -> None:
         self._delta[refs, 4] = wanted
 
-    def _is_untouched(self, class_deltas: Tensor, chosen: Tensor) -> Tensor:
+    def _is_untouched(self, class_deltas: Tensor, class_ids: Tensor) -> Tensor:
         return class_deltas[:, 0] == 0
 
     def _box_deltas(self, refs: Tensor, rows: Tensor) -> Tensor:

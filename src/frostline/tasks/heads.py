@@ -7,12 +7,13 @@ predictions are laid out `[image, anchor, row, column, 5 + classes]`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from frostline.tasks.boxes import BoxPairs
+from frostline.tensors.transfers import host_copy, send
 
 _PAIRS_AT_ONCE = 2**18
 
@@ -41,6 +42,9 @@ class Labels(NamedTuple):
     box: Tensor
     object_id: Tensor
 
+    def to(self, device: torch.device) -> "Labels":
+        return Labels(*(send(part, device) for part in self))
+
     def cells(self, rows: int, columns: int) -> tuple[Tensor, Tensor]:
         row = (self.box[:, 1] * rows).long().clamp(0, rows - 1)
         return row, (self.box[:, 0] * columns).long().clamp(0, columns - 1)
@@ -66,8 +70,13 @@ class Head(nn.Module, ABC):
         return arranged.permute(0, 1, 4, 2, 3).flatten(1, 2)
 
     def _valid_labels(self, truth: DetectionTargets, like: Tensor) -> Labels:
-        """Sort labels by image. An x of exactly 0 ends an image's list; unknown classes are cut."""
-        rows = truth.labels.to(like)
+        """Sort labels by image. An x of exactly 0 ends an image's list; unknown classes are cut.
+
+        They are on the host, as is all that follows from them alone. On an accelerator, each
+        tensor whose shape depends on values would cost a wait.
+        """
+        known = host_copy(truth.labels)
+        rows = (truth.labels if known is None else known).to("cpu", like.dtype)
         rows = rows[rows[:, 0].argsort(stable=True)]
         image = rows[:, 0].long()
         is_end = (rows[:, 2] == 0).long()
@@ -80,13 +89,15 @@ class Head(nn.Module, ABC):
 def place_boxes(offsets: Tensor, sizes: Tensor) -> Tensor:
     """Return boxes from their sizes, and from centres given in cells from each cell's corner."""
     rows, columns = offsets.shape[2:4]
-    x = (offsets[..., 0] + torch.arange(columns).to(offsets)) / columns
-    y = (offsets[..., 1] + torch.arange(rows).to(offsets)[:, None]) / rows
+    like: Any = {"dtype": offsets.dtype, "device": offsets.device}
+    x = (offsets[..., 0] + torch.arange(columns, **like)) / columns
+    y = (offsets[..., 1] + torch.arange(rows, **like)[:, None]) / rows
     return torch.cat([x[..., None], y[..., None], sizes], -1)
 
 
 def best_overlaps(boxes: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
-    """Return each predicted box's best IoU with a label of its image, and that label's row."""
+    """Return each predicted box's best IoU with a label of its image, and that label's row.
+    The labels are on the host."""
     flat = boxes.flatten(1, 3)
     best = flat.new_zeros(flat.shape[:2])
     which = torch.zeros_like(best, dtype=torch.long)
@@ -94,9 +105,10 @@ def best_overlaps(boxes: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
         # Each image's labels are padded with boxes of no size, which overlap nothing.
         counts = labels.image.bincount(minlength=len(flat))
         starts = counts.cumsum(0) - counts
-        padded = flat.new_zeros(len(flat), int(counts.max()), 4)
-        rank = torch.arange(len(labels.image), device=flat.device) - starts[labels.image]
+        padded = labels.box.new_zeros(len(flat), int(counts.max()), 4)
+        rank = torch.arange(len(labels.image), device="cpu") - starts[labels.image]
         padded[labels.image, rank] = labels.box
+        padded, starts = send(padded.to(flat.dtype), flat.device), send(starts, flat.device)
         images_at_once = max(1, _PAIRS_AT_ONCE // (flat.shape[1] * padded.shape[1]))
         for first in range(0, len(flat), images_at_once):
             part = slice(first, first + images_at_once)

@@ -9,6 +9,7 @@ from torch import Tensor
 from frostline.tasks.boxes import BoxPairs, centred
 from frostline.tasks.class_tree import ClassTree
 from frostline.tasks.heads import DetectionTargets, Head, best_overlaps, place_boxes, write_rounds
+from frostline.tensors.transfers import constant, send
 
 _PRIOR_IMAGES = 12_800  # Until so many are seen, each prediction is pulled to its anchor.
 _PRIOR_WEIGHT = 0.01
@@ -49,7 +50,7 @@ class Region(Head):
         s, labels = self.settings, self._valid_labels(truth, raw)
         out = self._activated(raw).contiguous()
         _, count, rows, columns, width = out.shape
-        boxes, anchors, objectness = self._boxes(out), self._anchors(out), out[..., 4]
+        boxes, anchors, objectness = self._boxes(out), self._anchors(out.shape, out), out[..., 4]
         delta = torch.zeros_like(out)
         background = -s.noobject_scale * objectness.square() * (1 - objectness)
         delta[..., 4] = torch.where(best_overlaps(boxes, labels)[0] > s.thresh, 0, background)
@@ -57,12 +58,17 @@ class Region(Head):
             delta[..., :4] = _PRIOR_WEIGHT * _box_deltas(out, 0.5, 0.0)
 
         row, column = labels.cells(rows, columns)
-        sizes = anchors if s.bias_match else boxes[labels.image, :, row, column, 2:]
+        if s.bias_match:
+            sizes = self._anchors(out.shape, labels.box)
+        else:
+            sizes = boxes[labels.image, :, row, column, 2:].cpu()
         anchor = BoxPairs(centred(sizes), centred(labels.box[:, None, 2:])).iou.argmax(1)
         refs = ((labels.image * count + anchor) * rows + row) * columns + column
+        found = refs, anchor, torch.stack([column, row], 1), *write_rounds(refs)
+        refs, anchor, cell, *groups = (send(tensor, raw.device) for tensor in found)
+        labels = labels.to(raw.device)
         chosen = out.view(-1, width)[refs]
-        cell = torch.stack([column, row], 1)
-        offsets = labels.box[:, :2] * out.new_tensor([columns, rows]) - cell
+        offsets = labels.box[:, :2] * constant([columns, rows], out) - cell
         log_growth = (labels.box[:, 2:] / anchors[anchor]).log()
         box_deltas = s.coord_scale * _box_deltas(chosen, offsets, log_growth)
         o = chosen[:, 4:5]
@@ -75,7 +81,7 @@ class Region(Head):
             [box_deltas, s.object_scale * (target - o) * o * (1 - o), s.class_scale * errors], 1
         )
         flat = delta.view(-1, width)
-        for group in write_rounds(refs):  # The last label on a prediction wins.
+        for group in groups:  # The last label on a prediction wins.
             if s.tree:  # It leaves the other branches of the tree as they are.
                 earlier = flat[refs[group], 5:]
                 deltas[group, 5:] = torch.where(errors[group] == 0, earlier, deltas[group, 5:])
@@ -90,12 +96,12 @@ class Region(Head):
             classes = t[..., 5:].softmax(-1) if s.softmax else t[..., 5:]
         return torch.cat([t[..., :4], t[..., 4:5].sigmoid(), classes], -1)
 
-    def _anchors(self, out: Tensor) -> Tensor:
+    def _anchors(self, shape: torch.Size, like: Tensor) -> Tensor:
         """Return the anchors as fractions of the image."""
-        return out.new_tensor(self.settings.anchors) / out.new_tensor([out.shape[3], out.shape[2]])
+        return constant(self.settings.anchors, like) / constant([shape[3], shape[2]], like)
 
     def _boxes(self, out: Tensor) -> Tensor:
-        sizes = out[..., 2:4].exp() * self._anchors(out)[:, None, None]
+        sizes = out[..., 2:4].exp() * self._anchors(out.shape, out)[:, None, None]
         return place_boxes(out[..., :2].sigmoid(), sizes)
 
 

@@ -11,6 +11,7 @@ from frostline.tasks.base import Annotation, Label, Summary, numbered_outputs
 from frostline.tasks.classification import best_classes
 from frostline.tasks.losses import SelectableLossTask
 from frostline.tasks.scores import class_table, metric
+from frostline.tensors.transfers import constant
 
 _FUNCTIONS = {"mae": "mean_absolute_error", "rmse": "root_mean_squared_error", "r2": "r2_score"}
 
@@ -22,7 +23,7 @@ class TargetScale(NamedTuple):
     std: Sequence[float]
 
     def like(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        return values.new_tensor(self.mean), values.new_tensor(self.std)
+        return constant(self.mean, values), constant(self.std, values)
 
 
 class RegressionTask(SelectableLossTask):

@@ -15,6 +15,7 @@ from frostline.tasks.heads import (
     place_boxes,
     write_rounds,
 )
+from frostline.tensors.transfers import constant, send
 
 _CONFIDENT = 0.25  # `ignore_thresh` spares a prediction only if some class exceeds this.
 
@@ -63,15 +64,16 @@ class Yolo(Head):
         anchors = self._anchors(raw, truth.size)
         out = self._activated(raw).contiguous()
         boxes = self._boxes(out, anchors)
-        deltas = Deltas(s, out, boxes, anchors[list(s.mask)], labels)
+        deltas = Deltas(s, out, boxes, anchors, labels)
         deltas.by_overlap(*best_overlaps(boxes, labels))
-        refs, rows = self._assign(labels, anchors, out.shape)
+        refs, rows = self._assign(labels, truth.size, out.shape)
         deltas.assign(refs, rows)
         delta = deltas.finish()
         if s.iou_loss == "mse":
             cost = delta.square().sum()
         else:
-            pairs = BoxPairs(boxes.view(-1, 4)[refs], labels.box[rows])
+            wanted = send(labels.box[rows], raw.device)
+            pairs = BoxPairs(boxes.view(-1, 4)[send(refs, raw.device)], wanted)
             misses = 1 - pairs.measure("giou" if s.iou_loss == "giou" else "iou")
             cost = s.obj_normalizer * delta[:, 4:].square().sum()
             cost += s.iou_normalizer * misses.sum() / max(1, len(refs))
@@ -83,8 +85,7 @@ class Yolo(Head):
         """Return the flat indices of the predictions whose anchor fits a label best, in order, each
         with the class and the object of its last such label."""
         labels = self._valid_labels(truth, truth.labels)
-        anchors = self._anchors(truth.labels, truth.size)
-        refs, rows = self._assign(labels, anchors, shape, only_best=True)
+        refs, rows = self._assign(labels, truth.size, shape, only_best=True)
         refs, places = refs.unique(return_inverse=True)
         last = torch.zeros_like(refs).scatter_reduce(0, places, rows, "amax")
         return refs, labels.class_id[last], labels.object_id[last]
@@ -96,18 +97,20 @@ class Yolo(Head):
         return torch.cat([offsets, t[..., 2:4], squashed[..., 4:]], -1)
 
     def _anchors(self, like: Tensor, size: tuple[int, int]) -> Tensor:
-        """Return all anchors, not only this head's, as fractions of the image."""
-        return like.new_tensor(self.settings.anchors) / like.new_tensor(size)
+        """Return this head's anchors, as fractions of the image."""
+        s = self.settings
+        return constant([s.anchors[number] for number in s.mask], like) / constant(size, like)
 
     def _boxes(self, out: Tensor, anchors: Tensor) -> Tensor:
         growth = 4 * out[..., 2:4].square() if self.settings.new_coords else out[..., 2:4].exp()
-        return place_boxes(out[..., :2], growth * anchors[list(self.settings.mask), None, None])
+        return place_boxes(out[..., :2], growth * anchors[:, None, None])
 
     def _assign(
-        self, labels: Labels, anchors: Tensor, shape: torch.Size, only_best: bool = False
+        self, labels: Labels, size: tuple[int, int], shape: torch.Size, only_best: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Return the flat indices of the predictions that take a label, and each one's label."""
         s, (_, owned, rows, columns, _) = self.settings, shape
+        anchors = constant(s.anchors, labels.box) / constant(size, labels.box)
         shapes = BoxPairs(centred(anchors), centred(labels.box[:, None, 2:]))
         takes = F.one_hot(shapes.iou.argmax(1), len(anchors)).bool()
         if s.iou_thresh < 1 and not only_best:
@@ -124,12 +127,12 @@ class Deltas:
     def __init__(
         self, settings: YoloSettings, out: Tensor, boxes: Tensor, anchors: Tensor, labels: Labels
     ) -> None:
-        self._s, self._anchors, self._labels = settings, anchors, labels
+        self._s, self._anchors, self._labels = settings, anchors, labels.to(out.device)
         self._rows, self._columns = out.shape[2:4]
         self._out, self._boxes = out.flatten(0, 3), boxes.flatten(0, 3)
         self._delta = torch.zeros_like(self._out)
         weights = settings.class_weights or (1,) * settings.classes
-        self._weights = out.new_tensor(weights)[labels.class_id]
+        self._weights = constant(weights, out)[self._labels.class_id]
         """Each label has the weight of its class."""
 
     def by_overlap(self, best: Tensor, which: Tensor) -> None:
@@ -149,10 +152,12 @@ class Deltas:
             self._delta[refs, column] = (target - self._out[refs, column]) * self._weights[rows]
 
     def assign(self, refs: Tensor, rows: Tensor) -> None:
-        """Give each prediction its label. Several labels on one prediction act in order."""
+        """Give each prediction its label. Several labels on one prediction act in order. Both
+        arguments are on the host."""
+        refs, rows, *groups = (send(t, self._out.device) for t in (refs, rows, *write_rounds(refs)))
         s, box_deltas = self._s, self._box_deltas(refs, rows)
         wanted = s.obj_normalizer * (1 - self._out[refs, 4]) * self._weights[rows]
-        for group in write_rounds(refs):
+        for group in groups:
             self._set_objectness(refs[group], wanted[group])
             self._delta[refs[group], :4] += box_deltas[group]
             self._set_classes(refs[group], rows[group])
@@ -179,17 +184,18 @@ class Deltas:
 
     def _set_classes(self, refs: Tensor, rows: Tensor) -> None:
         """A prediction's first label sets all classes, and a later one only its own."""
-        s, so_far = self._s, self._delta[refs, 5:]
-        chosen = F.one_hot(self._labels.class_id[rows], s.classes).bool()
+        s, so_far, class_ids = self._s, self._delta[refs, 5:], self._labels.class_id[rows]
+        chosen = F.one_hot(class_ids, s.classes).bool()
         errors = chosen * (1 - s.label_smooth_eps) + s.label_smooth_eps / 2 - self._out[refs, 5:]
-        untouched = self._is_untouched(so_far, chosen)
+        untouched = self._is_untouched(so_far, class_ids)
         if s.class_weights:
-            errors[chosen] *= self._weights[rows] * torch.where(untouched, s.cls_normalizer, 1)
+            factors = self._weights[rows] * torch.where(untouched, s.cls_normalizer, 1)
+            errors = torch.where(chosen, errors * factors[:, None], errors)
         errors = errors.to(so_far.dtype)
         self._delta[refs, 5:] = torch.where(untouched[:, None] | chosen, errors, so_far)
 
-    def _is_untouched(self, class_deltas: Tensor, chosen: Tensor) -> Tensor:
-        return class_deltas[chosen] == 0
+    def _is_untouched(self, class_deltas: Tensor, class_ids: Tensor) -> Tensor:
+        return class_deltas.gather(1, class_ids[:, None])[:, 0] == 0
 
     def _box_deltas(self, refs: Tensor, rows: Tensor) -> Tensor:
         s, out, wanted = self._s, self._out[refs, :4], self._labels.box[rows]
@@ -207,7 +213,7 @@ class Deltas:
         cell = torch.stack([refs % self._columns, refs // self._columns % self._rows], 1)
         anchor = self._anchors[refs // (self._rows * self._columns) % len(self._anchors)]
         growth = wanted[:, 2:] / anchor
-        offsets = wanted[:, :2] * wanted.new_tensor([self._columns, self._rows]) - cell
+        offsets = wanted[:, :2] * constant([self._columns, self._rows], wanted) - cell
         return torch.cat([offsets, (growth / 4).sqrt() if self._s.new_coords else growth.log()], 1)
 
     def _towards(self, refs: Tensor, wanted: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from frostline.tasks.boxes import BoxPairs
 from frostline.tasks.heads import DetectionTargets, Head, write_rounds
+from frostline.tensors.transfers import send
 
 _SMALLEST_SIDE = 0.001
 
@@ -58,8 +59,8 @@ class Detection(Head):
         (large,) = (labels.box[:, 2:] >= _SMALLEST_SIDE).all(1).nonzero(as_tuple=True)
         refs = (labels.image * s.side + row) * s.side + column
         first = large[next(write_rounds(refs[large]), large)]  # A cell takes its first label.
-        image, cell, wanted = labels.image[first], refs[first] % s.side**2, labels.box[first]
-        corners = torch.stack([column, row], 1)[first]
+        of_labels = *labels[:3], refs % s.side**2, torch.stack([column, row], 1)
+        image, class_id, wanted, cell, corners = (send(t[first], raw.device) for t in of_labels)
 
         boxes = self._boxes(coordinates[image, cell], corners[:, None])
         iou = BoxPairs(boxes, wanted[:, None]).iou
@@ -67,7 +68,7 @@ class Detection(Head):
         overlap, best = iou.max(1)
         chosen = image, cell, torch.where(overlap > 0, best, nearest)
 
-        hot = F.one_hot(labels.class_id[first], s.classes)
+        hot = F.one_hot(class_id, s.classes)
         of_classes[image, cell] = s.class_scale * (hot - classes[image, cell])
         certainty = overlap if s.rescore else 1
         of_objectness[chosen] = s.object_scale * (certainty - objectness[chosen])

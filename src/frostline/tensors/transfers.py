@@ -1,7 +1,8 @@
 """Move values between the host and a device.
 
 A read from an accelerator waits until all of its queued work is done, and leaves it idle until the
-host has queued more. So single values are collected, and read together.
+host has queued more. So single values are collected, and read together. A copy to the device waits
+in the same way, unless it is queued.
 """
 
 import threading
@@ -9,15 +10,76 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequenc
 from copy import copy
 from functools import lru_cache
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from frostline._torch_compat import foreach_copy, tree_map
+from frostline._torch_compat import foreach_copy, tree_map, version_of
+from frostline.tensors.storage import address
 
 Key = TypeVar("Key")
+QUEUEING_DEVICES = {"cuda", "xpu"}
+"""These have read pageable memory when a copy with `non_blocking` returns. Apple's have not."""
 _LEAST_TO_COPY = 8
+_MOST_KEPT = 2**18
+_HOST_COPIES: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
+
+
+def is_dense(value: Any) -> bool:
+    """Return whether this is a plain tensor whose elements lie in memory of their own."""
+    return type(value) is Tensor and not value.is_nested and bool(address(value))
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return the tensor on the device. A plain `to` would wait for the device's queued work."""
+    if not tensor.is_cpu or device.type not in QUEUEING_DEVICES:
+        return tensor.to(device)
+    if is_dense(tensor) and tensor.is_pinned():
+        # The device reads pinned memory later, when its owner may have filled it again.
+        tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    return tensor.to(device, non_blocking=True)
+
+
+def constant(values: Any, like: Tensor) -> Tensor:
+    """Return `like.new_tensor(values)`, without a wait."""
+    return send(torch.tensor(values, dtype=like.dtype, device="cpu"), like.device)
+
+
+def has_float64(device: torch.device) -> bool:
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+def host_copy(tensor: Tensor) -> Tensor | None:
+    """Return the tensor's values if they are known without a wait: it is on the host, or it is a
+    small one that `to_device` has moved, or a view of that, and was not written to since."""
+    if tensor.is_cpu:
+        return tensor
+    if not is_dense(tensor) or tensor.is_inference():
+        return None
+    kept = _HOST_COPIES.get(tensor.untyped_storage())
+    if kept is None or kept.dtype != tensor.dtype or version_of(tensor):
+        return None
+    return kept.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    try:
+        moved = send(tensor, device)
+    except TypeError:  # Apple's devices have no float64.
+        if tensor.dtype != torch.float64:
+            raise
+        return _moved(tensor.float(), device)
+    is_small = tensor.is_cpu and tensor.ndim <= 2 and tensor.numel() <= _MOST_KEPT
+    if is_small and not moved.is_cpu and is_dense(moved):
+        kept = torch.empty_strided(moved.shape, moved.stride(), dtype=moved.dtype, device="cpu")
+        _HOST_COPIES[moved.untyped_storage()] = kept.copy_(tensor.detach())
+    return moved
 
 
 def to_device(value: Any, device: torch.device | None) -> Any:
@@ -27,14 +89,7 @@ def to_device(value: Any, device: torch.device | None) -> Any:
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            # CUDA has read pageable memory when the call returns, so the copy need not wait.
-            is_staged = device.type == "cuda" and leaf.is_cpu and not leaf.is_pinned()
-            try:
-                return leaf.to(device, non_blocking=is_staged)
-            except TypeError:  # Apple's devices have no float64.
-                if leaf.dtype != torch.float64:
-                    raise
-                return leaf.float().to(device)
+            return _moved(leaf, device)
         if isinstance(leaf, PackedSequence):  # Its `batch_sizes` must stay on the host.
             return leaf.to(device)  # type: ignore[arg-type]
         if isinstance(leaf, MutableMapping):
@@ -96,16 +151,24 @@ def _kept_vector(size: int, device: torch.device, thread: int) -> tuple[Tensor, 
 
 
 def on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Return the tensors on the host, in one transfer for each device and type."""
-    found, places = list(tensors), dict[object, list[int]]()
-    for place, tensor in enumerate(tensors):
-        if not tensor.is_cpu:
-            places.setdefault((tensor.device, tensor.dtype), []).append(place)
-    for own in places.values():
-        flat = torch.cat([tensors[place].flatten() for place in own]).cpu()
-        for place, part in zip(own, flat.split([tensors[p].numel() for p in own]), strict=True):
-            found[place] = part.view(tensors[place].shape)
-    return found
+    """Return the tensors on the host, in one transfer from each device."""
+    found = list(tensors)
+    for places in places_by_device(tensors):
+        order = [n for n in places if not tensors[n].is_cpu and address(tensors[n])]
+        if order:
+            # With the widest types first, each tensor's bytes are aligned for its type.
+            order.sort(key=lambda place: -tensors[place].itemsize)
+            flat = [_as_bytes(tensors[place]) for place in order]
+            parts = torch.cat(flat).cpu().split(list(map(len, flat)))
+            for place, part in zip(order, parts, strict=True):
+                found[place] = part.view(tensors[place].dtype).view(tensors[place].shape)
+    return [tensor.cpu() for tensor in found]  # These may be empty, sparse or wrapped.
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().reshape(-1)
+    flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8)
 
 
 class DeferredReads:

@@ -32,7 +32,7 @@ from frostline.plan.rules import Rules
 from frostline.tensors.changes import ChangeTracker, content_key
 from frostline.tensors.shards import is_shard
 from frostline.tensors.storage import version_key
-from frostline.tensors.transfers import on_host
+from frostline.tensors.transfers import has_float64, on_host, send
 
 _UPDATING = "making an update"
 _UPDATES_BETWEEN_COMPARISONS = 100
@@ -55,13 +55,18 @@ class DataParallel(Strategy):
     def start(self, enforcer: FreezeEnforcer, doing: str) -> None:
         self._enforcer = enforcer
         self._post_generators()
+        self._contents: ChangeTracker[str] | None = None
+        """It has the other buffers as all ranks have them, unless that may have changed."""
         self.end_step()
         self.communicator.exchange(doing)
 
     def end_step(self) -> None:
         """Record the tensors, which are now the same on all ranks."""
         self._versions = ChangeTracker(version_key, self._index.tensors(self._replicated))
-        self._contents = ChangeTracker(content_key, self._index.tensors(self._other_buffers()))
+        names = self._other_buffers()
+        if self._contents is None or list(self._contents.signatures) != names:
+            tensors = on_host([self._refs[name].tensor for name in names])
+            self._contents = ChangeTracker(content_key, zip(names, tensors, strict=True))
 
     def during_backward(self, loss: Tensor, step: int, last: bool) -> AbstractContextManager[None]:
         if not last:
@@ -87,6 +92,9 @@ class DataParallel(Strategy):
             if not any("early" in message for message in messages):
                 break
             self._start_early(messages).send_all()
+        is_compared = step % _UPDATES_BETWEEN_COMPARISONS == 0
+        if is_compared or any("others" in message for message in messages):
+            self._contents = None
         early, self._early = self._early, None
         sums = dict(early.results()) if early else {}
         names = self._union(messages, "have")
@@ -150,12 +158,13 @@ class DataParallel(Strategy):
         ]
 
     def _average(self, names: Sequence[str], movers: Sequence[Container[str]]) -> None:
-        """Average in float64, so that values that all ranks share stay as they are. That is done on
-        the host, since some devices lack the type."""
+        """Average in float64, so that values that all ranks share stay as they are. For a device
+        that lacks the type, that is done on the host."""
         rank, world_size = self.communicator.rank, self.communicator.world_size
         tensors = [self._refs[name].tensor.data for name in names]
-        parts = []
-        for name, tensor in zip(names, on_host(tensors), strict=True):
+        devices, parts = {tensor.device for tensor in tensors}, []
+        stays = len(devices) == 1 and has_float64(*devices)
+        for name, tensor in zip(names, tensors if stays else on_host(tensors), strict=True):
             floats = tensor.is_floating_point()
             part = tensor.new_zeros(
                 1 if floats else world_size, tensor.numel(), dtype=torch.float64
@@ -171,7 +180,7 @@ class DataParallel(Strategy):
                 value = total.view(tensor.shape) / sum(name in moved for moved in movers)
             else:
                 value = total.view(world_size, *tensor.shape).amax(0)
-            tensor.copy_(value.to(tensor.dtype))
+            tensor.copy_(send(value.to(tensor.dtype), tensor.device))
 
     def _report(self, update: PendingUpdate) -> Message:
         plan, refs = self._enforcer.plan, self._refs
@@ -181,7 +190,8 @@ class DataParallel(Strategy):
         for name, owner in update.gradient_plans().items():
             if owner.phase != plan.phase:
                 phases.setdefault(owner.phase or "", []).append(name)
-        buffers = ((name, update.committed_value(name)) for name in self._other_buffers())
+        others, known = self._other_buffers(), self._contents or ChangeTracker(content_key)
+        buffers = zip(others, on_host(list(map(update.committed_value, others))), strict=True)
         fields = {
             "have": self._mask(gradients),
             "stale": self._mask(self._early.stale() if self._early else ()),
@@ -193,7 +203,7 @@ class DataParallel(Strategy):
                 for name, rows in update.frozen_rows(plan).items()
                 if name not in plan.parts or rows != plan.parts[name].rows
             },
-            "others": self._contents.changed(buffers),
+            "others": known.changed(buffers),
             "written": {name: content_key(refs[name].tensor) for name in self._written()},
         }
         return {k: v for k, v in fields.items() if v and v != "0"}

@@ -22,6 +22,7 @@ from frostline.fast.evaluator import Evaluator
 from frostline.fast.node import Node
 from frostline.plan.dataflow import ancestors
 from frostline.tensors.kernel_settings import uses_tf32, without_tf32
+from frostline.tensors.transfers import on_host, send
 
 _KEY_VERSION = 3  # Raise it when a description of an operation changes its meaning.
 _TOLERANCE = 1e-3
@@ -50,10 +51,18 @@ class RowLookup(NamedTuple):
     keys: dict[int, str]
     """The key of each sample that has any rows."""
     parts: list[Sequence[Tensor]]
-    """For each value, the memory that each sample's rows are written to."""
+    """For each value, the host's memory that each sample's rows are written to."""
+    device: torch.device
     compute: Callable[[list[int]], list[Sequence[Tensor]]]
     """This returns such parts for the samples that it is given."""
     count_flops: Callable[[], int]
+
+
+class _Miss(NamedTuple):
+    group: str
+    key: str
+    value: Tensor
+    part: Tensor
 
 
 class FeatureCache:
@@ -81,22 +90,29 @@ class FeatureCache:
             for sample in range(node.samples):
                 self.on_lookup(node.fingerprint.digest, node.fingerprint.key(sample))
         is_half = self._is_half(batch)
-        for sample, part in enumerate(batch.permute(order).chunk(node.samples)):
+        # An accelerator's batch is put together on the host, with one transfer in each direction.
+        whole = batch if batch.is_cpu else torch.empty_like(batch, device="cpu")
+        missed: list[_Miss] = []
+        for sample, part in enumerate(whole.permute(order).chunk(node.samples)):
             key = node.fingerprint.key(sample)
             if (data := self.store.get(group, key)) is not None:
                 self.hits += 1
+                _unpack(data, part, is_half)
             elif (value := self._compute_alone(group, node, sample)) is not None:
                 self.misses += 1
-                data = _pack(value.permute(order), is_half)
-                self.store.put(group, key, data)
+                missed.append(_Miss(group, key, value.permute(order), part))
+                if value.is_cpu:
+                    self._store([missed.pop()])
             else:
                 batch.copy_(compute_samples(node, 0, node.samples, as_written=True))
                 return
-            _unpack(data, part, is_half)
+        if whole is not batch:
+            self._store(missed)
+            batch.copy_(send(whole, batch.device))
 
     def fill_rows(self, lookup: RowLookup) -> list[int]:
         """Write to all parts, and return the samples that missed. Those are computed together."""
-        groups = [self._group(digest, lookup.parts[0][0].device) for digest in lookup.digests]
+        groups = [self._group(digest, lookup.device) for digest in lookup.digests]
         missing = []
         for sample, key in lookup.keys.items():
             if self.on_lookup:
@@ -111,13 +127,14 @@ class FeatureCache:
         self.hits += len(lookup.keys) - len(missing)
         self.misses += len(missing)
         computed = lookup.compute(missing) if missing else []
-        for group, parts, values in zip(groups, lookup.parts, computed, strict=False):
-            for sample, value in zip(missing, values, strict=True):
-                if len(value):
-                    data = _pack(value, self._is_half(value))
-                    if self.store.get(group, lookup.keys[sample]) is None:
-                        self.store.put(group, lookup.keys[sample], data)
-                    _unpack(data, parts[sample], self._is_half(value))
+        self._store(
+            [
+                _Miss(group, lookup.keys[sample], value, parts[sample])
+                for group, parts, values in zip(groups, lookup.parts, computed, strict=False)
+                for sample, value in zip(missing, values, strict=True)
+                if len(value)
+            ]
+        )
         return missing
 
     def facts(self) -> dict[str, Any]:
@@ -137,6 +154,15 @@ class FeatureCache:
 
     def _is_half(self, value: Tensor) -> bool:
         return self.cache.half and value.dtype in (torch.float32, torch.float64)
+
+    def _store(self, missed: list[_Miss]) -> None:
+        """Store each value under its key, and write it to its part of a batch."""
+        values = on_host([miss.value for miss in missed])
+        for (group, key, _, part), value in zip(missed, values, strict=True):
+            data = _pack(value, self._is_half(value))
+            if self.store.get(group, key) is None:
+                self.store.put(group, key, data)
+            _unpack(data, part, self._is_half(value))
 
     def _compute_alone(self, group: str, node: Node, sample: int) -> Tensor | None:
         """Return one sample's value, or None if it cannot be computed faithfully by itself."""

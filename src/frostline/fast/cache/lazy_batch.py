@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from frostline.fast.cache.keys import BatchInput
+from frostline.tensors.transfers import send
 
 
 class LazyBatch:
@@ -53,4 +54,4 @@ class LazyInput(BatchInput):
         return batch.digests[name]
 
     def _part(self, start: int, stop: int) -> Tensor:
-        return self._batch.read(start, stop).to(self._device)
+        return send(self._batch.read(start, stop), self._device)

@@ -22,6 +22,7 @@ from frostline.fast.rows.node import Context, Kernel, RowNode, RowOperation
 from frostline.fast.rows.operations import dropout_factors
 from frostline.fast.rows.row_sets import Numbers, Rows, RowSets
 from frostline.fast.rows.visibility import Visibility
+from frostline.tensors.transfers import send
 
 # Both costs are in pairs of a query and a key.
 _COST_OF_A_ROW = 8
@@ -67,7 +68,7 @@ class _Bucket:
         """Return the ranges as a mask to add, which all layers then share."""
         if self.allowed.all():
             return None
-        hidden = torch.from_numpy(~self.allowed[:, None]).to(self.device)
+        hidden = send(torch.from_numpy(~self.allowed[:, None]), self.device)
         return torch.zeros_like(hidden, dtype=self.dtype).masked_fill_(hidden, -math.inf)
 
     def part_of(self, pairs: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -75,7 +76,7 @@ class _Bucket:
         samples, _, queries, keys = shape
         pairs = pairs[(None,) * (4 - pairs.ndim)].expand(samples, -1, queries, keys)
         rows = self.samples[:, None], self.queries % queries
-        sample, query, key = (torch.from_numpy(a).to(self.device) for a in (*rows, self.keys))
+        sample, query, key = (send(torch.from_numpy(a), self.device) for a in (*rows, self.keys))
         part = pairs.transpose(1, 2)[sample, query].transpose(1, 2)
         if not self.keys[:, 0].any() and key.shape[1] <= keys:
             return part[..., : key.shape[1]]

@@ -7,6 +7,7 @@ and does not reach them, so the key is the same whatever the batch was padded to
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from frostline.fast.rows.node import Context, RowNode, in_running_order
 from frostline.fast.rows.operations import Gather, Input
 from frostline.fast.rows.program import Known, Program
 from frostline.fast.rows.row_sets import Numbers, Rows, RowSets
+from frostline.tensors.transfers import send
 
 
 class FrozenPart:
@@ -57,9 +59,9 @@ class FrozenPart:
                 together[self._origins[node], node.samples][node] = np.unique(np.concatenate(asked))
         found, programs = dict[RowNode, tuple[Tensor, Numbers]](), list[Program]()
         for rows in together.values():
-            tables = {node: _empty_table(node, len(numbers)) for node, numbers in rows.items()}
+            tables = {node: _empty_table(node, len(own), "cpu") for node, own in rows.items()}
             cache.fill_rows(self._lookup(_Samples(rows, self._weights, programs), tables))
-            found |= {node: (tables[node], rows[node]) for node in rows}
+            found |= {node: (send(tables[node], node.meta.device), rows[node]) for node in rows}
         return found, programs
 
     def _add(self, node: RowNode) -> None:
@@ -104,7 +106,8 @@ class FrozenPart:
         }
         parts: Any = [table.split(list(map(len, samples.parts[n]))) for n, table in tables.items()]
         digests = [digest_of(digests, number) for number in range(len(digests))]
-        return RowLookup(digests, keys, parts, samples.compute, lambda: samples.flops(list(keys)))
+        device, flops = next(iter(tables)).meta.device, partial(samples.flops, list(keys))
+        return RowLookup(digests, keys, parts, device, samples.compute, flops)
 
 
 @dataclass
@@ -156,7 +159,9 @@ class _Samples:
         program.run(Known(), tables.__setitem__)
         self.programs.append(program)
         return [
-            tables.get(node, _empty_table(node, 0)).split([len(parts[s]) for s in samples])
+            tables.get(node, _empty_table(node, 0, node.meta.device)).split(
+                [len(parts[s]) for s in samples]
+            )
             for node, parts in self.parts.items()
         ]
 
@@ -170,5 +175,5 @@ def _on_copies(node: RowNode, run: Any) -> Any:
     )
 
 
-def _empty_table(node: RowNode, rows: int) -> Tensor:
-    return torch.empty(rows, *node.meta.row_shape, dtype=node.meta.dtype, device=node.meta.device)
+def _empty_table(node: RowNode, rows: int, device: torch.device | str) -> Tensor:
+    return torch.empty(rows, *node.meta.row_shape, dtype=node.meta.dtype, device=device)

@@ -12,15 +12,17 @@ from frostline.fast.rows.attention import Attention
 from frostline.fast.rows.cached import FrozenPart
 from frostline.fast.rows.gating import fuse_gate
 from frostline.fast.rows.hashes import Hashes, first_equals
+from frostline.fast.rows.host_values import HostValues
 from frostline.fast.rows.loss import CrossEntropy, fuse_head
 from frostline.fast.rows.low_rank import fuse_update
 from frostline.fast.rows.node import Context, RowNode, in_running_order
-from frostline.fast.rows.operations import Call, Whole
+from frostline.fast.rows.operations import Call, Input, Whole
 from frostline.fast.rows.program import Known, Program, hash_all
 from frostline.fast.rows.recorder import Recorder
 from frostline.fast.rows.report import RowReport
 from frostline.fast.rows.row_sets import Rows, RowSets
 from frostline.fast.rows.written_attention import fuse_attention
+from frostline.tensors.transfers import on_host
 
 
 def evaluate(
@@ -38,7 +40,10 @@ def evaluate(
     shares = any(type(n.operation) is Attention and n.operation.visibility.is_causal for n in nodes)
     # The gradient of a tensor that the model's code keeps must be right in every row.
     opaque = {node for node in results if node.requires_grad}
-    hashes = hash_all(nodes, opaque) if shares or cache else {}
+    hashes: dict[RowNode, Hashes] = {}
+    if shares or cache:
+        _find_contents(nodes, recorder.host, may_wait=bool(cache))
+        hashes = hash_all(nodes, opaque)
     firsts = _first_equals(hashes, sets) if shares else {}
     known, misses, program = Known(), list[Program](), None
     if cache and (frozen := FrozenPart(nodes, hashes, weights, results)).stored:
@@ -67,6 +72,18 @@ def _fused(results: Collection[RowNode], recorder: Recorder) -> list[RowNode]:
             fuse_update(node, readers)
             fuse_gate(node, readers)
     return in_running_order(results)
+
+
+def _find_contents(nodes: list[RowNode], host: HostValues, may_wait: bool) -> None:
+    """Give the inputs their values to hash. Sharing can do without those that need a wait."""
+    inputs = {
+        operation: host.best(node.inputs[0])
+        for node in nodes
+        if isinstance(operation := node.operation, Input) and operation.is_worth_hashing(node)
+    }
+    inputs = {operation: t for operation, t in inputs.items() if may_wait or t.is_cpu}
+    for operation, tensor in zip(inputs, on_host(list(inputs.values())), strict=True):
+        operation.contents = tensor
 
 
 def _first_equals(hashes: Mapping[RowNode, Hashes], sets: RowSets) -> dict[RowNode, Rows]:

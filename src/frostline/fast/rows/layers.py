@@ -1,5 +1,6 @@
 """Record embeddings, linear layers, dropout, attention, pooling and losses."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from frostline.fast.operations import TorchCall
 from frostline.fast.precision.layer_calls import linear_call
 from frostline.fast.rows.attention import Attention
 from frostline.fast.rows.calls import once, overwrite, record_call
+from frostline.fast.rows.host_values import HostValues
 from frostline.fast.rows.lazy import RowTensor, computed, name_of
 from frostline.fast.rows.linear import Linear
 from frostline.fast.rows.loss import CrossEntropy
@@ -108,7 +110,13 @@ def record_attention(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> R
 
 
 def attention_of(
-    recorder: Recorder, q: RowNode, k: RowNode, v: RowNode, mask: Tensor | None, is_causal: bool
+    recorder: Recorder,
+    q: RowNode,
+    k: RowNode,
+    v: RowNode,
+    mask: Tensor | None,
+    is_causal: bool,
+    terms: Sequence[Tensor] = (),
 ) -> tuple[RowMeta, Attention, list[Any]]:
     """Return the meta, the operation and the inputs of attention without scale or dropout."""
     (samples, heads, queries, width), keys = q.meta.shape, k.meta.shape[2]
@@ -121,7 +129,7 @@ def attention_of(
     if mask is not None:
         pairs = samples, heads, queries, keys
         require(torch.broadcast_shapes(mask.shape, pairs) == pairs)
-    visibility = recorder.visibility(mask, is_causal, samples, queries, keys)
+    visibility = recorder.visibility(mask, terms, is_causal, samples, queries, keys)
     single_k, single_v = _unrepeated(k), _unrepeated(v)
     if single_k.meta.shape[1] == single_v.meta.shape[1]:
         k, v = single_k, single_v
@@ -178,7 +186,7 @@ def record_reduction(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> R
     except axes.NotPerSampleError:
         node = record_whole(recorder, func, args, kwargs)
     assert type(node.operation) is Whole
-    if masked := _masked(node.inputs[0]):
+    if masked := _masked(node.inputs[0], recorder.host):
         factor, is_kept, filler = masked
         others = [axis for axis in range(is_kept.ndim) if axis not in factor.meta.row_axes]
         kept = (is_kept.any(others) if others else is_kept).cpu().numpy()
@@ -187,17 +195,18 @@ def record_reduction(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> R
     return node
 
 
-def _masked(node: RowNode) -> tuple[RowNode, Tensor, float] | None:
+def _masked(node: RowNode, host: HostValues) -> tuple[RowNode, Tensor, float] | None:
     """If the node applies a mask, return the mask's node, what it keeps, and what it fills in."""
     operation = node.operation
     masks = [o for o in node.operands if type(o.operation) is Input and not o.requires_grad]
     if type(operation) is not Call or not masks:
         return None
     if operation.name == "mul":
-        return masks[0], masks[0].inputs[0] != 0, 0
+        return masks[0], host.best(masks[0].inputs[0]) != 0, 0
     if operation.name == "masked_fill" and node.inputs[1:] == masks[-1:]:
         filler = operation.call.args[-1]
-        return (masks[-1], ~masks[-1].inputs[0], filler) if type(filler) in (int, float) else None
+        if type(filler) in (int, float):
+            return masks[-1], ~host.best(masks[-1].inputs[0]), filler
     return None
 
 
@@ -229,19 +238,19 @@ def record_cross_entropy(recorder: Recorder, func: Any, args: Any, kwargs: Any) 
     is_plain = kwargs["size_average"] is kwargs["reduce"] is None and labels.dtype == torch.int64
     if not (is_by_row and is_plain and reduction in ("mean", "sum", "none")):
         return record_whole(recorder, func, args, kwargs)
-    labels = recorder.plain(labels).reshape(-1)
-    labelled = np.flatnonzero(labels.cpu().numpy() != kwargs["ignore_index"])
+    values = recorder.host.best(recorder.plain(labels)).cpu().numpy().flatten()
+    labelled = np.flatnonzero(values != kwargs["ignore_index"])
     if not len(labelled):
         return record_whole(recorder, func, args, kwargs)
     classes = meta.shape[1]
     if meta.token_axis:
         node = recorder.add(meta_like(meta, (meta.rows, classes), 0), RESHAPE, [node])
     options = kwargs["ignore_index"], reduction, kwargs["label_smoothing"]
-    inputs = [node, labels] if weights is None else [node, labels, weights]
+    inputs = [node] if weights is None else [node, weights]
     is_widened = autocast_type(meta.device) and meta.dtype != torch.float64
     like = replace(meta, dtype=torch.float32) if is_widened else meta
     result = meta_like(like, (meta.rows,) if reduction == "none" else (), 0)
-    loss = recorder.add(result, CrossEntropy(labelled, classes, *options), inputs)
+    loss = recorder.add(result, CrossEntropy(values, labelled, classes, *options), inputs)
     if reduction != "none":
         loss.samples = 0
     elif meta.token_axis:

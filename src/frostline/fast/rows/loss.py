@@ -19,15 +19,18 @@ from frostline.fast.rows.linear import Linear
 from frostline.fast.rows.node import Context, Kernel, RowNode, RowOperation
 from frostline.fast.rows.operations import Call, Gather, Reshape
 from frostline.fast.rows.row_sets import ROW_MULTIPLE, Numbers, Rows
+from frostline.tensors.transfers import to_device
 
 MOST_LOGITS = 2**23
 
 
 @dataclass(eq=False)
 class CrossEntropy(RowOperation):
-    """Takes logits, their labels, and perhaps the weights of the classes."""
+    """Takes logits, and perhaps the weights of the classes."""
 
+    labels: Numbers
     labelled: Numbers
+    """These are the rows whose label is not ignored."""
     classes: int
     ignore_index: int
     reduction: str
@@ -37,9 +40,10 @@ class CrossEntropy(RowOperation):
     reads_other_rows = True
 
     def kernel(self, node: RowNode, rows: Rows, context: Context) -> Kernel:
-        sets, labels = context.sets, node.inputs[1]
-        padded = sets.rounded(self.labelled, len(labels))
-        index = sets.index(padded, labels.device)
+        sets, device = context.sets, node.meta.device
+        padded = sets.rounded(self.labelled, len(self.labels))
+        labels = self.labels[padded.numbers]
+        labels[len(self.labelled) :] = self.ignore_index
         size = max(1, MOST_LOGITS // self.classes // ROW_MULTIPLE) * ROW_MULTIPLE
         size = size if self.head else padded.count
         slices, requests, flops = [], [], 0
@@ -51,8 +55,10 @@ class CrossEntropy(RowOperation):
                 request, flops = (kernel.requests or [request])[0], flops + kernel.flops
             slices.append(steps)
             requests.append(request.numbers)
-        wanted = sets.index(rows, labels.device) if self.reduction == "none" else None
-        run = partial(self._run, slices, size, index, wanted)
+        places = None
+        if self.reduction == "none":
+            places = sets.index(padded, device), sets.index(rows, device)
+        run = partial(self._run, slices, size, to_device(torch.from_numpy(labels), device), places)
         return Kernel(run, [sets.of(np.concatenate(requests))], flops)
 
     def hash_rows(self, node: RowNode, operands: list[Hashes]) -> Hashes | None:
@@ -65,15 +71,12 @@ class CrossEntropy(RowOperation):
         self,
         slices: list[Any],
         size: int,
-        index: Tensor,
-        wanted: Tensor | None,
+        labels: Tensor,
+        places: tuple[Tensor, Tensor] | None,
         table: Tensor,
-        all_labels: Tensor,
         weights: Tensor | None = None,
     ) -> Tensor:
-        labels = all_labels[index]
-        labels[len(self.labelled) :] = self.ignore_index
-        if len(slices) == 1 and wanted is None:
+        if len(slices) == 1 and places is None:
             return self._loss(slices[0], table, labels, weights, self.reduction)
         parts, is_learning = [], bool(self.head) and torch.is_grad_enabled()
         for steps, part, own in zip(slices, table.split(size), labels.split(size), strict=True):
@@ -86,9 +89,10 @@ class CrossEntropy(RowOperation):
             is_kept = steps is slices[-1] or not torch.is_grad_enabled()
             parts.append(loss(part) if is_kept else checkpoint(loss, part, use_reentrant=False))
         losses = torch.cat(parts)
-        if wanted is not None:
-            return losses.new_zeros(len(all_labels)).index_add(0, index, losses)[wanted]
-        counted = labels[labels != self.ignore_index]
+        if places is not None:
+            computed, wanted = places
+            return losses.new_zeros(len(self.labels)).index_add(0, computed, losses)[wanted]
+        counted = labels[: len(self.labelled)]
         total = len(counted) if weights is None else weights[counted].sum()
         return losses.sum() / (total if self.reduction == "mean" else 1)
 

@@ -15,6 +15,7 @@ from frostline.fast.rows.hashes import Hashes
 from frostline.fast.rows.meta import RowMeta
 from frostline.fast.rows.node import Context, Kernel, RowNode, RowOperation
 from frostline.fast.rows.row_sets import Numbers, Rows
+from frostline.tensors.transfers import send
 
 # These give the same bits wherever a row lies in its table.
 _EXACT_CALLS = frozenset(
@@ -29,6 +30,8 @@ class Input(RowOperation):
 
     is_intermediate: bool = False
     """Whether the tensor is a value of the trace that had to be computed early."""
+    contents: Tensor | None = None
+    """This is the tensor on the host, if its rows are to be hashed by their values."""
     reads_other_rows = True
 
     def kernel(self, node: RowNode, rows: Rows, context: Context) -> Kernel:
@@ -45,9 +48,13 @@ class Input(RowOperation):
         is_fixed = not (self.is_intermediate or node.inputs[0].requires_grad)
         return (node.meta.row_shape, node.meta.dtype) if is_fixed else None
 
+    def is_worth_hashing(self, node: RowNode) -> bool:
+        source = self._source(node)
+        return bool(self.describe(node)) and (source.width <= 256 or source.grid != node.meta.grid)
+
     def hash_rows(self, node: RowNode, operands: list[Hashes]) -> Hashes | None:
-        source, tensor = self._source(node), node.inputs[0]
-        if self.describe(node) and (source.width <= 256 or source.grid != node.meta.grid):
+        source, tensor = self._source(node), self.contents
+        if tensor is not None:
             found = hashes.of_contents(source.as_table(tensor.detach()).reshape(source.rows, -1))
         elif source.grid != node.meta.grid:
             found = hashes.of_numbers(np.arange(source.rows))
@@ -184,4 +191,4 @@ def dropout_factors(rate: float, seed: int, shape: Sequence[int], like: Tensor) 
     place = like.device if like.device.type in ("cpu", "cuda", "mps", "xpu") else "cpu"
     generator = torch.Generator(place).manual_seed(seed)  # Other backends need not have one.
     draws = torch.rand(shape, generator=generator, device=place, dtype=torch.float32)
-    return draws.ge_(rate).div_(1 - rate).to(like)
+    return send(draws.ge_(rate).div_(1 - rate).to(like.dtype), like.device)

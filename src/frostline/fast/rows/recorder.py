@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from frostline.fast.axes import NotPerSampleError
+from frostline.fast.rows.host_values import HostValues
 from frostline.fast.rows.lazy import RowTensor, is_pending
 from frostline.fast.rows.meta import RowMeta, dense_strides, row_meta
 from frostline.fast.rows.node import RowNode, RowOperation
@@ -36,8 +37,8 @@ class Recorder:
     With `keeps_draws`, dropout draws what it would in PyTorch. `locate` names the running module.
     """
 
-    def __init__(self, keeps_draws: bool, locate: Callable[[], str]) -> None:
-        self.keeps_draws, self.locate = keeps_draws, locate
+    def __init__(self, keeps_draws: bool, locate: Callable[[], str], host: HostValues) -> None:
+        self.keeps_draws, self.locate, self.host = keeps_draws, locate, host
         self.segment: object = None
         self.read: set[int] = set()
         """The addresses of the memory that nodes may read."""
@@ -117,12 +118,16 @@ class Recorder:
         result.samples = samples if is_kept else 0
         return result
 
-    def visibility(self, mask: Tensor | None, is_causal: bool, *sizes: int) -> Visibility:
-        key = mask is not None and self._identity(mask), is_causal, sizes
+    def visibility(
+        self, mask: Tensor | None, terms: Sequence[Tensor], is_causal: bool, *sizes: int
+    ) -> Visibility:
+        """If the mask was just made as the sum of some `terms`, it is known again by those."""
+        terms = terms or ([] if mask is None else [mask])
+        key = tuple(map(self._identity, terms)), is_causal, sizes
         if key not in self._known:
-            if mask is not None:
-                self.read.add(address(mask))
-            self._known[key] = Visibility.of(mask, is_causal, *sizes), mask
+            self.read.update(map(address, terms))
+            known = None if mask is None else self.host.best(mask)
+            self._known[key] = Visibility.of(known, is_causal, *sizes), terms
         return self._known[key][0]
 
     def next_seed(self) -> int:

@@ -11,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from frostline.tensors.transfers import send
+
 Numbers = NDArray[np.int64]
 
 ROW_MULTIPLE = 16
@@ -69,9 +71,9 @@ class RowSets:
             numbers = firsts.numbers[request.numbers] if firsts else request.numbers
             if np.array_equal(numbers, computed.numbers):
                 return None
-            return torch.from_numpy(np.searchsorted(computed.numbers, numbers)).to(device)
+            return send(torch.from_numpy(np.searchsorted(computed.numbers, numbers)), device)
 
         return None if request is computed else self.once((request, computed, firsts, device), make)
 
     def index(self, rows: Rows, device: torch.device) -> Tensor:
-        return self.once((rows, device), lambda: torch.from_numpy(rows.numbers).to(device))
+        return self.once((rows, device), lambda: send(torch.from_numpy(rows.numbers), device))

@@ -210,7 +210,9 @@ def _pick_rows(recorder: Recorder, node: RowNode, parts: list[Any]) -> RowNode:
     while parts[-1] is ... or (type(parts[-1]) is slice and parts[-1] == _ALL):
         parts.pop()
     require(meta.token_axis <= 1 and not any(p is None or p is ... for p in parts))
-    key = tuple(recorder.plain(p).cpu() if isinstance(p, Tensor) else p for p in parts)
+    key = tuple(
+        recorder.host.best(recorder.plain(p)).cpu() if isinstance(p, Tensor) else p for p in parts
+    )
     sources = torch.arange(meta.rows, device="cpu").view(meta.grid)[key]
     require(sources.ndim in (1, 2) and any(getattr(part, "ndim", 1) for part in key))
     result = meta_like(meta, (*sources.shape, *meta.shape[len(meta.grid) :]), sources.ndim - 1)

@@ -22,6 +22,7 @@ from frostline.fast.frozen_weights import FrozenWeights
 from frostline.fast.precision.layer_calls import linear_call
 from frostline.fast.rows import layers
 from frostline.fast.rows.evaluation import evaluate
+from frostline.fast.rows.host_values import HostValues
 from frostline.fast.rows.lazy import RowTensor, lazy_tensor, materialize
 from frostline.fast.rows.linear import Linear
 from frostline.fast.rows.meta import dense_strides
@@ -56,9 +57,11 @@ class RowTrace:
     lock: AbstractContextManager[Any]
     locate: Callable[[], str]
     on_value: Callable[[Tensor], None]
+    host: HostValues
 
     def __post_init__(self) -> None:
-        self.recorder, self.report = Recorder(not self.is_selective, self.locate), RowReport()
+        self.recorder = Recorder(not self.is_selective, self.locate, self.host)
+        self.report = RowReport()
         self._hooks: Any = saved_tensor_hooks()
         self._keeps_values = not self.is_selective
         self._interruptions = 0
@@ -106,6 +109,7 @@ class RowTrace:
             inputs = (value for node in self.recorder.living_nodes() for value in node.inputs)
             if any(type(value) is not RowNode and address(value) == memory for value in inputs):
                 self.finish("a write to a tensor that an earlier layer reads")
+        self.host.before_write(memory)
         if is_frozen:
             self.recorder.excluded.add(memory)
 

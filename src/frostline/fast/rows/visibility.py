@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from frostline.fast.rows.row_sets import Numbers
+from frostline.tensors.transfers import on_host
 
 HIDDEN = -1e4  # A score with this much added has a weight of exactly 0 after the softmax.
 _NEARLY_HIDDEN = -1e3
@@ -56,12 +57,13 @@ class Visibility:
 def _ranges(mask: Tensor, keys: int) -> tuple[Numbers, Numbers, bool]:
     is_plain, mask = not mask.requires_grad, mask.detach()[(None,) * (4 - mask.ndim)]
     mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
-    visible = mask
+    visible, biases = mask, []
     if mask.dtype != torch.bool:
         # Where all of a query's keys are hidden by a finite amount, the softmax spreads over them.
         visible = ~(mask <= HIDDEN) | (mask.amax(-1, keepdim=True) <= _NEARLY_HIDDEN)
-        is_plain = is_plain and not bool((visible & (mask != 0)).any())
-    seen = visible.any(1).expand(-1, -1, keys).cpu().numpy()
+        biases.append((visible & (mask != 0)).any())
+    found, *biases = on_host([visible.any(1), *biases])
+    seen, is_plain = found.expand(-1, -1, keys).numpy(), is_plain and not any(biases)
     counts, starts = seen.sum(-1), seen.argmax(-1)
     stops = np.where(counts > 0, keys - seen[..., ::-1].argmax(-1), 0)
     return starts, stops, is_plain and mask.shape[1] == 1 and bool((stops - starts == counts).all())

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from frostline.fast.autocast import product_type
 from frostline.fast.axes import NotPerSampleError
+from frostline.fast.rows.host_values import HostValues
 from frostline.fast.rows.layers import attention_of
 from frostline.fast.rows.node import RowNode
 from frostline.fast.rows.operations import Call, Dropout, Input, Whole
@@ -34,7 +36,7 @@ def fuse_attention(node: RowNode, readers: Counter[RowNode], recorder: Recorder)
         require(_name(link) == "softmax" and _softmax_axis(link) in (-1, 3))
         link, scale, terms = before(link), 1.0, []
         if is_filled := _name(link) == "masked_fill":
-            terms, link = [_filling(link)], before(link)
+            terms, link = [_filling(link, recorder.host)], before(link)
         while not _is_product(link):
             if _name(link) == "add" and not is_filled:
                 terms.append(_term(link, scale))
@@ -42,9 +44,10 @@ def fuse_attention(node: RowNode, readers: Counter[RowNode], recorder: Recorder)
                 scale *= _factor(link)
             link = before(link)
         with torch.set_grad_enabled(node.has_grad_mode):
-            mask: Any = sum(terms[1:], terms[0]) if terms else None
+            mask = reduce(partial(recorder.host.apply, torch.add), terms) if terms else None
         queries, keys = link.inputs[0], _untransposed(link.inputs[1])
-        _, operation, inputs = attention_of(recorder, queries, keys, node.inputs[1], mask, False)
+        values = node.inputs[1]
+        _, operation, inputs = attention_of(recorder, queries, keys, values, mask, False, terms)
     except NotPerSampleError:
         return
     operation.scale, operation.is_written = scale, True
@@ -89,12 +92,13 @@ def _term(node: RowNode, scale: float) -> Tensor:
     return term
 
 
-def _filling(node: RowNode) -> Tensor:
+def _filling(node: RowNode, host: HostValues) -> Tensor:
     """Return a mask to add, which hides the scores that a node overwrites."""
     _, value = _arguments(node)
     hidden = _ordinary(node.inputs[1])
-    require(type(value) in (int, float) and value <= HIDDEN and not hidden.all(-1).any())
-    return torch.zeros_like(hidden, dtype=node.meta.dtype).masked_fill_(hidden, -math.inf)
+    require(type(value) in (int, float) and value <= HIDDEN and not host.best(hidden).all(-1).any())
+    dtype = node.meta.dtype
+    return host.apply(lambda t: torch.zeros_like(t, dtype=dtype).masked_fill_(t, -math.inf), hidden)
 
 
 def _ordinary(value: Any) -> Tensor:
