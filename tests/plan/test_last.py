@@ -116,6 +116,13 @@ def test_a_forward_without_source_is_traced():
     assert not list(disagreements(model, lambda: model(torch.ones(4, 2))))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_part_is_taken_whole():
+    model = net()
+    model.stem = torch.jit.script(model.stem)
+    assert modules(model, fl.last(1)) == ["neck", "pool", "flat", "head"]
+
+
 def test_each_head_of_a_graph_is_in_the_head():
     edges = "ax", "ba", "pb", "cb", "dc", "qd"
     model = fl.Graph(["x"], {name: (nn.Linear(2, 2), source) for name, source in edges}, ["p", "q"])

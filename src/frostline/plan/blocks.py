@@ -18,7 +18,7 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
 from frostline._torch_compat import class_of
-from frostline.plan.dataflow import ancestors, called_modules
+from frostline.plan.dataflow import ancestors, called_modules, forward_of
 from frostline.plan.model_index import as_module, join, lineage
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -199,11 +199,11 @@ def _is_named_stage(module: nn.Module) -> bool:
 
 
 def _is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+    return forward_of(module) is not nn.Module.forward
 
 
 def _is_plain_container(module: nn.Module) -> bool:
-    return type(module).forward in (nn.Sequential.forward, nn.Module.forward)
+    return forward_of(module) in (nn.Sequential.forward, nn.Module.forward)
 
 
 def _kind(module: nn.Module) -> object:
@@ -223,7 +223,7 @@ def _in_order_of_data(module: nn.Module, names: _Found) -> _Found:
         warnings.simplefilter("ignore")
         order = order or called_modules(module)
     if not order:
-        code = getattr(unwrap(type(module).forward), "__code__", None)
+        code = getattr(unwrap(forward_of(module)), "__code__", None)
         order = list(code.co_names) if code and owners <= set(code.co_names) else []
         order = _with_lists_in_step(module, order, owners)
     places = {name: place for place, name in reversed(list(enumerate(order)))}
@@ -238,7 +238,7 @@ def _with_lists_in_step(module: nn.Module, order: list[str], owners: set[str]) -
     if len(owners := owners & set(lists) & set(order)) < 2:
         return order
     try:
-        tree = ast.parse(dedent(getsource(type(module).forward)))
+        tree = ast.parse(dedent(getsource(forward_of(module))))
     except (OSError, TypeError, SyntaxError):
         return order
     for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For)):

@@ -4,7 +4,7 @@ import inspect
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
@@ -34,6 +34,11 @@ def ancestors(starts: Iterable[T], sources: Callable[[T], Iterable[T]]) -> set[T
     return found
 
 
+def forward_of(module: nn.Module) -> Any:
+    """Return the `forward` of the module's class. Asking a scripted class for it would raise."""
+    return next(vars(kind)["forward"] for kind in type(module).__mro__ if "forward" in vars(kind))
+
+
 def upstream_names(model: nn.Module, targets: Collection[str]) -> set[str]:
     """Return the names of the modules and tensors whose values reach any of the `targets`."""
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -42,7 +47,7 @@ def upstream_names(model: nn.Module, targets: Collection[str]) -> set[str]:
     for target in outermost:
         for caller in (*lineage(parent_of(target)), ""):
             is_list = isinstance(modules[caller], nn.ModuleList | nn.ModuleDict)
-            if not is_list or type(modules[caller]).forward is not nn.Module.forward:
+            if not is_list or forward_of(modules[caller]) is not nn.Module.forward:
                 callers.setdefault(caller, set()).add(target.removeprefix(f"{caller}."))
     # Each level of nesting is read alone, so code beside or inside the targets need not trace.
     found = {
@@ -135,7 +140,7 @@ class _ShallowTracer(fx.Tracer):
 def _trace(module: nn.Module) -> list[fx.Node]:
     """Trace `forward` with flags at their defaults, and as if optional tensors were given. If that
     fails, trace it without them, provided that every parameter is still reached."""
-    parameters = inspect.signature(type(module).forward).parameters.values()
+    parameters = inspect.signature(forward_of(module)).parameters.values()
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
     try:
         return _trace_with(module, {k: v for k, v in defaults.items() if v is not None})

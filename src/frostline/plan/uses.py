@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from frostline.plan.dataflow import ancestors, traced_sources
+from frostline.plan.dataflow import ancestors, forward_of, traced_sources
 from frostline.plan.forward_source import Data, follow, has_source
 from frostline.plan.model_index import enclosing
 
@@ -58,7 +58,7 @@ class Uses:
             return Data.of(result, [self._call(part, [], {None: result}) for part in called])
         if function in self._running or (owner is not function and _is_inherited(function)):
             return Data()
-        is_list = type(owner).forward in (nn.Module.forward, nn.Sequential.forward)
+        is_list = forward_of(owner) in (nn.Module.forward, nn.Sequential.forward)
         if owner not in self._around and (owner in self._parts or not is_list):
             return self._use(owner, [args, keywords])
         self._running.append(function)
@@ -78,7 +78,7 @@ class Uses:
                 read = [values[source] for source in wiring[name]]
                 values[name] = self._call(children.get(name), read, {})
             return [values[name] for name in module.output_names]  # type: ignore[union-attr]
-        if type(module).forward not in (nn.Module.forward, nn.Sequential.forward):
+        if forward_of(module) not in (nn.Module.forward, nn.Sequential.forward):
             for read_forward in (self._from_source, self._from_trace):
                 try:
                     result = read_forward(module, args, keywords)
@@ -93,7 +93,7 @@ class Uses:
         return given
 
     def _from_source(self, module: nn.Module, args: list[Any], keywords: dict[Any, Any]) -> Any:
-        return follow(MethodType(type(module).forward, module), args, keywords, self._call)
+        return follow(MethodType(forward_of(module), module), args, keywords, self._call)
 
     def _from_trace(self, module: nn.Module, args: list[Any], keywords: dict[Any, Any]) -> Any:
         parts = parts_by_name(module)
