@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from inspect import getsource, unwrap
+from operator import attrgetter
 from textwrap import dedent
 
 from torch import nn
@@ -82,7 +83,7 @@ class _Search:
         stacked, own = [n for n in found if "." in n], [n for n in found if "." not in n]
         if stacked and is_container:
             return found
-        sizes = [sum(self._layers[module.get_submodule(n)] for n in ns) for ns in (stacked, own)]
+        sizes = [sum(self._layers[attrgetter(n)(module)] for n in ns) for ns in (stacked, own)]
         return (
             stacked if sizes[0] * _OUTWEIGHED >= sizes[1] else self._with_those_between(module, own)
         )

@@ -26,9 +26,10 @@ class Uses:
         self.listed: list[Use] = []
         self.unread: list[nn.Module] = []
         """The children of these are taken in the order of declaration, as a last resort."""
-        whole = set(map(model.get_submodule, targets))
+        modules = dict(model.named_modules(remove_duplicate=False))
+        whole = {modules[name] for name in targets}
         self._targets = {inner for module in whole for inner in module.modules()}
-        self._around = set(map(model.get_submodule, enclosing(targets))) - whole
+        self._around = {modules[name] for name in enclosing(targets)} - whole
         self._parts = set(model.modules())
         self._running: list[object] = []
         with warnings.catch_warnings(action="ignore"):
