@@ -28,6 +28,8 @@ def only_wires(module: nn.Module, tensor_names: Container[str]) -> bool:
     kind, seen = type(module), set[str]()
     if kind.__call__ is not nn.Module.__call__ or kind.__getattr__ is not nn.Module.__getattr__:
         return False
+    if hasattr(kind, "__del__"):  # It would run for the copies that `DirectCalls` makes.
+        return False
 
     def is_harmless(name: str) -> bool:
         if name in tensor_names:
