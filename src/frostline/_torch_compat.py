@@ -261,6 +261,8 @@ qlinear_prepack, qlinear_pointwise, qconv_prepack, qconv_pointwise = _int8_kerne
 
 # Modes that intercept torch calls
 
+OPERATOR_TYPES = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)
+"""The classes of what `torch.ops` holds, custom operators included."""
 disable_torch_function = _find("torch._C:DisableTorchFunction", nullcontext)
 disable_subclass_function = _find("torch._C:DisableTorchFunctionSubclass", nullcontext)
 current_function_mode = _find("torch.overrides:_get_current_function_mode", lambda: None)

@@ -93,7 +93,7 @@ class Accumulator:
                     unit = unit or (weight if is_alone else self.unit or 1)
                     engine.backward(loss, weight=weight / unit, last=after is not None)
                     if value is None:
-                        read = total.reads.add([loss.detach().reshape(())])
+                        read = total.reads.add([(loss.reshape(()) if loss.ndim else loss).detach()])
                         total.unread.append(_UnreadLoss(batch, weight, read))
                     else:
                         total.loss += value * weight

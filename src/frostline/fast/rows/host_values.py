@@ -14,7 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from frostline._torch_compat import is_transformed, tree_map, version_of, without_interception
+from frostline._torch_compat import (
+    OPERATOR_TYPES,
+    is_transformed,
+    tree_map,
+    version_of,
+    without_interception,
+)
 from frostline.nn.operands import tensors_in
 from frostline.tensors.storage import address
 from frostline.tensors.transfers import host_copy, is_dense, on_host
@@ -68,7 +74,7 @@ class HostValues:
             return run(func, (self.best(args[0]),), kwargs)
         name = getattr(func, "__name__", "")
         name = name[2:-2] if name.startswith("__") else name
-        if name in _POINTERS or str(getattr(func, "__module__", "")).startswith("torch._ops"):
+        if name in _POINTERS or isinstance(func, OPERATOR_TYPES):
             for tensor in tensors_in((*args, *kwargs.values())):
                 self.before_write(address(tensor))
         result = run(func, args, kwargs)
