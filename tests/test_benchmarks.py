@@ -24,6 +24,7 @@ import pytest
         "processes",
         "sharding",
         "sharding_contender",
+        "sweep",
         "switching",
     ],
 )

@@ -39,6 +39,12 @@ def warn(message: str) -> None:
     warnings.warn(message, FrostlineWarning, stacklevel=3)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Only some of PyTorch's devices raise an `OutOfMemoryError`. The others say it in words."""
+    is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return is_named or any(w in str(error) for w in ("out of memory", "can't allocate memory"))
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     """Return the known names that are most like `word`, joined for a message."""
     return ", ".join(get_close_matches(word, list(known), n=3, cutoff=0)) or "none"

@@ -205,6 +205,53 @@ def train(
     train(config).show(as_json)
 
 
+@app.command()
+def sweep(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="As for train.")],
+    data: Data = None,
+    valid: Valid = None,
+    task: TaskOption = None,
+    inputs: InputColumns = None,
+    target: TargetColumn = None,
+    weights: Start = None,
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="A folder for the recipe and the page.")
+    ] = Path("sweep"),
+    minutes: Annotated[
+        float | None,
+        typer.Option(metavar="M", help="The budget; by default under half the time of all plans."),
+    ] = None,
+    memory_gb: Annotated[
+        float | None, typer.Option(metavar="GB", help="Skip the plans that need more than this.")
+    ] = None,
+    settings: Settings = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the sweep in DIR, as is done by default.")
+    ] = True,
+    seed: Seed = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Find out which layers to freeze, and write a recipe for that."""
+    from frostline.cli.sweep import sweep
+    from frostline.run.config import TrainConfig
+
+    config = TrainConfig(
+        net=model,
+        data=data,
+        valid=valid,
+        task=task,
+        inputs=inputs or (),
+        target=target,
+        weights=weights,
+        out=out,
+        settings=settings or (),
+        seed=seed,
+        device=device,
+    )
+    sweep(config, minutes, memory_gb).show(as_json)
+
+
 @app.command("eval")
 def evaluate(
     net: Trained,

@@ -3,13 +3,12 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from datetime import timedelta
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 from frostline.cli.output import Output
-from frostline.codecs.columns import TextTable, fitted
+from frostline.codecs.columns import TextTable, fitted, short_duration
 from frostline.errors import some
 from frostline.run.summary import RunSummary, summarise
 
@@ -42,7 +41,7 @@ def compare(folders: Sequence[Path]) -> Output:
 def _results(runs: Sequence[RunSummary]) -> Iterator[list[str]]:
     yield ["state", *(run.state for run in runs)]
     yield ["updates", *(f"{run.steps:,}" for run in runs)]
-    yield ["time", *(_duration(run.seconds) for run in runs)]
+    yield ["time", *(_ABSENT if r.seconds is None else short_duration(r.seconds) for r in runs)]
     yield ["trainable", *(_count(r.trainable_parameters, r.trainable_tensors) for r in runs)]
     yield ["frozen throughout", *(_count(r.frozen_parameters, r.frozen_tensors) for r in runs)]
     yield ["training loss", *(_ABSENT if r.loss is None else f"{r.loss:.4g}" for r in runs)]
@@ -106,9 +105,3 @@ def _score(score: dict[str, Any] | None, which: str) -> str:
 
 def _count(parameters: int | None, tensors: int) -> str:
     return f"{'' if parameters is None else f'{parameters:,} parameters, '}{tensors:,} tensors"
-
-
-def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return _ABSENT
-    return f"{seconds:.3g} s" if seconds < 100 else str(timedelta(seconds=round(seconds)))

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from frostline.errors import FrostlineError, FrostlineWarning, TrainingError
+from frostline.errors import FrostlineError, FrostlineWarning, TrainingError, is_out_of_memory
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 _SECONDS_FOR_RANK_0 = 5  # It usually has the same error, and its exit ends the ranks beside it.
@@ -68,14 +68,8 @@ def reporting() -> Iterator[None]:
             print(f"error: {error}", file=sys.stderr, flush=True)
             sys.exit(FAILED if isinstance(error, TrainingError) else BAD_INPUT)
         except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             said = "".join(str(error).splitlines()[:1]) or type(error).__name__
             print(f"error: {_OUT_OF_MEMORY} ({said})", file=sys.stderr, flush=True)
             sys.exit(FAILED)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """Only some of PyTorch's devices raise an `OutOfMemoryError`. The others say it in words."""
-    is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    return is_named or any(w in str(error) for w in ("out of memory", "can't allocate memory"))

@@ -17,9 +17,7 @@ from frostline.recipes.experiment import open_experiment
 from frostline.run.batches import IndexedBatches
 from frostline.run.config import TrainConfig
 from frostline.run.job import Job, Result
-from frostline.run.lock import lock_folder, require_usable
-from frostline.run.resuming import read_saved_run
-from frostline.run.runner import run
+from frostline.run.runner import first_step_to_resume, run
 from frostline.run.saved_run import METRICS
 from frostline.run.signals import Terminated
 from frostline.run.tensorboard import require_tensorboard
@@ -39,7 +37,7 @@ def train(config: TrainConfig, make_job: Callable[[TrainConfig], Job] | None = N
     communicator = Communicator.join()
     with communicator.sharing_errors():
         first_step = communicator.run_on_main(
-            "starting a run", lambda: _first_step(out, config.resume)
+            "starting a run", lambda: first_step_to_resume(out, config.resume)
         )
         workers = spare_cores(options.device, processes_here())
         with seeded(options.seed):
@@ -79,19 +77,6 @@ def train(config: TrainConfig, make_job: Callable[[TrainConfig], Job] | None = N
         note(f"Interrupted.{so_far} The same command with --resume goes on.")
         sys.exit(stop.code if isinstance(stop, Terminated) else INTERRUPTED)
     return _output(result, out)
-
-
-def _first_step(out: Path, resume: bool) -> int | None:
-    """Return the first step of the run to resume, if any. Refuse a folder that cannot be used."""
-    if not out.exists():
-        require_usable(out, resume)
-        return None
-    with lock_folder(out, resume):
-        saved_run = read_saved_run(out) if resume else None
-    has_checkpoint = saved_run and any(
-        entry["event"] == "checkpoint" for entry in saved_run.entries
-    )
-    return saved_run.record["first_step"] if saved_run and has_checkpoint else None
 
 
 def _output(result: Result, out: Path) -> Output:

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from datetime import timedelta
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -61,6 +62,14 @@ def short_count(count: float | None) -> str:
         return ""
     power = sum(count >= 1000**n for n in range(1, 5))
     return f"{count / 1000**power:.1f}{'kMGT'[power - 1]}" if power else str(count)
+
+
+def short_bytes(count: float) -> str:
+    return f"{count / 1e9:.3g} GB" if count >= 0.9995e9 else f"{count / 1e6:.3g} MB"
+
+
+def short_duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds < 100 else str(timedelta(seconds=round(seconds)))
 
 
 def printable(text: str) -> str:

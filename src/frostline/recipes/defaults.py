@@ -9,17 +9,29 @@ has learnt.
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from frostline._torch_compat import BatchNormBase
-from frostline.plan.model_index import lineage
+from frostline.errors import PlanError
+from frostline.plan.model_index import ModelIndex, lineage
 from frostline.plan.rules import Freeze
+from frostline.plan.selectors import last, resolve_all
 from frostline.recipes.kept_plan import CHOSEN, kept_plan, replayed
+from frostline.recipes.lengths import RunLength
 from frostline.recipes.model import PreparedModel, trace_calls
-from frostline.recipes.rates import USUAL_RATE, adapter_rate, head_rate, multiplier
+from frostline.recipes.rates import (
+    USUAL_RATE,
+    adapter_rate,
+    head_rate,
+    multiplier,
+    rounded,
+    text_rate,
+)
 from frostline.recipes.recipe import Override, Recipe
-from frostline.recipes.rules import FREEZING_KINDS
+from frostline.recipes.rules import FREEZING_KINDS, RuleReader
 from frostline.sources.registry import RUN_RECIPE
 from frostline.tasks.classification import ClassificationTask
 
@@ -28,7 +40,10 @@ _LARGEST_STAGE, _THAWED, _THAWED_FOR_TEXTS = 0.4, 0.27, 0.35
 most of it."""
 _STEP_SIZE = 0.0072
 """The last stage's rate is this share of a typical weight in it."""
-_TEXT_RATE, _SMOOTHING, _MANY_SAMPLES = 0.001, 0.1, 20_000
+_MOST_SPEED_UP = 3
+"""A whole model trains this many times more slowly."""
+_VECTOR_RATE, _LANGUAGE_RATE, _LANGUAGE_VECTOR_RATE = 0.003, 5e-5, 0.001
+_SMOOTHING, _MANY_SAMPLES = 0.1, 20_000
 Choice = tuple[dict[str, Any], str]
 """These are values by their dotted keys, and the words that tell the user of them."""
 
@@ -81,9 +96,10 @@ def _choices(recipe: Recipe, prepared: PreparedModel, samples: int) -> Iterator[
     if _has_optimizer(recipe):
         return
     if "adapter" in recipe.document.top:
-        yield _adamw(adapter_rate(prepared))  # PEFT has already said what trains.
+        yield from _adapting(recipe, prepared)
     elif prepared.task.head == "language":
-        yield _adamw(5e-5)
+        speed_up = _speed_up(recipe, prepared)
+        yield _adamw(rounded(speed_up * _LANGUAGE_RATE) if speed_up else _LANGUAGE_VECTOR_RATE)
     elif prepared.model.is_pretrained and prepared.model.head:
         yield from _fine_tuning(recipe, prepared)
     else:
@@ -115,24 +131,65 @@ def _adamw(lr: float, warm_up: str = "3%") -> Choice:
     return {"optimize": [rule]}, f"AdamW at a rate of {lr}, falling along a cosine"
 
 
+def _adapting(recipe: Recipe, prepared: PreparedModel) -> Iterator[Choice]:
+    """PEFT has already said what trains. A new head has the rate that it would have without."""
+    lr, head = adapter_rate(prepared), " | ".join(prepared.model.head)
+    yield _adamw(lr)
+    yield from _smoothing(recipe, prepared)
+    if head and prepared.task.head != "language" and "multiply" not in recipe.document.top:
+        factor = rounded(_head_rate(prepared) / lr)
+        if factor > 1:
+            faster = {"multiply": [{"select": head, "lr": factor}]}
+            yield faster, f"the head at {factor} times that rate"
+
+
+def _head_rate(prepared: PreparedModel) -> float:
+    return text_rate(prepared) if prepared.collator.tokens else head_rate(prepared)
+
+
 def _fine_tuning(recipe: Recipe, prepared: PreparedModel) -> Iterator[Choice]:
     top, model, is_text = recipe.document.top, prepared.model, bool(prepared.collator.tokens)
-    lr, head = _TEXT_RATE if is_text else head_rate(prepared), " | ".join(model.head)
+    lr, head = _head_rate(prepared), " | ".join(model.head)
     yield _adamw(lr, "10%" if is_text else "3%")
-    if _may_smooth(recipe, prepared) and "label_smoothing" not in recipe["train"]:
-        yield {"train.label_smoothing": _SMOOTHING}, f"label smoothing of {_SMOOTHING}"
+    yield from _smoothing(recipe, prepared)
     if any(kind in top for kind in FREEZING_KINDS) or any(
         isinstance(r, Freeze) for r in model.rules
     ):
         if "multiply" not in top:
-            # The user's plan may train any layer, and from the first update.
-            body = multiplier([model.module], _STEP_SIZE / 3, lr)
+            body = rounded(min(1, _VECTOR_RATE / lr))
+            if speed_up := _speed_up(recipe, prepared):
+                body = multiplier([model.module], speed_up * _STEP_SIZE / _MOST_SPEED_UP, lr)
             slower = {"multiply": [{"select": f"~({head})", "lr": body}]}
             yield slower, f"all but the head at {body} times that rate"
     elif stage := last_stage(prepared):
         yield from _stages(recipe, prepared, stage, lr)
     else:
         yield {"freeze": [{"select": f"~({head})"}]}, "only the head trains"
+
+
+def _smoothing(recipe: Recipe, prepared: PreparedModel) -> Iterator[Choice]:
+    if _may_smooth(recipe, prepared) and "label_smoothing" not in recipe["train"]:
+        yield {"train.label_smoothing": _SMOOTHING}, f"label smoothing of {_SMOOTHING}"
+
+
+def _speed_up(recipe: Recipe, prepared: PreparedModel) -> float | None:
+    """Return how much faster than a whole model the user's plan can train, or None if no matrix
+    trains before the head. The layers' changes add up, so the fewer train, the faster they may."""
+    index = ModelIndex(prepared.model.module)
+    names = index.name_index
+    rules = [
+        *prepared.model.rules,
+        *RuleReader(RunLength(100, 10), names).rules(recipe.document.top),
+    ]
+    lasting = (r for r in rules if isinstance(r, Freeze) and not r.since and r.until is None)
+    whole = (r.selectors for r in lasting if r.when is None and r.rows is None)
+    frozen = resolve_all(chain.from_iterable(whole), names)
+    head = frozenset[str]()
+    with suppress(PlanError):  # The model has no blocks.
+        head = last(0).resolve(names)
+    matrices = [n for n, p in index.parameters.items() if p.ndim > 1 and n not in head]
+    trained = [n for n in matrices if n not in frozen and index.parameters[n].requires_grad]
+    return min(len(matrices) / len(trained), _MOST_SPEED_UP) if trained else None
 
 
 def _stages(

@@ -28,7 +28,7 @@ from frostline.recipes.moved import read_recipe
 from frostline.recipes.networks import open_network, self_trained, source_of
 from frostline.recipes.predicting import image_batches, text_batches, with_columns
 from frostline.recipes.preprocessing import IMAGE_KEYS, TEXT_KEYS
-from frostline.recipes.recipe import RUN_OPTIONS, Override, Recipe, absolute, configured_recipe
+from frostline.recipes.recipe import Override, Recipe, absolute, configured_recipe, with_run_options
 from frostline.recipes.resolved import kept_classes, kept_padding, kept_split_column, require_same
 from frostline.recipes.summary import check_texts, marked_sample, understood
 from frostline.recipes.tagging import entity_batches
@@ -102,9 +102,7 @@ class RecipeExperiment(Experiment):
         self._net, self._recipe = config.net, configured_recipe(config)
 
     def complete(self, config: TrainConfig) -> TrainConfig:
-        options = {key: getattr(self._recipe.train, key) for key in RUN_OPTIONS}
-        # These two may be in epochs, so the job works them out.
-        return replace(replace(config, **options), checkpoint_every=None, validate_every=None)
+        return with_run_options(config, self._recipe)
 
     def job(self, config: TrainConfig) -> Job:
         recipe, classes = self._recipe, list[str]()

@@ -53,18 +53,26 @@ from frostline.tasks.base import Task
 
 _INTERVALS = ("validate_every", "checkpoint_every")
 _MOST_VALIDATIONS, _CHECKPOINT_EVERY, _PROBED_TOKENS = 10, 500, 8
+_MOST_BATCHES_AS_ONE = 4  # Without a backward pass, this many need no more memory than one.
 
 
-def job(recipe: Recipe, config: TrainConfig, kept: Sequence[str] = ()) -> Job:
+def job(
+    recipe: Recipe,
+    config: TrainConfig,
+    kept: Sequence[str] = (),
+    splits: Splits | None = None,
+    valid_batch: int | None = None,
+) -> Job:
     """The recipe has taken in the configuration's flags, apart from `steps`. `kept` has the classes
-    of the run that is resumed."""
+    of the run that is resumed. `splits` is the recipe's data, if that is open already, and
+    `valid_batch` asks for another size of the batches in validation."""
     prepared = None
     if source := self_trained(recipe):
         recipe = recipe.changed(*recipe.pending)
         made, length = own_job(recipe, source, config)
         made = replace(made, best=recipe.train.best)
     else:
-        splits = open_splits(recipe, kept)
+        splits = splits or open_splits(recipe, kept)
         recipe = with_reading(recipe, splits)
         base = None if config.first_step is None else base_of_run(config.out)
         prepared = prepare(
@@ -78,7 +86,7 @@ def job(recipe: Recipe, config: TrainConfig, kept: Sequence[str] = ()) -> Job:
         length = run_length(recipe, len(splits.train))
         # This finds mistakes in the rules before the wait for the data.
         rules_for(recipe, length, prepared.model.module, prepared.model.rules)
-        made = _task_job(recipe, prepared, splits, length, config.workers)
+        made = _task_job(recipe, prepared, splits, length, config.workers, valid_batch)
         lines, facts = understood(recipe, prepared, splits, counts)
         chosen = [*describe_adapter(recipe, prepared.model), *chosen]
         made = replace(made, notes=[*lines, _describe(recipe, prepared), *chosen], facts=facts)
@@ -158,7 +166,12 @@ def scoring_task(recipe: Recipe, prepared: PreparedModel, loader: Loader) -> tup
 
 
 def _task_job(
-    recipe: Recipe, prepared: PreparedModel, splits: Splits, length: RunLength, workers: int
+    recipe: Recipe,
+    prepared: PreparedModel,
+    splits: Splits,
+    length: RunLength,
+    workers: int,
+    valid_batch: int | None,
 ) -> Job:
     keys, module, errors = recipe.train, prepared.model.module, ErrorList()
     train = Loader(
@@ -186,7 +199,8 @@ def _task_job(
     is_counted, answers = weighted.count(train.example().targets) is not None, None
     if isinstance(encoder := prepared.collator.encoder, LanguageEncoder):
         answers = AnswerSamples(prepared.model, encoder, (valid or train).dataset)
-    validation = Validation(task, valid.batches(keys.batch)) if valid else None
+    valid_batch = min(_MOST_BATCHES_AS_ONE * keys.batch, valid_batch or keys.batch)
+    validation = Validation(task, valid.batches(valid_batch)) if valid else None
     write = base.write_rest if (base := prepared.model.base) else partial(write_scaled, prepared)
     return Job(
         model=module,

@@ -17,6 +17,7 @@ from frostline.recipes.model import PreparedModel, trace_calls
 USUAL_RATE = 0.003
 _SLOWEST, _FASTEST = 1e-4, 0.03
 _ADAPTER_RATE, _FASTEST_ADAPTER = 0.001, 0.002
+_SLOWEST_FOR_TEXTS, _FASTEST_FOR_TEXTS = 0.001, 0.005
 
 
 def adapter_rate(prepared: PreparedModel) -> float:
@@ -26,7 +27,7 @@ def adapter_rate(prepared: PreparedModel) -> float:
     widths = [p.shape[-1] for name, p in module.named_parameters() if ".lora_A." in name]
     if prepared.task.head != "language" or not widths:
         return _ADAPTER_RATE
-    return _rounded(min(1 / median(widths), _FASTEST_ADAPTER))
+    return rounded(min(1 / median(widths), _FASTEST_ADAPTER))
 
 
 def head_rate(prepared: PreparedModel) -> float:
@@ -47,7 +48,13 @@ def head_rate(prepared: PreparedModel) -> float:
     finally:
         for hook in hooks:
             hook.remove()
-    return _rounded(min(max(1 / sums[0], _SLOWEST), _FASTEST)) if _usable(sums[:1]) else USUAL_RATE
+    return rounded(min(max(1 / sums[0], _SLOWEST), _FASTEST)) if _usable(sums[:1]) else USUAL_RATE
+
+
+def text_rate(prepared: PreparedModel) -> float:
+    """A text model's head has a hidden layer, or follows one that trains, so it goes more slowly
+    than `head_rate` says. Only where its inputs are small, as MiniLM's, does that matter."""
+    return rounded(min(max(head_rate(prepared) / 6, _SLOWEST_FOR_TEXTS), _FASTEST_FOR_TEXTS))
 
 
 @torch.no_grad()
@@ -59,13 +66,13 @@ def multiplier(modules: Iterable[nn.Module], share: float, rate: float) -> float
         for tensor in module.parameters()
         if tensor.ndim > 1 and tensor.numel()
     )
-    return _rounded(min(1, share * median(sizes) / rate)) if sizes else 1
+    return rounded(min(1, share * median(sizes) / rate)) if sizes else 1
 
 
 def _usable(values: Iterable[float]) -> list[float]:
     return [value for value in values if isfinite(value) and value > 0]
 
 
-def _rounded(value: float) -> float:
+def rounded(value: float) -> float:
     """Keep one digit, so that the rate is easy to read and the same on every processor."""
     return float(f"{value:.0e}")

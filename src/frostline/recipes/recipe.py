@@ -99,6 +99,13 @@ def configured_recipe(config: TrainConfig) -> Recipe:
     return recipe.changed(Override(f"freeze.{len(tables)}.select", [*config.freeze], "--freeze"))
 
 
+def with_run_options(config: TrainConfig, recipe: Recipe) -> TrainConfig:
+    """Return the configuration with the recipe's values for the keys that both have."""
+    options = {key: getattr(recipe.train, key) for key in RUN_OPTIONS}
+    # These two may be in epochs, so the job works them out.
+    return replace(replace(config, **options), checkpoint_every=None, validate_every=None)
+
+
 def open_recipe(net: Path, changes: Sequence[Override] = ()) -> Recipe:
     """Open a recipe or a run's recipe, or make one around a model's name or file."""
     if is_model_name(net) or is_network_file(net):

@@ -1,6 +1,7 @@
 """Run a task over batches without training: for scores, for predictions and for the report."""
 
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -23,6 +24,7 @@ from frostline.tensors.transfers import to_device
 Forward = Callable[..., Any]
 
 _ARRAY = "frostline/array"
+_MOST_GROUPS = 64
 
 
 def measure(
@@ -56,11 +58,29 @@ class Validation:
     """Validates, and keeps the last measurements, so that the report needs no further pass."""
 
     def __init__(self, task: Task, batches: Sequence[LoadBatch]) -> None:
-        self._task, self._batches, self._parts = task, batches, list[Any]()
+        self._task, self._batches = task, batches
+        self._parts, self._sizes = list[Any](), list[int]()
 
     def __call__(self, engine: ManagedEngine) -> dict[str, float]:
-        self._parts, sizes = measure(self._task, self._batches, engine)
-        return self._task.summarize(self._parts, sizes)
+        self._parts, self._sizes = measure(self._task, self._batches, engine)
+        return self._task.summarize(self._parts, self._sizes)
+
+    def standard_error(self, name: str) -> float:
+        """Return how much the last score would vary among validation sets of this size.
+
+        An accuracy has a formula. For any other score this is the jackknife's estimate over groups
+        of batches, which must be in no order that matters.
+        """
+        task, parts, sizes = self._task, self._parts, self._sizes
+        if type(task) is ClassificationTask and name.startswith("top"):
+            share = task.summarize(parts, sizes)[name]
+            return math.sqrt(share * (1 - share) / sum(sizes))
+        if (groups := min(len(parts), _MOST_GROUPS)) < 2:
+            return 0.0
+        kept = ([n for n in range(len(parts)) if n % groups != out] for out in range(groups))
+        each = (task.summarize([parts[n] for n in own], [sizes[n] for n in own]) for own in kept)
+        scores = [score for found in each if math.isfinite(score := float(found[name]))]
+        return math.sqrt((groups - 1) * np.var(scores)) if scores else 0.0
 
     def confusion(self) -> dict[str, Any] | None:
         task = self._task

@@ -12,6 +12,7 @@ from frostline.codecs.base_record import BaseRecord
 from frostline.data.pipeline import Batch
 from frostline.engine.executor import Select
 from frostline.engine.managed import ManagedEngine
+from frostline.fast.cache.features import FeatureCache
 from frostline.fast.cache.settings import Cache
 from frostline.plan.rules import Rule
 from frostline.run.batches import BatchSource
@@ -105,6 +106,8 @@ class RunOptions:
     cache: Cache | None = None
     if_it_pays: bool = False
     """If so, the cache is used only where it saves time."""
+    features: FeatureCache | None = None
+    """In place of a `cache` of its own, the run uses this one, which it shares with other runs."""
     compile: bool | str = False
     tensorboard: bool = False
     """If so, the metrics also go to event files in the run's folder."""

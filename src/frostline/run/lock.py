@@ -16,8 +16,8 @@ _TIMEOUT = 2.0  # A process that was just killed has this many seconds to releas
 _NOT_SUPPORTED = errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL
 
 
-def require_usable(path: Path, resume: bool) -> None:
-    """Check that the folder is new, is empty, or holds a run that is being resumed."""
+def require_usable(path: Path, resume: bool, record: str = RECORD) -> None:
+    """Check that the folder is new, is empty, or has the `record` of what is being resumed."""
     nearest = next(p for p in (path, *path.absolute().parents) if os.path.exists(p))  # noqa: PTH110
     if not nearest.is_dir():
         raise FormatError(f"{nearest}: is a file, not a folder. Choose another place for the run.")
@@ -25,7 +25,7 @@ def require_usable(path: Path, resume: bool) -> None:
         raise FormatError(f"{nearest}: may not be written to. Choose another place for the run.")
     if nearest != path:
         return
-    if (path / RECORD).exists():
+    if (path / record).exists():
         if not resume:
             raise FormatError(
                 f"{path}: already holds a run. Go on with it by --resume (resume=True in Python), "
@@ -43,14 +43,14 @@ def is_leftover(path: Path) -> bool:
 
 
 @contextmanager
-def lock_folder(path: Path, resume: bool) -> Iterator[None]:
+def lock_folder(path: Path, resume: bool, record: str = RECORD) -> Iterator[None]:
     """Hold the folder's lock. It ends with its process, and forked workers do not inherit it.
 
     On a file system without locks the run goes ahead unlocked. A soft lock would outlive a killed
     run, and keep it from being resumed on another machine.
     """
     if not (path / LOCK).exists():
-        require_usable(path, resume)
+        require_usable(path, resume, record)
     lock = FileLock(path / LOCK, fallback_to_soft=False)
     try:
         lock.acquire(_TIMEOUT)
@@ -65,7 +65,7 @@ def lock_folder(path: Path, resume: bool) -> Iterator[None]:
                 "place for the run."
             ) from cause
     try:
-        require_usable(path, resume)
+        require_usable(path, resume, record)
         yield
     finally:
         with suppress(OSError):

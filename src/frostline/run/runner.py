@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,12 +22,12 @@ from frostline.run.checkpoints import CheckpointManager
 from frostline.run.folder import RunFolder, describe_settings
 from frostline.run.iterable_batches import batch_fingerprint
 from frostline.run.job import Job, Result, RunOptions
-from frostline.run.lock import lock_folder
+from frostline.run.lock import lock_folder, require_usable
 from frostline.run.loop import Loop
 from frostline.run.observers import Observers
 from frostline.run.own_loss import small_probe
 from frostline.run.progress import ProgressReporter
-from frostline.run.resuming import ResumePoint, remove_leftovers
+from frostline.run.resuming import ResumePoint, read_saved_run, remove_leftovers
 from frostline.run.signals import catch_stop_signals, exception_for
 from frostline.run.stats import Stopwatch
 from frostline.run.tensorboard import TensorBoardObserver, require_tensorboard
@@ -60,6 +61,7 @@ def run(job: Job, options: RunOptions) -> Result:
             with seeded(seed, [options.device]):
                 job.before_training(options.device)
             engine.train()
+        engine.executor.features = options.features or engine.executor.features
         auto_cache = None
         if options.cache and options.if_it_pays and options.fast and not engine.is_sharded:
             auto_cache = AutoCache(job, engine, options.cache, first)
@@ -110,6 +112,19 @@ def run(job: Job, options: RunOptions) -> Result:
         )
         observers.end(result)
     return result
+
+
+def first_step_to_resume(out: Path, resume: bool) -> int | None:
+    """Return the first step of the run to resume, if any. Refuse a folder that cannot be used."""
+    if not out.exists():
+        require_usable(out, resume)
+        return None
+    with lock_folder(out, resume):
+        saved_run = read_saved_run(out) if resume else None
+    has_checkpoint = saved_run and any(
+        entry["event"] == "checkpoint" for entry in saved_run.entries
+    )
+    return saved_run.record["first_step"] if saved_run and has_checkpoint else None
 
 
 def _move_losses(job: Job, device: torch.device) -> None:

@@ -10,7 +10,7 @@ from frostline.plan.model_index import ModelIndex
 from frostline.plan.planner import Planner
 from frostline.plan.rules import Rule
 from frostline.run.config import TrainConfig
-from frostline.run.evaluation import report_samples, validate
+from frostline.run.evaluation import Validation, report_samples
 from frostline.run.job import Job
 from frostline.run.samples import Sample, spread
 from frostline.sources.darknet.batches import batches_for
@@ -84,7 +84,7 @@ def job(
         first_step=first,
         last_step=settings.last_step,
         planned_step=_last_step(network, first, None),
-        validate=partial(validate, task, task.batches(sets["valid"])) if is_scored else None,
+        validate=Validation(task, task.batches(sets["valid"])) if is_scored else None,
         validate_every=every if track else None,
         samples=partial(_samples, task, files, sets["valid" if is_scored else "train"]),
         network=("net.cfg", network.path.read_bytes()),

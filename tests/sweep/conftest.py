@@ -1,0 +1,1 @@
+from tests.recipes.conftest import here  # noqa: F401
