@@ -44,6 +44,7 @@ _MOST_SPEED_UP = 3
 """A whole model trains this many times more slowly."""
 _VECTOR_RATE, _LANGUAGE_RATE, _LANGUAGE_VECTOR_RATE = 0.003, 5e-5, 0.001
 _SMOOTHING, _MANY_SAMPLES = 0.1, 20_000
+CHOICES_HEADING = "Chosen for this run:"
 Choice = tuple[dict[str, Any], str]
 """These are values by their dotted keys, and the words that tell the user of them."""
 
@@ -59,7 +60,7 @@ def with_defaults(
     changes = [Override(key, value, CHOSEN) for made, _ in choices for key, value in made.items()]
     words = [f"  {text}" for _, text in choices if text]
     words += [f"  then changed by {change.origin}" for change in recipe.pending if words]
-    return recipe.changed(*changes, *recipe.pending), ["Chosen for this run:"] * bool(words) + words
+    return recipe.changed(*changes, *recipe.pending), [CHOICES_HEADING] * bool(words) + words
 
 
 def _with_kept(

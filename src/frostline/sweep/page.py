@@ -1,6 +1,7 @@
 """Draw a sweep's results as one page that loads nothing."""
 
 from collections.abc import Callable, Sequence
+from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
@@ -36,7 +37,12 @@ def page(record: SweepRecord, choice: Choice, rows: Sequence[Sequence[str]], **w
     }
     template = environment("frostline.sweep").get_template("sweep.html")
     return template.render(
-        words, record=record, choice=choice, rows=rows, charts=charts, version=__version__
+        words | {"labels": ["", *ascii_uppercase]},
+        record=record,
+        choice=choice,
+        rows=rows,
+        charts=charts,
+        version=__version__,
     )
 
 
@@ -44,9 +50,9 @@ def _chart(number: int, record: SweepRecord, choice: Choice, cost: _Cost) -> Mar
     def draw(axes: Axes) -> None:
         edge = choice.best - record.sign * choice.noise
         axes.axhspan(*sorted((edge, choice.best)), color=_BAND, alpha=0.6, lw=0)
-        for label, plan in enumerate(record.plans, 1):
+        for label, plan in zip(ascii_uppercase, record.plans, strict=False):
             if (x := cost.of(plan)) and plan.longest:
-                _mark(axes, x, plan, str(label), _CHOSEN if plan is choice.plan else _OTHER)
+                _mark(axes, x, plan, label, _CHOSEN if plan is choice.plan else _OTHER)
         axes.set_xscale("log")
         axes.margins(x=0.1)
         low, high = axes.get_xlim()

@@ -4,10 +4,18 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 
 from frostline.codecs.columns import short_bytes, short_count, short_duration
-from frostline.errors import FormatError, FrozenChangedError, TrainingError, is_out_of_memory
+from frostline.errors import (
+    FormatError,
+    FrozenChangedError,
+    PlanError,
+    TrainingError,
+    is_out_of_memory,
+)
+from frostline.recipes.defaults import CHOICES_HEADING
 from frostline.recipes.recipe import Recipe
 from frostline.run.summary import _flat
 from frostline.sweep.plans import EVERYTHING, HEAD, SweepPlan, plans_for
@@ -32,13 +40,15 @@ class Sweep:
         self._trials, self._folder, self._note = trials, folder, note
         job = trials.job(EVERYTHING)
         self.plans = {plan.name: plan for plan in plans_for(recipe, job.model)}
+        settings = dict(_flat(recipe.document.data, "")) | {"device": trials.device.type}
+        settings |= dict(_flat({change.key: change.value for change in recipe.pending}, ""))
         self.record = SweepRecord(
-            settings=dict(_flat(recipe.document.data, ""))
-            | {"data.fingerprint": trials.fingerprint},
+            settings=settings | {"data.fingerprint": trials.fingerprint},
             updates=job.last_step or 0,
             plans=[PlanResult(name=name) for name in self.plans],
         )
-        self.notes = job.notes
+        self.notes = list(takewhile(lambda line: line != CHOICES_HEADING, job.notes))
+        """These say what was understood of the data and the model."""
         self._budget: float | None = None
         if kept := read_record(folder):
             kept.require_same(self.record, folder)
@@ -73,7 +83,7 @@ class Sweep:
             if result.cold_seconds is not None or self._was_refused(result, memory):
                 continue
             self._require_time()
-            with self._trying(result) as plan:
+            with self._trying(result, FormatError, PlanError) as plan:
                 self._trials.measure(plan, result, memory)
                 if result.memory and result.memory > memory:
                     result.problem = (
@@ -143,14 +153,14 @@ class Sweep:
             self._note(f"{name}: {metric.removeprefix('-')} {figures}")
 
     @contextmanager
-    def _trying(self, result: PlanResult) -> Iterator[SweepPlan]:
-        """A plan that diverges or runs out of memory is set aside, and the others go on."""
+    def _trying(self, result: PlanResult, *faults: type[Exception]) -> Iterator[SweepPlan]:
+        """A plan that diverges, runs out of memory or has such a fault is set aside."""
         try:
             yield self.plans[result.name]
         except FrozenChangedError:
             raise
-        except TrainingError as cause:
-            result.problem = str(cause).partition(". ")[0]
+        except (TrainingError, *faults) as cause:
+            result.problem = str(cause).partition(". ")[0].removesuffix(".")
         except (MemoryError, RuntimeError) as cause:
             if not is_out_of_memory(cause):
                 raise

@@ -79,8 +79,8 @@ class Standings:
         return self._forecast(plan, 1) >= self._merit(leader.longest) - _error(leader)
 
     def _forecast(self, plan: PlanResult, share: float) -> float:
-        """Return the plan's final merit, if it keeps this share of its lead over the finished plan whose
-        short run was nearest to its own. If it was behind that plan, it may catch up."""
+        """Return the plan's final merit, if it keeps this share of its lead over the finished plan
+        whose short run was nearest to its own. If it was behind that plan, it may catch up."""
         early = self._merit(plan.short)
         pairs = [(early - self._merit(p.short), self._merit(p.full)) for p in self._references]
         lead, final = min(pairs, key=lambda pair: (abs(pair[0]), -pair[1]))
