@@ -116,8 +116,17 @@ def test_a_text_model_trains_its_last_third_from_the_start(here, cli):
     assert plan["multiply"][0]["select"] == stage and "on_thaw" not in plan
     assert plan["train"]["epochs"] == 20
 
+    def body_rate(frozen):
+        plan = chosen(cli, "hf:bert", "--data", "texts.csv", f"--set=freeze.select={frozen}")
+        return plan["optimize"][0]["lr"] * plan["multiply"][0]["lr"]
+
+    # The weights are about 0.02 in size, and the fewer of them train, the faster they do.
+    rates = [body_rate(one) for one in ("~last(1)", "~last(3)", "*.embeddings", "~role(bias)")]
+    assert rates == pytest.approx([1.5e-4, 1e-4, 5e-5, 3e-3])
+
     plan = chosen(cli, "hf:bert", "--data", "texts.csv", "--set=adapter.r=2")
     assert plan["adapter"]["r"] == 2 and "freeze" not in plan
+    assert plan["train"]["label_smoothing"] == 0.1
     assert chosen(cli, "hf:bert", "--data", "texts.csv", "--set=adapter=false")["adapter"] is False
 
 
@@ -127,10 +136,9 @@ def test_a_text_model_trains_its_last_third_from_the_start(here, cli):
         ("language", False, 5, 5, 3, 5e-5),
         ("language", False, 19_999, 8, 3, 5e-5),
         ("language", True, 20_000, 8, 1, 1e-3),
-        ("sample", True, 1000, 32, 6, 1e-3),
     ],
 )
-def test_adapters_and_language_models_get_only_an_optimizer(
+def test_a_language_model_gets_only_an_optimizer(
     mine, head, has_adapter, samples, batch, epochs, lr
 ):
     settings = "data.size=8", "model.pretrained=true"

@@ -136,12 +136,14 @@ def _adapting(recipe: Recipe, prepared: PreparedModel) -> Iterator[Choice]:
     """PEFT has already said what trains. A new head has the rate that it would have without."""
     lr, head = adapter_rate(prepared), " | ".join(prepared.model.head)
     yield _adamw(lr)
+    if prepared.task.head == "language" or not head:
+        return
     yield from _smoothing(recipe, prepared)
-    if head and prepared.task.head != "language" and "multiply" not in recipe.document.top:
-        factor = rounded(_head_rate(prepared) / lr)
-        if factor > 1:
-            faster = {"multiply": [{"select": head, "lr": factor}]}
-            yield faster, f"the head at {factor} times that rate"
+    if "multiply" not in recipe.document.top and (factor := rounded(_head_rate(prepared) / lr)) > 1:
+        yield (
+            {"multiply": [{"select": head, "lr": factor}]},
+            f"the head at {factor} times that rate",
+        )
 
 
 def _head_rate(prepared: PreparedModel) -> float:
