@@ -72,7 +72,7 @@ def test_arguments_that_would_lose_pretrained_tensors_are_refused(here, cli, hf)
 def test_an_image_model_goes_from_its_name_back_to_its_own_library(here, cli, hf):
     start = save_resnet(hf)[0].state_dict()
     asked = "--data", "photos", "--set=train.epochs=2", "--set=data.size=28"
-    assert "second half: resnet.encoder.stages.3 too" in trained(cli, *asked, net="hf:resnet").err
+    assert "resnet.encoder.stages.3 too" in trained(cli, *asked, net="hf:resnet").err
     final = load_file("run/final.safetensors")
     moved = {key for key in final if not torch.equal(final[key], start[key])}
     assert {key.rsplit(".", 1)[1] for key in moved} == {"weight", "bias"}

@@ -165,19 +165,24 @@ def test_phases_take_turns_with_losses_of_their_own(here, cli):
     assert cli("verify", "run", "--json").data["phases"] == {"a": 12, "b": 4}
 
 
-def test_without_a_file_the_head_trains_first_and_then_the_last_stage(here, cli):
+def test_the_last_stage_trains_from_the_start_unless_a_setting_is_about_its_thaw(here, cli):
     save_file((start := net_of_mine()).state_dict(), "start.safetensors")
     asked = "--data", "photos", "--weights", "start.safetensors", "--set=train.epochs=4"
-    said = trained(cli, *asked, "--steps", 4, net="mine:Net").err
-    assert "only the head trains (fc)" in said and "second half: top too" in said
 
     def moved():
         now, before = load_file("run/final.safetensors"), start.state_dict()
         return {key for key in now if not torch.equal(now[key], before[key])}
 
+    stage = {f"{m}.{p}" for m in ("fc", "top.0", "top.1") for p in ("weight", "bias")}
+    trained(cli, *asked, "--steps", 2, net="mine:Net")
+    assert moved() == stage
+    shutil.rmtree("run")
+    asked += ("--set=on_thaw.warmup_steps=1",)
+    said = trained(cli, *asked, "--steps", 4, net="mine:Net").err
+    assert "only the head trains (fc)" in said and "second half: top too" in said
     assert moved() == {"fc.weight", "fc.bias"}
     trained(cli, *asked, "--resume", net="mine:Net")
-    assert moved() == {f"{m}.{p}" for m in ("fc", "top.0", "top.1") for p in ("weight", "bias")}
+    assert moved() == stage
     scored = cli("eval", "mine:Net", "--weights", "run/final.safetensors", "--json").data
     assert [one["name"] for one in scored["classes"]] == ["blue", "green", "red"]
 
@@ -192,11 +197,12 @@ def test_only_what_is_known_to_be_pretrained_is_frozen_and_own_freezes_are_the_p
     known = "--set=model.pretrained=true"
     assert (frozen(), frozen(known), frozen("--set=model.head=fc")) == (
         set(),
-        *[{"low", "top"}] * 2,
+        *[{"low"}] * 2,
     )
     assert frozen(known, "--freeze", "top") == frozen(known, "--set=freeze.select=top") == {"top"}
     assert frozen(known, "--set", 'thaw_top_down={ select = "top", every = 1 }') == {"top"}
     assert frozen(known, "--set", "freeze.1.until=0") == {"low"}
+    assert frozen(known, "--set", "freeze.1.until=30%") == {"low", "top"}
     assert "counts as untrained" in cli("check", "mine:Net", "--data", "photos").out
 
 

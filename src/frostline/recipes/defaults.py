@@ -1,12 +1,11 @@
 """Choose what a recipe leaves open: how long to train, what to freeze, and with which optimizer.
 
-A pretrained image model trains its head first, so that a random head's gradients cannot disturb
-what it knows (Kumar et al., 2022), and then also its last stage. A text model's features say little
-until they are trained, so its last stage trains from the start. The rest stays frozen, and so
-cacheable. Batch norm keeps its statistics: a switch to those of the batch would undo what the head
-has learnt.
+A pretrained model trains its head and its last stage. The rest stays frozen, and so cacheable.
+Batch norm keeps its statistics. Sweeps showed that both of these score better than the usual
+alternatives, which are to train the head alone at first and to let the statistics move.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -44,6 +43,7 @@ _MOST_SPEED_UP = 3
 """A whole model trains this many times more slowly."""
 _VECTOR_RATE, _LANGUAGE_RATE, _LANGUAGE_VECTOR_RATE = 0.003, 5e-5, 0.001
 _SMOOTHING, _MANY_SAMPLES = 0.1, 20_000
+_ABOUT_THAW = re.compile(r"on_thaw\b|freeze\.[1-9]")
 CHOICES_HEADING = "Chosen for this run:"
 Choice = tuple[dict[str, Any], str]
 """These are values by their dotted keys, and the words that tell the user of them."""
@@ -204,7 +204,7 @@ def _stages(
     freezes = [{"select": f"~({' | '.join([*names, *model.head])})"}]
     more: dict[str, Any] = {"multiply": [{"select": stage, "lr": body}]}
     words = f"{', '.join(names)} too, at {body} times the rate"
-    if prepared.collator.tokens:
+    if prepared.collator.tokens or not _asks_for_thaw(recipe):
         lines = f"the head trains ({head})", words
     else:
         lines = f"first half: only the head trains ({head})", f"second half: {words}"
@@ -215,6 +215,12 @@ def _stages(
     yield {"freeze": freezes + [{"select": "role(statistic)"}] * has_statistics}, lines[0]
     yield {key: rule for key, rule in more.items() if key not in recipe.document.top}, lines[1]
     yield {}, f"all else stays frozen{', as do all statistics' * has_statistics}"
+
+
+def _asks_for_thaw(recipe: Recipe) -> bool:
+    """Return whether the user's settings are about a thaw, as that of `freeze.1` or `on_thaw`."""
+    keys = (change.key for change in recipe.pending)
+    return "on_thaw" in recipe.document.top or any(map(_ABOUT_THAW.match, keys))
 
 
 def last_stage(prepared: PreparedModel) -> list[str]:
