@@ -52,7 +52,11 @@ def test_training_matches_plain_pytorch(device, options):
 
 
 def test_an_update_never_waits(device, counting):
-    engine = fl.Engine(net(), [*RULES, fl.Clip(norm=1), fl.EMA()], device=device)
+    engine = fl.Engine(
+        net(),
+        [*RULES, fl.Clip(norm=1), fl.EMA(), fl.Freeze("head.weight", rows=[0])],
+        device=device,
+    )
     for x, y in batches(2):
         with counting() as used:
             update(engine, x, y)
@@ -67,6 +71,23 @@ def test_freezing_what_has_settled_waits_only_when_it_measures(device, counting)
             update(engine, x, y)
             waits.append(used.waits())
     assert [bool(count) for count in waits] == [False, False, True] * 2
+
+
+def test_a_branch_that_some_samples_skip_does_not_wait(device, counting):
+    branch = nn.Sequential(nn.Conv2d(3, 3, 1), fl.DropBlock(3, 0.1))
+    engine = fl.Engine(
+        fl.Residual(branch, survival=0.5, per_sample=True), [TRAIN_ALL], device=device
+    )
+    with counting() as used:
+        engine(torch.ones(16, 3, 8, 8))
+    assert used.waits() == 0
+
+
+def test_tied_tensors_stay_tied(device):
+    first, second = model = nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2))
+    second.weight, second.running_mean = first.weight, first.running_mean
+    fl.Engine(model, [TRAIN_ALL], device=device)
+    assert second.weight is first.weight and second.running_mean is first.running_mean
 
 
 def test_packed_sequences_and_mappings_reach_the_device(device):

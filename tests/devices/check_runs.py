@@ -257,11 +257,7 @@ def test_detection(device, cli, waits, tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["batchnorm_residual_rmsprop", "siamese_adagrad"])
-def test_a_caffe_net_trains_as_on_the_cpu(device, cli, waits, name, tmp_path, monkeypatch):
-    # On the stand-in, unlike a GPU, `Module.to` would otherwise untie shared parameters.
-    monkeypatch.setattr(
-        "torch.__future__._swap_module_params_on_conversion", device.type == "standin"
-    )
+def test_a_caffe_net_trains_as_on_the_cpu(device, cli, waits, name, tmp_path):
     (tmp_path / "cpu").mkdir()
     runs = (
         CaffeCase(name).train(cli, *how)

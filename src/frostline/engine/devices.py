@@ -3,7 +3,9 @@
 import os
 
 import torch
+from torch import nn
 
+from frostline._torch_compat import own_buffers, own_parameters
 from frostline.errors import PlanError
 
 _DEFAULT = "FROSTLINE_DEVICE"
@@ -12,6 +14,20 @@ _DEFAULT = "FROSTLINE_DEVICE"
 def accelerator() -> torch.device | None:
     """Return the kind of accelerator that this machine has, if it has one."""
     return torch.accelerator.current_accelerator(check_available=True)
+
+
+def move_model(model: nn.Module, device: torch.device) -> None:
+    """Move the model, and keep its ties. `Module.to` copies a shared buffer once for each module,
+    and on a backend from outside PyTorch a shared parameter too."""
+    tables = [
+        t for module in model.modules() for t in (own_parameters(module), own_buffers(module))
+    ]
+    places = [(table, key, id(value)) for table in tables for key, value in table.items()]
+    model.to(device)
+    moved: dict[int, object] = {}
+    for table, key, identity in places:
+        if (first := moved.setdefault(identity, table[key])) is not table[key]:
+            table[key] = first
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:

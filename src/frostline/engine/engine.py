@@ -16,7 +16,7 @@ from frostline.engine.adaptive import AdaptiveStepper, SamplingExecutor
 from frostline.engine.additions import Additions
 from frostline.engine.checks import require_scalar, require_trainable, warn_of_idle_cache
 from frostline.engine.compiling import Compiler
-from frostline.engine.devices import choose_device
+from frostline.engine.devices import choose_device, move_model
 from frostline.engine.distributed.communicator import Communicator
 from frostline.engine.distributed.data_parallel import DataParallel
 from frostline.engine.distributed.fsdp_units import is_sharded
@@ -99,7 +99,7 @@ class Engine:
         else:
             materialize(model.parameters())
             if self._device is not None:
-                model.to(self._device)
+                move_model(model, self._device)
             strategy = (DataParallel if self.world_size > 1 else SingleProcess)(self._communicator)
         planner, seed = strategy.prepare(model, rules, steps, seed)
         self._planner, self._model_index, clock = planner, planner.model_index, Clock(seed, steps)

@@ -22,6 +22,7 @@ from frostline._torch_compat import inside_autograd_function, is_recomputing, sa
 from frostline.errors import TrainingError
 from frostline.nn.attachments import Attachments
 from frostline.plan import arguments
+from frostline.tensors.transfers import send
 
 _WORD = 2**32 - 1
 
@@ -49,7 +50,7 @@ class RandomKey(NamedTuple):
         if isinstance(places, range):
             samples = torch.arange(places.start, places.stop, places.step, device=device)
         else:
-            samples = torch.tensor(places, device=device)
+            samples = send(torch.tensor(places, device="cpu"), device)
         samples = _mix(_mix(samples ^ (key & _WORD)) ^ (key >> 32 & _WORD))
         cells = _mix(torch.arange(math.prod(shape), device=device) ^ (key >> 64 & _WORD))
         return (_mix(samples[:, None] ^ cells) >> 8).float().mul_(2**-24).view(-1, *shape)

@@ -15,6 +15,7 @@ from frostline.nn.attachments import AttachedValue, Attachments
 from frostline.nn.clock import Clock, Clocked, RandomKey, next_key
 from frostline.nn.samples import add_to, take
 from frostline.plan import arguments
+from frostline.tensors.transfers import send
 
 SelectSamples = Callable[[Tensor], Tensor] | None
 """Selects the kept samples of a batch. It is None if all are kept."""
@@ -80,7 +81,7 @@ class Gate(AttachedValue):
             if samples is None or len(kept) == batch:
                 value = branch(None)
             else:
-                rows = torch.tensor(kept, device=samples.device)
+                rows = send(torch.tensor(kept, device="cpu"), samples.device)
                 positions = [key.positions[row] for row in kept]
                 with clock.state.only_samples(positions) if clock else nullcontext():
                     value = branch(partial(take, rows=rows))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from frostline.errors import PlanError
 from frostline.tensors.shards import own_rows
+from frostline.tensors.transfers import send
 
 RowChoice = slice | Sequence[int] | Sequence[bool] | Tensor
 
@@ -54,14 +55,14 @@ class Rows:
         return f"{name}[{self.text}]"
 
     def read(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().index_select(0, self.index.to(tensor.device))
+        return tensor.detach().index_select(0, send(self.index, tensor.device))
 
     def write(self, tensor: Tensor, values: Tensor) -> None:
         """Write through `.data`, so that autograd sees no change to the tensors that it saved."""
-        tensor.data.index_copy_(0, self.index.to(tensor.device), values)
+        tensor.data.index_copy_(0, send(self.index, tensor.device), values)
 
     def clear(self, tensor: Tensor) -> None:
-        tensor.data.index_fill_(0, self.index.to(tensor.device), 0)
+        tensor.data.index_fill_(0, send(self.index, tensor.device), 0)
 
 
 def split_key(key: str) -> tuple[str, Rows] | None:

@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from frostline.engine.managed import ManagedEngine
+from frostline.engine.watch import TensorWatch
 from frostline.errors import TrainingError, some, warn
 from frostline.plan.rng import seeded
-from frostline.tensors.changes import ChangeTracker
-from frostline.tensors.storage import version_key
 
 if TYPE_CHECKING:
     from frostline.run.job import Result
@@ -75,6 +74,7 @@ class Observers:
         self._started: list[Observer] = []
         self._failures = Counter[int]()  # These are the failures in a row, by the observer's id.
         self._warned_of: set[int] = set()
+        self._watch: TensorWatch | None = None
 
     @contextmanager
     def observing(self, settings: Mapping[str, Any]) -> Iterator[None]:
@@ -130,14 +130,15 @@ class Observers:
     def _only_reading(self, observer: Observer) -> Iterator[None]:
         """An observer may hold the model by itself. Undo its `eval()`, and stop at a write."""
         index = self._engine.model_index
-        versions = ChangeTracker(version_key, index.tensors(index.refs))
+        self._watch = watch = self._watch or TensorWatch(index.refs)
+        watch.record()
         modes = [module.training for module in index.modules.values()]
         yield
         if modes != [module.training for module in index.modules.values()]:
             self._engine.train(modes[0])
             for module, mode in zip(index.modules.values(), modes, strict=True):
                 module.training = mode
-        if written := versions.changed(index.tensors(index.refs)):
+        if written := watch.changed():
             raise TrainingError(
                 f"{type(observer).__name__} wrote to {some(written)}, but an observer may only "
                 "read. If it calls the model, call model.eval() first, or do that in validate."

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from frostline.nn.layers import Shortcut, sum_pool
 from frostline.sources.caffe.fillers import Shape
+from frostline.tensors.transfers import constant
 
 
 class Pooling(nn.Module):
@@ -46,7 +47,7 @@ class Pooling(nn.Module):
             padded = F.pad(x, margins, value=torch.finfo(x.dtype).min)
             return F.max_pool2d(padded, kernel, self.stride)
         heights, widths = (
-            x.new_tensor([min(k, n + 2 * p - i * s) for i in range(m)]) for n, k, s, p, m in axes
+            constant([min(k, n + 2 * p - i * s) for i in range(m)], x) for n, k, s, p, m in axes
         )
         sums = sum_pool(F.pad(x, margins), kernel, self.stride)
         return sums / heights.outer(widths)
