@@ -58,6 +58,7 @@ def fast_path_is_usable() -> bool:
 # Modules
 
 module_tables = attrgetter("_modules", "_parameters", "_buffers")
+COMPILED_ORIGINAL = "_orig_mod"
 CALL_ATTRIBUTE = "_call_impl"
 """The method that runs a module with its hooks. An attribute of an instance can shadow it."""
 COMPILED_CALL_ATTRIBUTE = "_compiled_call_impl"
@@ -135,7 +136,7 @@ def set_compiled_call(module: nn.Module, call: Callable[..., Any]) -> None:
 
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """Return the module that `torch.compile` has wrapped in this one, if any."""
-    return entry_of(module._modules, "_orig_mod")
+    return entry_of(module._modules, COMPILED_ORIGINAL)
 
 
 def custom_state(module: nn.Module) -> dict[str, Any]:

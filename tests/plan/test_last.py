@@ -2,7 +2,9 @@
 
 import copy
 import shutil
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -227,3 +229,70 @@ def test_diff_takes_the_model_from_a_config_or_says_that_it_needs_one(cli, tmp_p
 def test_the_flag_of_a_network_file_takes_the_notation(cli, tiny):
     shown = cli("explain", tiny.cfg, "--freeze", "~last(0)")
     assert shown.status == 0 and "Freeze(~last(0)) from --freeze" in shown.out
+
+
+class Untraceable(nn.Module):
+    """Declares its head first, and has its blocks run in one of several ways."""
+
+    def __init__(self, run):
+        super().__init__()
+        self.head, self.run, self.scales = nn.Linear(2, 2), run, np.ones(3)
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(3)
+        )
+        self.stem = nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.head(self.run(self, x if x.any() else -x))
+
+
+def with_a_counter(model, x):
+    x, number = model.stem(x), 0
+    while number < len(model.layers):
+        x = model.layers[number](x)
+        number += 1
+    return x
+
+
+def with_an_array(model, x):
+    x = model.stem(x)
+    for layer, scale in zip(model.layers, model.scales, strict=True):
+        x = layer(x) * scale
+    return x
+
+
+def with_closures(model, x):
+    def start(given):
+        return model.stem(given)
+
+    def caller_of(module):
+        def call(*inputs):
+            return module(*inputs)
+
+        return call
+
+    x = start(x)
+    for layer in model.layers:
+        x = checkpoint(caller_of(layer), x, use_reentrant=False)
+    return x
+
+
+@pytest.mark.parametrize("run", [with_a_counter, with_an_array, with_closures])
+def test_the_source_is_followed_through_functions_and_loops(run):
+    model = Untraceable(run)
+    assert not list(disagreements(model, lambda: model(torch.ones(4, 2))))
+    assert fl.upto("head").resolve(ModelIndex(model).name_index) >= model.state_dict().keys()
+
+
+def test_compiling_leaves_the_blocks_as_they_are():
+    model, compiled = llama(), partial(torch.compile, backend="eager")
+    wanted = modules(model, fl.last(1))
+    model.model.layers = nn.ModuleList(map(compiled, model.model.layers))
+    assert modules(model, fl.last(1)) == wanted
+    model.model = compiled(model.model)
+    assert fl.blocks(model) == [f"model._orig_mod.layers.{number}" for number in range(3)]
+
+    edges = "ax", "ba", "pb", "cb", "qc"
+    graph = fl.Graph(["x"], {name: (nn.Linear(2, 2), source) for name, source in edges}, ["p", "q"])
+    assert modules(compiled(graph), fl.last(0)) == ["_orig_mod.p", "_orig_mod.q"]
+    assert modules(compiled(graph), fl.upto("*.b")) == ["_orig_mod.a", "_orig_mod.b"]

@@ -15,6 +15,7 @@ from frostline.nn.capture import PLAIN, UNKNOWN, Capture, constants_of, is_query
 from frostline.nn.introspection import autocast_switches
 from frostline.nn.residual import BranchResult, Gate
 from frostline.nn.routes import plan_steps, run_steps
+from frostline.plan.dataflow import is_plain_container
 from frostline.plan.model_index import join, lineage
 
 _SUMS = (operator.add, torch.add, "add", "add_")
@@ -137,10 +138,6 @@ def trace_in_advance(block: nn.Module) -> TracedBlock:
     return traced
 
 
-def is_container(module: nn.Module) -> bool:
-    return type(module).forward in (nn.Sequential.forward, nn.Module.forward)
-
-
 def _required_parameters(module: nn.Module) -> list[inspect.Parameter]:
     _, *given = inspect.signature(type(module).forward).parameters.values()
     return [
@@ -156,7 +153,7 @@ def _summing_submodules(block: nn.Module) -> list[str]:
         outer
         for name, module in modules.items()
         if submodules(module) and len(_required_parameters(module)) == 2
-        if not any(is_container(modules[outer]) for outer in lineage(name))
+        if not any(is_plain_container(modules[outer]) for outer in lineage(name))
         for outer in lineage(name)
     }
     return sorted(found)

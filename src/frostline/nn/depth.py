@@ -9,11 +9,12 @@ from torch import nn
 from frostline._torch_compat import submodules
 from frostline.errors import PlanError, some, warn
 from frostline.nn.attachments import Attachments, has_users_forward
-from frostline.nn.blocks import GatedBlock, is_container, trace_in_advance
+from frostline.nn.blocks import GatedBlock, trace_in_advance
 from frostline.nn.clock import Clock
 from frostline.nn.graph import Graph, GraphGates
 from frostline.nn.layers import Shortcut
 from frostline.nn.residual import Gate, Residual
+from frostline.plan.dataflow import is_plain_container
 from frostline.plan.forward_rules import StochasticDepth
 from frostline.plan.model_index import ModelIndex, join, lineage, parent_of
 from frostline.plan.selectors import outermost
@@ -114,7 +115,7 @@ class _Search:
             may_be_block = isinstance(module, Shortcut) if in_graph else _has_parameters(module)
             if may_be_block and name in self._outermost and not self._everything:
                 raise self._refusal(name)
-            beside_blocks = parent_of(name) in parents and is_container(parent)
+            beside_blocks = parent_of(name) in parents and is_plain_container(parent)
             if may_be_block and (in_graph or (beside_blocks and name in self._reasons)):
                 left_out.append(name)
         if not found:
@@ -149,7 +150,7 @@ class _Search:
                     "Residual its own survival, and leave it out of the rule."
                 )
             yield own_site(name, block)
-        elif any(map(_has_parameters, block.children())) and not is_container(block):
+        elif any(map(_has_parameters, block.children())) and not is_plain_container(block):
             try:
                 if has_users_forward(block):
                     raise RuntimeError("it has been replaced on the instance")

@@ -10,16 +10,22 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from inspect import getsource, unwrap
+from inspect import unwrap
 from operator import attrgetter
-from textwrap import dedent
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
-from frostline._torch_compat import class_of
-from frostline.plan.dataflow import ancestors, called_modules, forward_of
+from frostline._torch_compat import COMPILED_ORIGINAL, class_of, compiled_original, submodules
+from frostline.plan.dataflow import (
+    ancestors,
+    called_modules,
+    forward_of,
+    is_plain_container,
+    wiring_of,
+)
+from frostline.plan.forward_source import definition_of
 from frostline.plan.model_index import as_module, join, lineage
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -56,7 +62,7 @@ class _Search:
             if self._layers[module]:
                 self._alike.setdefault(_kind(module), []).append(module)
         lists = (m for name, m in model.named_modules() if name.rpartition(".")[2] == "blocks")
-        self._listed_as_blocks = {member for found in lists for member in found.children()}
+        self._listed_as_blocks = {_uncompiled(m) for found in lists for m in found.children()}
 
     def of_several_layers(self, module: nn.Module) -> _Found:
         siblings = Counter(_kind(child) for _, child in self._children(module))
@@ -66,11 +72,11 @@ class _Search:
             if self._layers[child] < 2:
                 return []
             inside = self.of_several_layers(child)
-            if not _is_callable(child) or (inside and _is_plain_container(child)):
+            if not _is_callable(child) or (inside and is_plain_container(child)):
                 return inside
             (name, first), *others = child.named_children()
-            may_be_stage = _is_named_stage(child) or (is_container and _is_plain_container(child))
-            if may_be_stage and not (others or inside or _is_plain_container(first)):
+            may_be_stage = _is_named_stage(child) or (is_container and is_plain_container(child))
+            if may_be_stage and not (others or inside or is_plain_container(_uncompiled(first))):
                 return [name]  # It is a stage of one block.
             if not is_container:
                 is_stage = self._stacked(child) or (inside and _is_named_stage(child))
@@ -90,8 +96,9 @@ class _Search:
 
     def of_graph(self, model: nn.Module) -> _Found:
         """Return the layers of a `Graph` that another layer reads, directly or not."""
-        if not (wiring := getattr(model, "node_inputs", None)):
-            return []
+        if not (wiring := wiring_of(model)):
+            is_wrapper = len(list(model.children())) == 1
+            return self._collect(model, self.of_graph) if is_wrapper else []
         layers = dict(self._children(model))
         readers = (name for name, child in model.named_children() if self._layers[child])
         read = ancestors(
@@ -131,7 +138,8 @@ class _Search:
         return self._layers[module]
 
     def _children(self, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-        for name, child in () if _is_layer(module) else module.named_children():
+        for name, held in () if _is_layer(module) else module.named_children():
+            child = _uncompiled(held)
             words = name, class_of(child).__name__
             is_beside = any(map(_SIDE_BY_SIDE.match, words))
             # A whole model may be named for its head.
@@ -140,11 +148,10 @@ class _Search:
 
     def _collect(self, module: nn.Module, visit: Callable[[nn.Module], _Found]) -> _Found:
         """Return what `visit` finds in the children, where "" stands for a child itself."""
-        found = [
-            join(name, inner) if inner else name
-            for name, child in self._children(module)
-            for inner in visit(child)
-        ]
+        found = []
+        for name, child in self._children(module):
+            path = name if submodules(module)[name] is child else join(name, COMPILED_ORIGINAL)
+            found += [join(path, inner) if inner else name for inner in visit(child)]
         return _in_order_of_data(module, found)
 
     def _with_those_between(self, module: nn.Module, found: _Found) -> _Found:
@@ -203,8 +210,9 @@ def _is_callable(module: nn.Module) -> bool:
     return forward_of(module) is not nn.Module.forward
 
 
-def _is_plain_container(module: nn.Module) -> bool:
-    return forward_of(module) in (nn.Sequential.forward, nn.Module.forward)
+def _uncompiled(module: nn.Module) -> nn.Module:
+    original = compiled_original(module)
+    return module if original is None else original
 
 
 def _kind(module: nn.Module) -> object:
@@ -217,9 +225,9 @@ def _kind(module: nn.Module) -> object:
 def _in_order_of_data(module: nn.Module, names: _Found) -> _Found:
     """Sort by the calls in a trace of `forward`, or else by the names in its code."""
     owners = {name.partition(".")[0] for name in names}
-    if len(owners) < 2 or _is_plain_container(module):
+    if len(owners) < 2 or is_plain_container(module):
         return names
-    order: list[str] = list(getattr(module, "node_order", ()))
+    order: list[str] = list(module.node_order) if wiring_of(module) else []  # type: ignore[arg-type]
     with suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         order = order or called_modules(module)
@@ -238,9 +246,7 @@ def _with_lists_in_step(module: nn.Module, order: list[str], owners: set[str]) -
     lists = {name: m for name, m in module.named_children() if isinstance(m, nn.ModuleList)}
     if len(owners := owners & set(lists) & set(order)) < 2:
         return order
-    try:
-        tree = ast.parse(dedent(getsource(forward_of(module))))
-    except (OSError, TypeError, SyntaxError):
+    if (tree := definition_of(forward_of(module))) is None:
         return order
     for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For)):
         used = owners & {node.attr for node in ast.walk(loop) if isinstance(node, ast.Attribute)}

@@ -3,7 +3,7 @@
 import inspect
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -39,6 +39,17 @@ def forward_of(module: nn.Module) -> Any:
     return next(vars(kind)["forward"] for kind in type(module).__mro__ if "forward" in vars(kind))
 
 
+def is_plain_container(module: nn.Module) -> bool:
+    """Return whether the module only holds its children, or calls them one after another."""
+    return forward_of(module) in (nn.Sequential.forward, nn.Module.forward)
+
+
+def wiring_of(module: Any) -> Mapping[str, tuple[str, ...]]:
+    """Return the edges of a `Graph`. A wrapper around one has none, though it passes on its
+    attributes."""
+    return module.node_inputs if hasattr(type(module), "node_inputs") else {}
+
+
 def upstream_names(model: nn.Module, targets: Collection[str]) -> set[str]:
     """Return the names of the modules and tensors whose values reach any of the `targets`."""
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -69,7 +80,7 @@ def traced_sources(module: nn.Module) -> dict[fx.Node, list[fx.Node]]:
 
 
 def _upstream_within(module: nn.Module, name: str, callees: set[str]) -> set[str]:
-    if wiring := getattr(module, "node_inputs", None):  # A Graph knows its own edges.
+    if wiring := wiring_of(module):
         return ancestors(
             {name.partition(".")[0] for name in callees}, lambda node: wiring.get(node, ())
         )

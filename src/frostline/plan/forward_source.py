@@ -8,8 +8,9 @@ import ast
 import builtins
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, MappingView
+from collections.abc import Callable, Iterable, Iterator, MappingView, Sized
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import repeat
 from types import CodeType, MethodType
@@ -47,13 +48,22 @@ Call = Callable[[Any, list[Any], Variables], Any]
 """Gives the result of calling something. What `*` and `**` may pass is under the keyword None."""
 
 
-def has_source(method: Any) -> bool:
-    code = getattr(inspect.unwrap(method.__func__), "__code__", None)
-    return code is not None and _definition(code) is not None
+@dataclass(frozen=True, eq=False)
+class _Closure:
+    """A function that is defined inside the one being read."""
+
+    definition: ast.FunctionDef
+    variables: Variables
+
+
+def definition_of(function: Any) -> ast.FunctionDef | None:
+    """Return the function's parsed source, if that can be found."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return None if code is None else _parsed(code)
 
 
 def follow(method: MethodType, args: list[Any], keywords: dict[Any, Any], call: Call) -> Any:
-    """Return what a method that `has_source` returns, and pass each call in it to `call`."""
+    """Return what a method with a `definition_of` returns, and pass each call in it to `call`."""
     function = inspect.unwrap(method.__func__)
     left, named, variables = [method.__self__, *args], dict(keywords), Variables()
     for name, parameter in inspect.signature(function).parameters.items():
@@ -67,12 +77,12 @@ def follow(method: MethodType, args: list[Any], keywords: dict[Any, Any], call: 
             is_default = None not in named and parameter.default is not parameter.empty
             variables[name] = parameter.default if is_default else Data.of(named.get(None))
     reader = _Reader(function, method.__self__, call)
-    reader.run(_definition(function.__code__).body, variables)  # type: ignore[union-attr]
+    reader.run(definition_of(function).body, variables)  # type: ignore[union-attr]
     return _either(reader.returned or [None])
 
 
 @lru_cache(maxsize=256)
-def _definition(code: CodeType) -> ast.FunctionDef | None:
+def _parsed(code: CodeType) -> ast.FunctionDef | None:
     with suppress(OSError, SyntaxError):
         source = inspect.getsource(code)
         tree: Any = ast.parse(f"if 1:\n{source}" if source[0].isspace() else source).body[0]
@@ -100,13 +110,24 @@ def _merged(branches: Iterable[Variables | None]) -> Variables | None:
     return {n: _either([b[n] for b in live if n in b]) for n in names} if live else None
 
 
+def _is_listed(value: Any) -> bool:
+    is_list = isinstance(value, list | tuple | dict | range | nn.Module)
+    return is_list and isinstance(value, Sized) and len(value) <= _LONGEST_LOOP
+
+
 def _members(value: Any) -> list[Any]:
     """Return what a loop goes through. One over data is read once."""
-    is_listed = isinstance(value, list | tuple | dict | range | nn.Module)
     with suppress(TypeError):
-        if is_listed and len(value) <= _LONGEST_LOOP:
+        if _is_listed(value):
             return list(value)
     return [Data.of(value)]
+
+
+def _without_counters(loop: ast.stmt, variables: Variables) -> Variables:
+    """Forget the numbers that a loop changes, so that one pass stands for all of them."""
+    names = (node for node in ast.walk(loop) if isinstance(node, ast.Name))
+    written = (name.id for name in names if isinstance(name.ctx, ast.Store))
+    return variables | {name: Data() for name in written if isinstance(variables.get(name), int)}
 
 
 class _Reader:
@@ -149,6 +170,8 @@ class _Reader:
                 return self.run([*body, *orelse, *finalbody], variables)
             case ast.Match(_, cases):
                 return _merged([variables, *(self.run(c.body, dict(variables)) for c in cases)])
+            case ast.FunctionDef(name):
+                variables[name] = _Closure(node, variables)
             case ast.Return(value):
                 self.returned.append(value and self._value(value, variables))
             case ast.Break() | ast.Continue():
@@ -161,9 +184,9 @@ class _Reader:
         return [yes if value else no] if _is_known(value) else [yes, no]
 
     def _loop(self, node: ast.For | ast.While, variables: Variables) -> Variables | None:
-        outer, now = self._jumps, _merged([variables])
-        breaks: list[Variables] = []
         over = self._value(node.iter, variables) if isinstance(node, ast.For) else Data()
+        outer, breaks = self._jumps, list[Variables]()
+        now = _merged([variables if _is_listed(over) else _without_counters(node, variables)])
         for member in _members(over):
             if now is not None:
                 self._jumps = {ast.Break: breaks, ast.Continue: []}
@@ -233,9 +256,17 @@ class _Reader:
                 args.append(value)
         if function is super and "__class__" in self._outer:
             return super(*args or (self._outer["__class__"], self._owner))
-        if function is zip and any(map(_is_known, args)):
-            lists = (_members(arg) if _is_known(arg) else repeat(arg) for arg in args)
+        if function is zip and any(map(_is_listed, args)):
+            lists = (_members(arg) if _is_listed(arg) else repeat(Data.of(arg)) for arg in args)
             return list(zip(*lists, strict=False))
+        if (
+            args
+            and isinstance(args[0], _Closure)
+            and not isinstance(function, nn.Module | MethodType)
+        ):
+            function, *args = args  # A function such as `checkpoint` calls it.
+        if isinstance(function, _Closure):
+            return self._closure(function, args, keywords, variables)
         name = node.func.attr if isinstance(node.func, ast.Attribute) else ""
         if any(function is pure for pure in _PURE) or (name in _LISTINGS and _is_known(function)):
             with suppress(Exception):
@@ -248,6 +279,15 @@ class _Reader:
         if isinstance(node.func, ast.Attribute) and (name in _ADDING or name.endswith("_")):
             self._assign(ast.Attribute(node.func.value, name), result, variables)
         return result
+
+    def _closure(self, called: _Closure, args: list[Any], named: Any, variables: Variables) -> Any:
+        parameters, outer, self.returned = called.definition.args, self.returned, []
+        names = (node.arg for node in ast.walk(parameters) if isinstance(node, ast.arg))
+        given: Variables = dict.fromkeys(names, Data.of(args, named))
+        given |= zip((node.arg for node in parameters.args), args, strict=False)
+        self.run(called.definition.body, variables | called.variables | given)
+        returned, self.returned = self.returned, outer
+        return _either(returned or [None])
 
 
 def _attribute(holder: Any, name: str) -> Any:

@@ -35,8 +35,9 @@ def stages_of(name_index: NameIndex, caller: str) -> Stages:
         if name not in mixed and parent_of(name) in mixed:
             found[depth[name]].append(name)
     merged: list[list[str]] = [[] if STEM in owning else found.pop(STEM)]
+    later = owning - {min(owning)}
     for number, names in list(found.items())[:-1]:
-        if number in owning and number != min(owning):
+        if number in later:
             merged.append([])
         merged[-1] += names
     chosen = [any_of(names) for names in merged if names]

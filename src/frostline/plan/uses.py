@@ -3,13 +3,19 @@
 import inspect
 import warnings
 from collections.abc import Collection
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from frostline.plan.dataflow import ancestors, forward_of, traced_sources
-from frostline.plan.forward_source import Data, follow, has_source
+from frostline.plan.dataflow import (
+    ancestors,
+    forward_of,
+    is_plain_container,
+    traced_sources,
+    wiring_of,
+)
+from frostline.plan.forward_source import Data, definition_of, follow
 from frostline.plan.model_index import enclosing
 
 
@@ -50,6 +56,8 @@ class Uses:
         return frozenset(part for part in found if isinstance(part, int)).union(*tensors)
 
     def _call(self, function: Any, args: list[Any], keywords: dict[Any, Any]) -> Any:
+        if isinstance(function, FunctionType) and args and any(args[0] is m for m in self._running):
+            function, args = MethodType(function, args[0]), args[1:]  # As in Base.forward(self, x).
         owner = function.__self__ if isinstance(function, MethodType) else function
         if not isinstance(owner, nn.Module):
             # A function such as `checkpoint` calls the modules that it is given.
@@ -59,13 +67,12 @@ class Uses:
             return Data.of(result, [self._call(part, [], {None: result}) for part in called])
         if function in self._running or (owner is not function and _is_inherited(function)):
             return Data()
-        is_list = forward_of(owner) in (nn.Module.forward, nn.Sequential.forward)
-        if owner not in self._around and (owner in self._parts or not is_list):
+        if owner not in self._around and (owner in self._parts or not is_plain_container(owner)):
             return self._use(owner, [args, keywords])
         self._running.append(function)
         try:
             if owner is not function:
-                is_read = has_source(function)
+                is_read = definition_of(function.__func__) is not None
                 return follow(function, args, keywords, self._call) if is_read else Data.of(args)
             return self._forward(owner, args, keywords)
         finally:
@@ -73,13 +80,13 @@ class Uses:
 
     def _forward(self, module: nn.Module, args: list[Any], keywords: dict[Any, Any]) -> Any:
         given, start = Data.of(args, keywords), len(self.listed)
-        if wiring := getattr(module, "node_inputs", None):  # A Graph knows its own edges.
+        if wiring := wiring_of(module):
             values, children = dict.fromkeys(wiring, given), dict(module.named_children())
             for name in module.node_order:  # type: ignore[union-attr]
                 read = [values[source] for source in wiring[name]]
                 values[name] = self._call(children.get(name), read, {})
             return [values[name] for name in module.output_names]  # type: ignore[union-attr]
-        if forward_of(module) not in (nn.Module.forward, nn.Sequential.forward):
+        if not is_plain_container(module):
             for read_forward in (self._from_source, self._from_trace):
                 try:
                     result = read_forward(module, args, keywords)
