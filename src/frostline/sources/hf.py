@@ -17,7 +17,14 @@ from frostline.errors import FormatError, extra, nearest, some
 from frostline.sources import padding, tagging
 from frostline.sources.base import Model, ModelSource, linear_layers, reset_head
 from frostline.sources.hf_deferred import save_in_parts
-from frostline.sources.hf_files import ModelFiles, commit_of, name_and_revision, quiet
+from frostline.sources.hf_files import (
+    ModelFiles,
+    commit_of,
+    labels_of,
+    name_and_revision,
+    quiet,
+    set_labels,
+)
 from frostline.sources.image_processors import read_processor, write_processor
 from frostline.sources.positions import PositionInterpolation
 
@@ -32,10 +39,9 @@ class TransformersSource(ModelSource):
     def load(
         self, labels: Sequence[str] | None, pretrained: bool, arguments: Mapping[str, Any]
     ) -> Model:
+        hf, config = self._config(arguments)
         name, revision = name_and_revision(self.relocated(str), self.revision)
-        hf = extra("transformers", "transformers", f"hf:{name}")
         with quiet(hf):
-            config = _config(hf, name, revision, arguments)
             files = ModelFiles(name, commit_of(hf, name, revision), self.storage, self.defers)
         model = self._build(hf, files, config, labels, pretrained)
         return replace(
@@ -64,18 +70,14 @@ class TransformersSource(ModelSource):
                 return _tagger(hf, files, config, labels or (), pretrained)
             _require_classifier(hf, name, config)
             takes_images = type(config) in hf.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
-            before = [config.id2label[number] for number in sorted(config.id2label)]
-            if labels:
-                config.id2label = dict(enumerate(labels))
-                config.label2id = {label: number for number, label in enumerate(labels)}
+            before = labels_of(config)
+            set_labels(config, labels)
             auto, tokenizer = hf.AutoModelForImageClassification, None
             if not takes_images:
                 auto = hf.AutoModelForSequenceClassification
                 tokenizer = files.tokenizer(hf)
                 padding.choose_pad_token(tokenizer, config)
-            module, new = (
-                _pretrained(auto, files, config) if pretrained else files.untrained(auto, config)
-            )
+            module, new = _module(auto, files, config, pretrained)
             ignores_padding = bool(tokenizer) and padding.hide_padding(
                 tokenizer, files.computing(module)
             )
@@ -99,16 +101,10 @@ class TransformersSource(ModelSource):
         )
 
     def can_generate(self) -> bool:
-        name, revision = name_and_revision(self.relocated(str), self.revision)
-        hf = extra("transformers", "transformers", f"hf:{name}")
-        with quiet(hf):
-            return _generator_class(hf, _config(hf, name, revision, {})) is not None
+        return _generator_class(*self._config({})) is not None
 
     def known_tags(self) -> Sequence[str]:
-        name, revision = name_and_revision(self.relocated(str), self.revision)
-        hf = extra("transformers", "transformers", f"hf:{name}")
-        with quiet(hf):
-            return tagging.known_tags(_config(hf, name, revision, {}))
+        return tagging.known_tags(self._config({})[1])
 
     def relocated(self, move: Callable[[Path], str]) -> str:
         for start in (self.folder, Path()):
@@ -116,14 +112,18 @@ class TransformersSource(ModelSource):
                 return f"hf:{move(folder.resolve())}"
         return self.name
 
-
-def _config(hf: Any, name: str, revision: str | None, arguments: Mapping[str, Any]) -> Any:
-    config = hf.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-    for key, value in arguments.items():
-        if not hasattr(config, key):
-            raise FormatError(f"its config has no {key}. Nearest: {nearest(key, vars(config))}.")
-        setattr(config, key, value)
-    return config
+    def _config(self, arguments: Mapping[str, Any]) -> tuple[Any, Any]:
+        """Return the transformers package, and the model's config with these keys changed."""
+        name, revision = name_and_revision(self.relocated(str), self.revision)
+        hf = extra("transformers", "transformers", f"hf:{name}")
+        with quiet(hf):
+            config = hf.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+            for key, value in arguments.items():
+                if not hasattr(config, key):
+                    near = nearest(key, vars(config))
+                    raise FormatError(f"its config has no {key}. Nearest: {near}.")
+                setattr(config, key, value)
+        return hf, config
 
 
 def _require_classifier(hf: Any, name: str, config: Any) -> None:
@@ -153,7 +153,7 @@ def _language_model(hf: Any, files: ModelFiles, config: Any, pretrained: bool) -
             "language model, or give data with labels."
         )
     tokenizer = files.tokenizer(hf)
-    module, new = _pretrained(auto, files, config) if pretrained else files.untrained(auto, config)
+    module, new = _module(auto, files, config, pretrained)
     return Model(
         module=files.computing(module),
         tokenizer=tokenizer,
@@ -171,7 +171,7 @@ def _tagger(
 ) -> Model:
     auto, before = hf.AutoModelForTokenClassification, tagging.known_tags(config)
     tokenizer = tagging.configure(hf, files, config, tags)
-    module, new = _pretrained(auto, files, config) if pretrained else files.untrained(auto, config)
+    module, new = _module(auto, files, config, pretrained)
     last = list(linear_layers(module))[-1:]
     if last[0] not in new:
         tagging.fit_head(module.get_submodule(last[0]), tags, before)
@@ -195,8 +195,10 @@ def _decoder_inputs(module: Any, labels: Any) -> Any:
     return shifted.masked_fill(shifted < 0, module.config.pad_token_id)
 
 
-def _pretrained(auto: Any, files: ModelFiles, config: Any) -> tuple[Any, list[str]]:
+def _module(auto: Any, files: ModelFiles, config: Any, pretrained: bool) -> tuple[Any, list[str]]:
     """Return the model, and those of its modules that the file had nothing for."""
+    if not pretrained:
+        return files.untrained(auto, config), []
     module, found = files.model(auto, config)
     unfit = sorted(key if isinstance(key, str) else key[0] for key in found["mismatched_keys"])
     if lost := [key for key in unfit if key.startswith(f"{module.base_model_prefix}.")]:

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +34,16 @@ def commit_of(hf: Any, name: str, revision: str | None) -> str | None:
     return Path(hf.utils.cached_file(name, "config.json", revision=revision)).parent.name
 
 
+def labels_of(config: Any) -> list[str]:
+    return [config.id2label[number] for number in sorted(config.id2label)]
+
+
+def set_labels(config: Any, labels: Sequence[str] | None) -> None:
+    if labels:
+        config.id2label = dict(enumerate(labels))
+        config.label2id = {label: number for number, label in enumerate(labels)}
+
+
 @dataclass(frozen=True)
 class ModelFiles:
     name: str
@@ -62,8 +72,8 @@ class ModelFiles:
             _compute_buffers_again(auto, module)
         return module, found
 
-    def untrained(self, auto: Any, config: Any) -> tuple[Any, list[str]]:
-        return blank_deferred(auto, config) if self.defers else auto.from_config(config), []
+    def untrained(self, auto: Any, config: Any) -> Any:
+        return blank_deferred(auto, config) if self.defers else auto.from_config(config)
 
     def computing(self, module: nn.Module) -> nn.Module:
         return in_float32(module, keeps_halves=self.storage == "published")

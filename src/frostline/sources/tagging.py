@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 from frostline.errors import FormatError
-from frostline.sources.hf_files import ModelFiles
+from frostline.sources.hf_files import ModelFiles, labels_of, set_labels
 from frostline.sources.padding import choose_pad_token
 
 
 def known_tags(config: Any) -> list[str]:
     is_tagger = any(name.endswith("ForTokenClassification") for name in config.architectures or ())
-    return [config.id2label[number] for number in sorted(config.id2label)] if is_tagger else []
+    return labels_of(config) if is_tagger else []
 
 
 @torch.no_grad()
@@ -34,9 +34,7 @@ def configure(hf: Any, files: ModelFiles, config: Any, tags: Sequence[str]) -> A
             f"{files.name} is a {config.model_type} model, which cannot tag words. Use a text "
             "encoder, such as BERT."
         )
-    if tags:
-        config.id2label = dict(enumerate(tags))
-        config.label2id = {tag: number for number, tag in enumerate(tags)}
+    set_labels(config, tags)
     tokenizer = files.tokenizer(hf)
     splitter = getattr(getattr(tokenizer, "backend_tokenizer", None), "pre_tokenizer", None)
     if getattr(splitter, "add_prefix_space", None) is False:

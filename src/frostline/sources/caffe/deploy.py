@@ -90,7 +90,7 @@ def _input_layer(feeder: InputLayer, shapes: dict[str, Shape]) -> Block:
         if top in shapes:
             layer.add("top", name)
     add_shapes(layer, list(shapes.values()))
-    if feeder.type in ("Data", "ImageData") or "transform_param" in old:
+    if feeder.has_transform:
         layer.add("transform_param", old["transform_param"].without("mirror"))
         transform = Transform(old, in_training=False)
         if transform.crop and (size := size_before_cropping(feeder, transform)):

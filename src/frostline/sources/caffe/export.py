@@ -109,7 +109,7 @@ def _example(model: nn.Module, shapes: Given) -> Inputs:
 
 def _preprocessing(layout: Layout) -> dict[str, Any]:
     feeder = layout.feeders[0]
-    if feeder.type not in ("Data", "ImageData") and "transform_param" not in feeder.block:
+    if not feeder.has_transform:
         return {}
     settings = feeder.block["transform_param"]
     keys = (key for key in ("mean_value", "mean_file", "scale", "crop_size") if key in settings)

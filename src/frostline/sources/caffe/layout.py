@@ -41,6 +41,11 @@ class InputLayer(NamedTuple):
     """This is `Input` for any layer whose tops the caller supplies."""
     tops: Sequence[str]
 
+    @property
+    def has_transform(self) -> bool:
+        """Return whether the layer says how its images are prepared."""
+        return self.type in ("Data", "ImageData") or "transform_param" in self.block
+
 
 class NetLayer(NamedTuple):
     block: Block

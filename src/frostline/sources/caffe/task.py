@@ -201,7 +201,7 @@ class CaffeTask(Task):
 
 
 def warn_if_unprepared(feeder: InputLayer) -> None:
-    if feeder.type not in ("Data", "ImageData") and "transform_param" not in feeder.block:
+    if not feeder.has_transform:
         warn(
             f"{feeder.block.where()}: this net does not say how its images were prepared, so they "
             "go in as BGR from 0 to 255. If training subtracted a mean or scaled them, give its "
