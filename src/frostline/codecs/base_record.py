@@ -1,6 +1,5 @@
 """Record the base that an adapter was trained on, so that its files need no copy of it."""
 
-import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ from torch import Tensor
 from frostline.codecs.tensor_files import read_header, write_safetensors
 from frostline.codecs.weight_folders import weights_file
 from frostline.errors import FormatError, some, warn
-from frostline.tensors.digests import digest
+from frostline.tensors.digests import digest, file_digest
 from frostline.tensors.parts import flatten
 
 BASE, FORMAT = "base.json", 1
@@ -110,7 +109,7 @@ def settings_of(source: str) -> dict[str, str]:
     """Return the digests of the files that go with the weights of `hf:FOLDER`."""
     paths = (Path(source.removeprefix("hf:"), name) for name in _SETTINGS)
     found = filter(os.path.isfile, paths) if source.startswith("hf:") else ()
-    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in found}
+    return {path.name: file_digest(path) for path in found}
 
 
 def digests_of(tensors: Mapping[str, Tensor]) -> dict[str, str]:

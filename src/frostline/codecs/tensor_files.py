@@ -205,7 +205,7 @@ def open_checkpoint(path: Path, low_memory: bool) -> tuple[StoredTensors, Any]:
 
 def read_header(path: Path) -> dict[str, Any]:
     """Return the `about` of a safetensors file of ours. That of any other file is empty."""
-    if _head(path)[8:10] != b'{"':
+    if not _is_safetensors(path):
         return {}
     about = _SafetensorsReader(low_memory=True).find_inside(path)[1]
     return about if isinstance(about, dict) else {}
@@ -222,8 +222,13 @@ def require_finite(path: Path, tensors: Mapping[str, Tensor], kind: str = "file"
 
 def is_tensor_file(path: Path) -> bool:
     """Return whether this is, or is named like, a file for `read_model_tensors`."""
-    head = _head(path)
-    return head.startswith((ZIP, LEGACY)) or head[8:10] == b'{"' or path.suffix.lower() in _SUFFIXES
+    is_known = _head(path).startswith((ZIP, LEGACY)) or _is_safetensors(path)
+    return is_known or path.suffix.lower() in _SUFFIXES
+
+
+def _is_safetensors(path: Path) -> bool:
+    """Such a file begins with the length of its header, which is a JSON object."""
+    return _head(path)[8:10] == b'{"'
 
 
 def _head(path: Path) -> bytes:
@@ -271,7 +276,7 @@ def _model_tensors(path: Path, safetensors: _SafetensorsReader) -> StoredTensors
 
 def _find(path: Path, safetensors: _SafetensorsReader) -> Readers:
     is_named = path.suffix.lower() == ".safetensors" or path.name == sharded_folders.HEADER
-    if not is_named and _head(path)[8:10] != b'{"':
+    if not is_named and not _is_safetensors(path):
         return find_tensors(path, safetensors.read_only)
     found, _ = safetensors.find(path)
     return {name: read for name, read in found.items() if not name.startswith(PRIVATE)}

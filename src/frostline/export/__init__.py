@@ -1,1 +1,1 @@
-"""A trained network as ONNX, as safetensors, or in its own format."""
+"""Choose where an export goes, and write its ONNX file or its model card."""

@@ -1,1 +1,1 @@
-"""Show what has changed, through the ledger, the probe, `diff` and the audit."""
+"""Show what has changed, through the ledger, the probe, `diff`, a published base and the audit."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from frostline._torch_compat import local_shard, sparse_values, version_of
-from frostline.tensors.shards import own_part
+from frostline.tensors.shards import is_shard, own_part
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 
@@ -127,7 +127,7 @@ class _Shard(_Wrapper):
     """Serves a `DTensor`. Its one part is this rank's shard, so reading it is no collective."""
 
     def handles(self, tensor: Tensor) -> bool:
-        return local_shard(tensor) is not tensor
+        return is_shard(tensor)
 
     def elements(self, tensor: Tensor) -> Tensor:
         shard = local_shard(tensor)

@@ -1,4 +1,4 @@
-"""Read a list that a program has written into a cell of text."""
+"""Read a cell of text: the list that a program has written into it, or its whole characters."""
 
 import ast
 import json
@@ -30,3 +30,8 @@ def as_list(value: Any) -> list[Any] | None:
     with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
         return [ast.literal_eval(item) for item in _ITEM.findall(inner)]
     return None
+
+
+def whole_characters(text: str) -> str:
+    """JSON can hold half of a character, which tokenizers refuse."""
+    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from frostline.codecs.files import require_file
@@ -60,17 +61,8 @@ def read_table(
             read_json(file, store)
         else:
             delimiter = read_delimited(file, store, {name.lower() for name in expected})
-    table = DataTable(
-        source=source,
-        folder=first.parent,
-        columns=store.columns,
-        length=len(store),
-        read=store.read,
-        place=store.place,
-        class_names=class_names,
-        delimiter=delimiter,
-    )
-    return _with_rows(table)
+    table = store.as_table(source, first.parent)
+    return _with_rows(replace(table, class_names=class_names, delimiter=delimiter))
 
 
 def _with_rows(table: DataTable) -> DataTable:

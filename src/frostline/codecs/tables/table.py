@@ -20,7 +20,7 @@ Row = list[Any] | tuple[Any, ...]
 """Values in the order of the columns. A row may end early."""
 
 MOST_ROW_BYTES = 16 * 2**20
-_ROWS_AT_ONCE, _SAMPLED_ROWS = 64, 1000
+_ROWS_AT_ONCE, _SAMPLED_ROWS, _TRIAL_ROWS = 64, 1000, 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +63,11 @@ class DataTable:
             read=lambda start, stop: [self.row(at, columns) for at in numbers[start:stop]],
             place=lambda number: self.place(numbers[number]),
         )
+
+    def trial_rows(self, columns: Sequence[str]) -> list[list[Any]]:
+        """Return these columns of a few rows from all over the table, with nothing shortened."""
+        numbers = range(0, self.length, self.length // _TRIAL_ROWS or 1)
+        return [self.row(number, columns) for number in numbers]
 
     def sample(self, column: str) -> list[Any]:
         """Return values from all over the column. Long ones are shortened, and blanks left out."""
@@ -119,6 +124,16 @@ class RowStore:
                 f"{', '.join(self.columns)}. Give all parts of a table the same columns."
             )
         self.columns = list(columns)
+
+    def as_table(self, source: str, folder: Path) -> DataTable:
+        return DataTable(
+            source=source,
+            folder=folder,
+            columns=self.columns,
+            length=len(self),
+            read=self.read,
+            place=self.place,
+        )
 
     def read(self, start: int, stop: int) -> list[Row]:
         ends = self._ends[start : stop + 1]

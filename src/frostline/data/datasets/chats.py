@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from frostline.codecs.tables.cells import whole_characters
 from frostline.errors import FormatError
 
 Message = dict[str, Any]
@@ -75,11 +76,6 @@ def from_json(value: Any) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(value) if isinstance(value, str) else value
     return value
-
-
-def whole_characters(text: str) -> str:
-    """JSON can hold half of a character, which tokenizers refuse."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def _message(turn: Any, number: int) -> Message:

@@ -43,16 +43,20 @@ def choose_columns(table: DataTable, asked: Columns) -> tuple[list[str], str]:
     """Return the columns of the inputs and of the target."""
     inputs, named = named_columns(table, asked)
     target = named or _target(table, inputs)
-    for both in (name for name in named_targets(table, asked) or [target] if name in inputs):
-        raise FormatError(
-            f'{table.source}: "{both}" cannot be both an input and the target. Change --inputs '
-            "or --target."
-        )
+    require_apart(table, inputs, named_targets(table, asked) or [target])
     inputs = inputs or _inputs(table, target)
     _note_stand_ins(table, asked.inputs, inputs, "--inputs")
     wanted = asked.targets or [*filter(None, [asked.target])]
     _note_stand_ins(table, wanted, [target], "--target")
     return inputs, target
+
+
+def require_apart(table: DataTable, inputs: Sequence[str], targets: Sequence[str | None]) -> None:
+    for both in (name for name in targets if name in inputs):
+        raise FormatError(
+            f'{table.source}: "{both}" cannot be both an input and the target. Change --inputs '
+            "or --target."
+        )
 
 
 def choose_inputs(table: DataTable, asked: Columns) -> list[str]:
@@ -118,7 +122,7 @@ def _named(table: DataTable, names: Sequence[str], flag: str, is_required: bool)
     if missing and is_required:
         raise FormatError(
             f'{table.source}: has no column "{missing[0].strip()}". Its columns are '
-            f"{_listed(table.columns)}. Name one of them with {flag}."
+            f"{quoted_names(table.columns)}. Name one of them with {flag}."
         )
     return [] if missing else [*dict.fromkeys(filter(None, found.values()))]
 
@@ -164,8 +168,8 @@ def _note_rivals(table: DataTable, usual: str, inputs: Sequence[str]) -> None:
     words = [name for name in others if _is_categorical(table, name)]
     if rivals := [n for n in (*words, *numbers) if _plain(n) not in _INPUTS and _varies(table, n)]:
         warn(
-            f'{table.source}: "{usual}" is taken as the target, but {_listed(rivals)} could be it '
-            "too. Choose with --target."
+            f'{table.source}: "{usual}" is taken as the target, but {quoted_names(rivals)} could '
+            "be it too. Choose with --target."
         )
 
 
@@ -195,8 +199,8 @@ def _only(table: DataTable, likely: Sequence[str], role: str, flag: str, more: s
         either = " or ".join(f'"{name}"' for name in likely[:12])
         raise FormatError(f"{table.source}: {role} could be {either}. Choose with {flag}{more}.")
     raise FormatError(
-        f"{table.source}: has the columns {_listed(table.columns)}, and none is clearly {role}. "
-        f"Name one with {flag}, or add it."
+        f"{table.source}: has the columns {quoted_names(table.columns)}, and none is clearly "
+        f"{role}. Name one with {flag}, or add it."
     )
 
 
@@ -242,8 +246,8 @@ def _note_stand_ins(table: DataTable, asked: Sequence[str], used: Sequence[str],
         warn(f'{table.source}: has no column "{asked[0]}", so "{used[0]}" is read in its place.')
 
 
-def _listed(names: Sequence[str]) -> str:
-    return some((f'"{name[:40]}"' for name in names), 30)
+def quoted_names(names: Sequence[str], most: int = 30) -> str:
+    return some((f'"{name[:40]}"' for name in names), most)
 
 
 def _plain(name: str) -> str:

@@ -20,11 +20,13 @@ from frostline.data.datasets.columns import (
     free_texts,
     is_free_text,
     named_columns,
+    quoted_names,
+    require_apart,
     usual_target,
 )
 from frostline.data.datasets.indexed import IndexedDataset
 from frostline.data.datasets.table_inputs import cell_text
-from frostline.errors import FormatError, some
+from frostline.errors import FormatError
 
 Layout = Literal["chats", "prompts", "texts"]
 
@@ -92,11 +94,7 @@ def chat_columns(
     inputs, target = named_columns(table, asked)
     if not inputs:
         inputs = _usual_inputs(table, target)
-    if target in inputs:
-        raise FormatError(
-            f'{table.source}: "{target}" cannot be both an input and the target. Change --inputs '
-            "or --target."
-        )
+    require_apart(table, inputs, [target])
     if target or not needs_answers or _is_answered(table, inputs[0]):
         return inputs, target
     others = [name for name in free_texts(table) if name not in inputs]
@@ -163,6 +161,7 @@ class ChatRows:
 def paragraph_table(paths: Sequence[Path]) -> DataTable:
     """Return a row for each paragraph of these text files. With no empty line, a line is one."""
     store = RowStore()
+    store.use_columns(["text"], paths[0])
     for path in paths:
         text = read_text(path, "text file", _LARGEST_TEXT_FILE)
         pattern = _PARAGRAPH if re.search(r"\S\s*\n[^\S\n]*\n\s*\S", text) else _LINE
@@ -174,14 +173,7 @@ def paragraph_table(paths: Sequence[Path]) -> DataTable:
     source = str(paths[0] if len(paths) == 1 else paths[0].parent)
     if not len(store):
         raise FormatError(f"{source}: has no text. Check the path.")
-    return DataTable(
-        source=source,
-        folder=paths[0].parent,
-        columns=["text"],
-        length=len(store),
-        read=store.read,
-        place=store.place,
-    )
+    return store.as_table(source, paths[0].parent)
 
 
 def _usual_inputs(table: DataTable, target: str | None) -> list[str]:
@@ -203,7 +195,7 @@ def _usual_inputs(table: DataTable, target: str | None) -> list[str]:
     likely = chats or [name for name in free_texts(table) if name not in taken] or texts
     if len(likely) == 1:
         return likely
-    names = some((f'"{name[:40]}"' for name in likely or table.columns), 12)
+    names = quoted_names(likely or table.columns, 12)
     raise FormatError(
         f"{table.source}: has the columns {names}, and it is not clear which holds the chats, the "
         "prompts or the texts. Name it with --inputs, and a column of answers with --target."

@@ -7,9 +7,9 @@ from typing import Any
 
 import xxhash
 
+from frostline.codecs.tables.cells import whole_characters
 from frostline.codecs.tables.formats import read_table
 from frostline.codecs.tables.table import DataTable
-from frostline.data.datasets.chats import whole_characters
 from frostline.data.datasets.columns import Columns, choose_inputs, is_image_column
 from frostline.data.datasets.table_images import ImageColumn
 from frostline.data.images import Pixels

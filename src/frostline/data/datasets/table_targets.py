@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from frostline.codecs.error_list import ErrorList
+from frostline.codecs.tables.cells import whole_characters
 from frostline.codecs.tables.table import DataTable
 from frostline.codecs.tables.values import NUMBER
 from frostline.data.datasets.indexed import ClassLists, IndexedDataset, by_names
@@ -194,7 +195,7 @@ class TargetColumn:
                 f'{self._table.place(number)}: "{self._column}" holds a long text, where a class '
                 "or a number should be. Choose another column with --target."
             )
-        return text if text.isascii() else text.encode(errors="replace").decode()
+        return whole_characters(text)
 
     def _refuse(self, spelling: str, why: str) -> None:
         first = int(np.argmax(self._codes == self._spellings.index(spelling)))

@@ -11,7 +11,6 @@ from frostline.data.datasets.columns import Columns, find_column, usual_target
 from frostline.errors import FormatError
 
 _FIRST = re.compile(r"(.+?)\[0\],")
-_TRIALS = 50
 
 
 def with_vector_columns(
@@ -24,8 +23,7 @@ def with_vector_columns(
     column = find_column(table, name) if name else usual_target(table)
     if not column or not len(table):
         return table, asked
-    trials = range(0, len(table), len(table) // _TRIALS or 1)
-    lists = [as_list(table.row(at, [column])[0]) or [] for at in trials]
+    lists = [as_list(cell) or [] for (cell,) in table.trial_rows([column])]
     numbers, width = [_number(one) for own in lists for one in own], len(lists[0])
     has_fractions = any(one % 1 for one in numbers if one is not None)
     is_vector = is_regression or (has_fractions and len({*map(len, lists)}) == 1)

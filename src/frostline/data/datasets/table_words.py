@@ -7,19 +7,18 @@ from typing import Any
 import numpy as np
 
 from frostline.codecs.error_list import ErrorList
-from frostline.codecs.tables.cells import as_list
+from frostline.codecs.tables.cells import as_list, whole_characters
 from frostline.codecs.tables.table import DataTable
-from frostline.data.datasets.chats import whole_characters
-from frostline.data.datasets.columns import Columns, find_column, named_columns
+from frostline.data.datasets.columns import Columns, find_column, named_columns, quoted_names
 from frostline.data.datasets.indexed import WORDS, IndexedDataset
 from frostline.data.datasets.table_label_sets import is_flag
 from frostline.data.datasets.table_targets import class_lists
-from frostline.errors import FormatError, some
+from frostline.errors import FormatError
 
 _WORDS, _TEXTS = ("tokens", "words"), ("text", "sentence")
 _TAGS = ("ner_tags", "tags", "labels", "ner", "label", "pos_tags", "upos", "pos")
 _WITH_COMMAS = re.compile(r"\s*[^\s,]+(,\s*[^\s,]+)+\s*")
-_TRIALS, _MOST_FAULTS = 50, 1000
+_MOST_FAULTS = 1000
 
 
 def holds_tags(table: DataTable, asked: Columns) -> bool:
@@ -27,7 +26,7 @@ def holds_tags(table: DataTable, asked: Columns) -> bool:
     words, tags = _columns(table, asked)
     if not (words and tags):
         return False
-    rows = list(_trials(table, [words, tags]))
+    rows = table.trial_rows([words, tags])
     fitting = [len(_items(a)) for a, b in rows if len(_items(a)) == len(_tags(b))]
     if all(as_list(cell) is not None for cell in rows[0]) and find_column(table, "ner_tags"):
         return True
@@ -44,7 +43,7 @@ def holds_tags(table: DataTable, asked: Columns) -> bool:
 def from_word_table(table: DataTable, asked: Columns, known: Sequence[str]) -> IndexedDataset:
     words, tags = _columns(table, asked)
     if not (words and tags):
-        names = some((f'"{name[:40]}"' for name in table.columns), 12)
+        names = quoted_names(table.columns, 12)
         raise FormatError(
             f"{table.source}: has the columns {names}, and it is not clear which hold the words "
             "and their tags. Name them with --inputs and --target."
@@ -100,10 +99,6 @@ def _columns(table: DataTable, asked: Columns) -> tuple[str | None, str | None]:
 def _holds_lists(table: DataTable, column: str) -> bool:
     listed = as_list(table.row(0, [column])[0])
     return listed is not None and not any(isinstance(one, dict | list) for one in listed)
-
-
-def _trials(table: DataTable, columns: Sequence[str]) -> Iterator[list[Any]]:
-    return (table.row(at, columns) for at in range(0, len(table), len(table) // _TRIALS or 1))
 
 
 def _items(cell: Any) -> list[Any]:

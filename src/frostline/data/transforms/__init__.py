@@ -1,1 +1,1 @@
-"""Preprocess and augment images. An augmentation is called as `transform(sample, rng)`."""
+"""Preprocess and augment images, and turn texts, words and chats into tokens."""
