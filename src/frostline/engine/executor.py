@@ -38,10 +38,10 @@ from frostline.fast.memory import keep_freed_memory
 from frostline.fast.path import FastPath
 from frostline.fast.rows.host_values import HostValues
 from frostline.fast.trace import Trace
-from frostline.nn.operands import tensors_in
 from frostline.optim.copies import widened
 from frostline.plan.planner import Plan, Planner
 from frostline.plan.rng import seeded
+from frostline.tensors.parts import tensors_in
 from frostline.tensors.transfers import is_packed, send, to_device
 
 Select = Callable[[Any], Any]

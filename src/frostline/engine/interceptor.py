@@ -32,7 +32,7 @@ from frostline.fast.precision.layer_calls import LAYERS
 from frostline.fast.rows.lazy import RowTensor, computed, name_of
 from frostline.fast.rows.trace import STARTS, RowTrace
 from frostline.fast.trace import Trace
-from frostline.nn.operands import tensors_in
+from frostline.tensors.parts import tensors_in
 from frostline.tensors.storage import address, is_ordinary
 
 _ORDINARY_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))

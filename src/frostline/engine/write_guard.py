@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from frostline._torch_compat import NormBase, entry_of, forward_hooks, tree_map_only
 from frostline.engine.module_flags import ModuleFlags, running_module
-from frostline.nn.operands import tensors_in
 from frostline.plan.model_index import ModelIndex, TensorRef
 from frostline.plan.rows import Rows
+from frostline.tensors.parts import tensors_in
 from frostline.tensors.raw_bytes import raw_bytes
 from frostline.tensors.storage import address, storage_of
 

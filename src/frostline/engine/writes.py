@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from frostline.nn.operands import tensors_in
+from frostline.tensors.parts import tensors_in
 
 # A tensor can answer these calls without its values.
 QUERIES = frozenset(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from frostline.nn.operands import tensors_in
+from frostline.tensors.parts import tensors_in
 
 
 class NotPerSampleError(Exception):

@@ -26,7 +26,7 @@ from frostline.fast.precision.converted_layers import ConvertedLayers
 from frostline.fast.precision.layer_calls import LAYERS
 from frostline.fast.trainable import WinogradWeights
 from frostline.nn import samples
-from frostline.nn.operands import tensors_in
+from frostline.tensors.parts import tensors_in
 
 _LEAST_VALUES = 2**17
 

@@ -42,8 +42,8 @@ from frostline.fast.passes import PASSES
 from frostline.fast.passes.program import Program
 from frostline.fast.precision.layer_calls import LAYERS, LINEAR, are_of_one_kind
 from frostline.fast.shapes import ShapeCache, TensorMeta, TrialResult, is_view_of_one_sample
-from frostline.nn.operands import tensors_in
 from frostline.plan.dataflow import ancestors
+from frostline.tensors.parts import tensors_in
 from frostline.tensors.storage import address
 
 _DROPOUTS = (F.dropout, F.dropout2d)

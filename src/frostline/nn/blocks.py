@@ -11,8 +11,7 @@ from torch import fx, nn
 from frostline._torch_compat import forward_hooks, forward_pre_hooks, submodules, tree_flatten
 from frostline.errors import PlanError
 from frostline.nn.branches import Dataflow
-from frostline.nn.capture import PLAIN, UNKNOWN, Capture, constants_of, is_query
-from frostline.nn.introspection import autocast_switches
+from frostline.nn.capture import PLAIN, UNKNOWN, Capture, autocast_switches, constants_of, is_query
 from frostline.nn.residual import BranchResult, Gate
 from frostline.nn.routes import plan_steps, run_steps
 from frostline.plan.dataflow import is_plain_container

@@ -25,7 +25,6 @@ from frostline._torch_compat import (
     version_of,
 )
 from frostline.nn.attention import plain_attention
-from frostline.nn.introspection import autocast_switches
 from frostline.plan.dataflow import ancestors, writes
 from frostline.plan.model_index import join, parent_of
 from frostline.plan.rng import preserved_rng
@@ -112,6 +111,12 @@ def constants_of(block: nn.Module) -> tuple[Any, ...]:
         for value in vars(block).values()
         if isinstance(value, Tensor | PLAIN)
     )
+
+
+def autocast_switches() -> list[bool]:
+    """Return whether autocast is on, for the CPU and for any accelerator."""
+    kinds = ["cpu", *([device.type] if (device := torch.accelerator.current_accelerator()) else [])]
+    return [torch.is_autocast_enabled(k) for k in kinds if torch.amp.is_autocast_available(k)]
 
 
 def is_query(node: fx.Node) -> bool:

@@ -1,10 +1,9 @@
-"""Find out which names a function's code uses, without its source, and how it would run."""
+"""Find out which names a function's code uses, without its source."""
 
 from functools import lru_cache, partial
 from types import CodeType
 from typing import Any
 
-import torch
 from torch import nn
 
 
@@ -44,9 +43,3 @@ def _names_by_method(kind: type) -> tuple[frozenset[str], ...]:
 def _names_in(code: CodeType) -> frozenset[str]:
     inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return frozenset(code.co_names).union(*inner)
-
-
-def autocast_switches() -> list[bool]:
-    """Return whether autocast is on, for the CPU and for any accelerator."""
-    kinds = ["cpu", *([device.type] if (device := torch.accelerator.current_accelerator()) else [])]
-    return [torch.is_autocast_enabled(k) for k in kinds if torch.amp.is_autocast_available(k)]

@@ -1,6 +1,6 @@
 """Find the tensors inside nested values, and the plain tensors inside packed weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,15 @@ from frostline.tensors.storage import storage_of
 
 def tensor_leaves(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    """Yield the tensors among a call's arguments. Unlike `tensor_leaves`, it opens no mapping."""
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
 
 
 def is_plain_leaf(leaf: Any) -> bool:

@@ -21,7 +21,7 @@ from frostline._torch_compat import (
     version_of,
     without_interception,
 )
-from frostline.nn.operands import tensors_in
+from frostline.tensors.parts import tensors_in
 from frostline.tensors.storage import address
 from frostline.tensors.transfers import host_copy, is_dense, on_host
 

@@ -32,7 +32,7 @@ from frostline.fast.rows.recorder import NotCheckpointable, Recorder, require
 from frostline.fast.rows.report import RowReport
 from frostline.fast.rows.rules import RULES, SHAPE_READERS
 from frostline.fast.rows.shapes import stand_in_for
-from frostline.nn.operands import tensors_in
+from frostline.tensors.parts import tensors_in
 from frostline.tensors.storage import address
 
 STARTS = frozenset((F.embedding, F.linear, F.layer_norm, torch.addmm))
