@@ -126,6 +126,8 @@ def test_upto_takes_both_sides_of_a_branch_and_does_not_guess_without_source(pat
     unreadable = type("Unreadable", (Branches,), {"forward": eval("lambda m, x: m.path(x) or x")})
     with pytest.raises(fl.FrostlineError, match="Name"):
         chosen(unreadable(path), fl.upto("blocks.0"))
+    with pytest.warns(fl.FrostlineWarning, match="order of their declaration"):
+        chosen(unreadable(path), fl.last(1))
     model = nn.Sequential(Branches(path), nn.Linear(2, 2), nn.Linear(2, 2))
     assert tops(model, fl.upto("1")) == {"0", "1"}
 

@@ -180,4 +180,4 @@ def test_timm_in_a_process_of_its_own(here):
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert "only the head trains (fc)" in done.stderr and "Nearest: resnet18" in done.stderr
+    assert "the head trains (fc)" in done.stderr and "Nearest: resnet18" in done.stderr

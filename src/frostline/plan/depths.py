@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from frostline.errors import PlanError
+from frostline.errors import PlanError, some, warn
 from frostline.plan.blocks import blocks
 from frostline.plan.model_index import NameIndex, lineage, parent_of
 from frostline.plan.uses import Uses, parts_by_name
@@ -35,7 +35,14 @@ def _of_names(model: nn.Module, name_index: NameIndex, found: list[str]) -> dict
     order = {name: number for number, name in enumerate(found)}
     inside = {n: order[o] for n in name_index.names for o in lineage(n) if o in order}
     numbers = {module: inside[name] for name, module in model.named_modules() if name in inside}
-    used = _of_uses(Uses(model, found), numbers, head)
+    uses = Uses(model, found)
+    if unread := dict.fromkeys(type(module).__name__ for module in uses.unread):
+        warn(
+            f"The forward method of {some(unread)} can be neither read nor traced, so its parts are "
+            "taken to run in the order of their declaration. Check that with explain, or name the "
+            "modules instead."
+        )
+    used = _of_uses(uses, numbers, head)
     depth: dict[str, int] = {}
     latest = STEM
     for name in name_index.names:
