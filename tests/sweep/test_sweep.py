@@ -30,6 +30,12 @@ def _short_runs_are_short(monkeypatch):
     monkeypatch.setattr(search, "_FEWEST_UPDATES", 2)
 
 
+@pytest.fixture(autouse=True)
+def _only_one_page_has_charts(monkeypatch, request):
+    if "every_plan" not in request.node.name:
+        monkeypatch.setattr("frostline.sweep.page._chart", lambda *_: "")
+
+
 @pytest.fixture
 def texts(here):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
@@ -101,11 +107,13 @@ def test_short_runs_start_from_the_trained_head_and_share_one_cache(texts, cli, 
 
 def test_a_language_model_is_judged_by_its_loss(here, cli):
     model = language.save_model(tie_word_embeddings=True)
-    done = swept(cli, model, language.write_chats(), "--set=train.steps=2")
+    flags = "--set=train.steps=2", "--set=model.storage=published"
+    done = swept(cli, model, language.write_chats(), *flags)
     assert (done.data["metric"], done.data["lower_is_better"]) == ("loss", True)
     assert list(done.plans) == ["head", "last(1)", "norms and biases", "lora", "everything"]
     recipe = tomllib.loads(Path("sweep/recipe.toml").read_text())
-    assert bool(recipe.get("adapter")) == (done.data["chosen"] == "lora")
+    is_lora = done.data["chosen"] == "lora"
+    assert bool(recipe.get("adapter")) == ("storage" in recipe["model"]) == is_lora
 
 
 def test_a_darknet_detector_is_swept_without_its_own_freezes(tiny, cli, monkeypatch):
@@ -115,6 +123,28 @@ def test_a_darknet_detector_is_swept_without_its_own_freezes(tiny, cli, monkeypa
     assert done.data["metric"] == "map50" and len(set(counts)) == len(counts) > 3
     assert "lora" not in done.plans
     trained(cli, net="sweep/recipe.toml")
+
+
+def test_the_recipe_has_the_users_layers_and_finds_their_files_after_a_move(here, cli, monkeypatch):
+    Path("names.txt").write_text("red\ngreen\nblue\n")
+    Path("mine.py").write_text("from torch.nn.functional import cross_entropy as loss")
+    own = "--set=data.classes=names.txt", "--set=train.loss=mine.py:loss", "--data=photos"
+    project = Path("project")
+    project.mkdir()
+    for name in ("photos", "recipe.toml", "names.txt", "mine.py"):
+        shutil.move(name, project)
+    monkeypatch.chdir(project)
+    done = swept(cli, "recipe.toml", "--set=train.steps=2", *own)
+    monkeypatch.chdir((here / project).rename(here / "moved"))
+    assert scores(swept(cli, "recipe.toml", "--set=train.steps=2", *own)) == scores(done)
+    monkeypatch.chdir(here)
+    wanted = done.plans[done.data["chosen"]]["score"]
+    assert trained(cli, net="moved/sweep/recipe.toml").data["top1"] == wanted
+
+
+def test_a_plan_is_timed_though_one_batch_has_all_of_the_data(here, cli):
+    flags = "--set=train.steps=2", "--set=train.batch=24", "--set=train.cache=memory"
+    assert all(p["seconds_per_update"] for p in swept(cli, "recipe.toml", *flags).plans.values())
 
 
 class Killed(BaseException):
@@ -144,7 +174,7 @@ def test_a_sweep_goes_on_after_a_kill_at_any_stage(here, cli, monkeypatch):
             cli("sweep", *asked)
     done = swept(cli, *asked, "--resume")
     assert scores(done) == scores(whole) and done.data["chosen"] == whole.data["chosen"]
-    assert len(steps) <= total + 4 * len(kills)
+    assert len(steps) <= total + 4 * len(kills) and not Path("sweep/running").exists()
 
     steps.clear()
     add("# mine\n", "sweep/recipe.toml")
@@ -195,12 +225,15 @@ def test_a_plan_that_does_not_fit_or_fails_is_skipped(texts, cli, monkeypatch):
     skipped = {name: plan["reason"] for name, plan in plans.items() if plan["outcome"] == "skipped"}
     assert skipped.keys() == {"lora", "everything"} and plans["everything"]["score"] is None
     assert skipped["lora"] == "it ran out of memory" and "may have" in skipped["everything"]
+    plans = swept(cli, *TEXTS, f"--memory-gb={(needs['last(1)'] - 1) / 1e9}").plans
+    assert plans["head"]["outcome"] == "chosen" and "may have" in plans["last(1)"]["reason"]
 
 
 @pytest.mark.parametrize(
     ("more", "flags", "words"),
     [
         ('[[freeze]]\nselect = "conv"', (), "recipe.toml:17: a sweep chooses what is frozen"),
+        ("", ("--set=freeze.0.select=conv",), "a sweep chooses what is frozen"),
         ("", ("--set=data.split=0",), "Give --valid"),
         ("", ("--minutes=0",), "give a number above 0"),
         ("", ("--out=photos",), "is not empty"),

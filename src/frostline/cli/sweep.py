@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from frostline.cli.output import INTERRUPTED, Output, note
@@ -20,11 +21,10 @@ from frostline.sources.registry import RUN_RECIPE
 from frostline.sweep.memory import usable_memory
 from frostline.sweep.page import page
 from frostline.sweep.plans import require_no_plan
-from frostline.sweep.record import RECORD, PlanResult, SweepRecord, Trial
+from frostline.sweep.record import RECORD, PlanResult, SweepRecord
 from frostline.sweep.search import Sweep
 from frostline.sweep.selection import Choice
 from frostline.sweep.trials import Trials
-from frostline.tasks.scores import shown
 
 _PAGE, _ABSENT = "sweep.html", "-"
 
@@ -51,14 +51,11 @@ def sweep(config: TrainConfig, minutes: float | None, gigabytes: float | None) -
             sys.exit(stop.code if isinstance(stop, Terminated) else INTERRUPTED)
         _write_recipe(search, recipe, choice, out)
         rows, notes = _rows(search.record, choice), list(_notes(search, choice))
-        with replacing(out / _PAGE) as unfinished:
-            model = recipe.model.source or config.net.name
-            unfinished.write_text(
-                page(search.record, choice, rows, model=model, notes=notes), "utf-8"
-            )
+        model = printable(recipe.model.source or config.net.name)
+        _write(out / _PAGE, page(search.record, choice, rows, model=model, notes=notes))
     lines = [table(rows, "<>>>>><"), "", f"Chosen: {choice.plan.name}. {choice.reason}", *notes]
-    lines += [f"Page: {out / _PAGE}", f"Train it with: frostline train {out / RUN_RECIPE}"]
     paths = {"recipe": str(out / RUN_RECIPE), "page": str(out / _PAGE)}
+    lines += [f"Page: {paths['page']}", f"Train it with: frostline train {quote(paths['recipe'])}"]
     return Output("\n".join(lines), _facts(search, choice) | paths)
 
 
@@ -67,16 +64,20 @@ def _write_recipe(search: Sweep, recipe: Recipe, choice: Choice, out: Path) -> N
     record, path = search.record, out / RUN_RECIPE
     if path.exists() and record.chosen == choice.plan.name:
         return
-    with seeded(0):
-        text, _ = commented(search.plans[choice.plan.name].recipe(recipe), path)
+    with seeded(recipe.train.seed):
+        text, _ = commented(search.plans[choice.plan.name].recipe(recipe), path, has_root=True)
     if path.exists():
         earlier = (out / f"earlier-{number}.toml" for number in range(1, sys.maxsize))
         kept = path.rename(next(other for other in earlier if not other.exists()))
         note(f"The choice has changed. The earlier recipe is now {kept}.")
-    with replacing(path) as unfinished:
-        unfinished.write_text(f"# A sweep chose this plan: {choice.plan.name}.\n{text}", "utf-8")
+    _write(path, f"# A sweep chose this plan: {choice.plan.name}.\n{text}")
     record.chosen = choice.plan.name
     record.write(out)
+
+
+def _write(path: Path, text: str) -> None:
+    with replacing(path) as unfinished:
+        unfinished.write_text(text, "utf-8", errors="replace")
 
 
 def _rows(record: SweepRecord, choice: Choice) -> list[list[str]]:
@@ -84,21 +85,17 @@ def _rows(record: SweepRecord, choice: Choice) -> list[list[str]]:
         outcome, why = choice.outcomes[plan.name]
         return [
             plan.name,
-            _score(plan.full),
-            _score(plan.short),
+            str(plan.full or _ABSENT),
+            str(plan.short or _ABSENT),
             short_duration(plan.seconds_per_update) if plan.seconds_per_update else _ABSENT,
             short_bytes(plan.memory) if plan.memory else _ABSENT,
             short_count(plan.trainable_parameters) or _ABSENT,
-            printable(f"{outcome}: {why}" if why else outcome),
+            f"{outcome}: {why}" if why else outcome,
         ]
 
     metric = printable(record.metric.removeprefix("-"))
     headings = ["plan", metric, "short run", "update", "memory", "trainable", "outcome"]
     return [headings, *map(row, record.plans)]
-
-
-def _score(trial: Trial | None) -> str:
-    return f"{shown(trial.score)} ± {shown(trial.error)}" if trial else _ABSENT
 
 
 def _notes(search: Sweep, choice: Choice) -> Iterator[str]:

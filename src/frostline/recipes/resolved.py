@@ -2,6 +2,7 @@
 again, and its weights can be used without the data."""
 
 import copy
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +26,8 @@ _MAY_MOVE = ("train", "valid", "inputs", "target", "split_column")
 
 def resolve(recipe: Recipe, prepared: PreparedModel | None) -> dict[str, Any]:
     """`prepared` is None for a network that trains by its own file."""
-    folder = recipe.document.folder
-    found: dict[str, Any] = {"format": FORMAT, "root": str(folder.resolve())}
-    found |= {name: {} for name in SECTIONS}
-    found |= copy.deepcopy(dict(recipe.document.top.without("format", "root").values))
-    if source := source_of(recipe):
-        found["model"]["source"] = source.relocated(str)
-    for name, key in (("model", "weights"), ("data", "train"), ("data", "valid")):
-        if REFERENCE.fullmatch(text := found[name].get(key, "")):
-            found[name][key] = relocated(text, folder, str)
-        elif text:
-            found[name][key] = str(recipe[name].path(key).resolve())
+    found: dict[str, Any] = {"format": FORMAT, "root": str(recipe.document.folder.resolve())}
+    found |= {name: {} for name in SECTIONS} | with_moved_paths(recipe, str)
     keys = [key for key in _ALWAYS if key != "loss" or not recipe.train.task]
     found["train"] |= {key: getattr(recipe.train, key) for key in (keys if prepared else ["seed"])}
     if prepared and prepared.model.base and prepared.model.base.revision:
@@ -55,6 +47,19 @@ def resolve(recipe: Recipe, prepared: PreparedModel | None) -> dict[str, Any]:
             data["chat_template"] = template
         data |= {"classes": list(classes)} if classes else {}
     return {name: value for name, value in found.items() if value != {}}
+
+
+def with_moved_paths(recipe: Recipe, move: Callable[[Path], str]) -> dict[str, Any]:
+    """Return a copy of the recipe's tables, with `move(path)` for each path of a model or data."""
+    found = copy.deepcopy(dict(recipe.document.top.without("format", "root").values))
+    if source := source_of(recipe):
+        found["model"]["source"] = source.relocated(move)
+    for name, key in (("model", "weights"), ("data", "train"), ("data", "valid")):
+        if REFERENCE.fullmatch(text := recipe[name].values.get(key, "")):
+            found[name][key] = relocated(text, recipe.document.folder, move)
+        elif text:
+            found[name][key] = move(recipe[name].path(key).resolve())
+    return found
 
 
 def as_text(resolved: dict[str, Any]) -> bytes:

@@ -41,6 +41,7 @@ def understood(
     facts |= {"train_samples": len(train), "valid_samples": len(valid or ()), "split": split}
     facts |= {"inputs": columns and list(columns.inputs), "target": columns and columns.target}
     lines = [f"Task: {task}{_inputs(train)}{_targets(train, classes)}.", _sets(splits)]
+    lines = list(map(printable, lines))
     if isinstance(prepared.task, RegressionTask) and (scale := prepared.task.scale):
         mean, std = (some(f"{value:g}" for value in own) for own in scale)
         lines.append(f"Targets: standardised for the loss (mean {mean}; deviation {std}).")

@@ -1,7 +1,8 @@
-"""Write the recipe of `frostline init`: the plan that `train` would choose, with comments."""
+"""Write the recipe of `init` or `sweep`, with all that `train` would choose and with comments."""
 
 import os
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,12 @@ from frostline.recipes.datasets import open_splits, with_reading
 from frostline.recipes.defaults import last_stage, with_defaults
 from frostline.recipes.job import rules_for, run_length, usable_splits
 from frostline.recipes.model import PreparedModel, prepare
-from frostline.recipes.networks import own_job, self_trained, source_of
+from frostline.recipes.networks import own_job, self_trained
 from frostline.recipes.recipe import FORMAT, Recipe
+from frostline.recipes.resolved import with_moved_paths
 from frostline.recipes.rules import KINDS
 from frostline.recipes.summary import understood
 from frostline.run.config import TrainConfig
-from frostline.sources.user_code import REFERENCE, relocated
 
 _ABOVE = {
     "freeze": 'Frozen tensors keep every bit. Selectors are names or globs; "~" means all else.',
@@ -54,8 +55,9 @@ _FURTHER_RULES = """\
 # schedule = {{ kind = "cosine", warm_up = "5%" }}"""
 
 
-def commented(recipe: Recipe, target: Path) -> tuple[str, list[str]]:
-    """Return the text, and notes on what it says. Its paths start from the `target`'s folder."""
+def commented(recipe: Recipe, target: Path, has_root: bool = False) -> tuple[str, list[str]]:
+    """Return the text, and notes on what it says. Its paths start from the `target`'s folder. If it
+    `has_root`, they are absolute like a run's, and the user's code and other files are found."""
     hints: dict[str, str] = {"train": _TRAIN}
     if source := self_trained(recipe):
         recipe = recipe.changed(*recipe.pending)
@@ -78,13 +80,14 @@ def commented(recipe: Recipe, target: Path) -> tuple[str, list[str]]:
         hints |= {"augment": _AUGMENT} if prepared.collator.images else {}
         notes = [*understood(recipe, prepared, splits, counts)[0], *chosen]
         ending = _regularisers(prepared)
-    values = recipe.document.data
+    values = with_moved_paths(recipe, str if has_root else partial(_near, target.absolute().parent))
     lines = [f"# Train with: frostline train {_one_line(target.name)}", f"format = {FORMAT}"]
+    lines += [f"root = {_text(str(recipe.document.folder.resolve()))}"] * has_root
     lines += ["adapter = false"] * recipe.declines_adapter
-    for name in ("model", "adapter", "data", "augment", "train"):
+    for name in ("model", "layers", "adapter", "data", "augment", "train"):
         if name in values or name in hints:
-            own = _moved(recipe, values.get(name, {}), target.absolute().parent)
-            lines += ["", f"[{name}]", *_keys(own), *filter(None, [hints.get(name)])]
+            own = _keys(values.get(name, {}))
+            lines += ["", f"[{name}]", *own, *filter(None, [hints.get(name)])]
     for name in KINDS:
         for number, table in enumerate(recipe.document.top.tables(name)):
             above = [f"# {_ABOVE[name]}"] if name in _ABOVE and not number else []
@@ -112,27 +115,15 @@ def _regularisers(prepared: PreparedModel) -> str:
     return f"# [[stochastic_depth]]\n# select = {_text(stage)}\n# survival = 0.8"
 
 
-def _moved(recipe: Recipe, values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Make paths within reach of the recipe relative to it, so that both can be moved."""
-
-    def move(path: Path) -> str:
-        near = os.path.relpath(path.resolve(), folder.resolve())
-        return str(path.resolve()) if near.count("..") > 1 else near
-
-    found, start = dict(values), recipe.document.folder
-    if "source" in values and (source := source_of(recipe)):
-        found["source"] = source.relocated(move)
-    for key in values.keys() & {"weights", "train", "valid"}:
-        if REFERENCE.fullmatch(values[key]):
-            found[key] = relocated(values[key], start, move)
-        elif os.path.exists(start / values[key]):  # noqa: PTH110
-            found[key] = move(start / values[key])
-    return found
+def _near(folder: Path, path: Path) -> str:
+    """Make a path within reach of the recipe's folder relative, so that both can be moved."""
+    near = os.path.relpath(path.resolve(), folder.resolve())
+    return str(path.resolve()) if near.count("..") > 1 else near
 
 
 def _keys(values: Mapping[str, Any]) -> Iterator[str]:
     for key, value in values.items():
-        line = f"{key} = {_text(value)}"
+        line = f"{tomlkit.key(key).as_string()} = {_text(value)}"
         yield f"{line:<19} # {_BESIDE[key]}" if _BESIDE.get(key) else line
 
 

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 from torch import nn
 
+from frostline.errors import FormatError
 from frostline.plan.blocks import blocks
 from frostline.plan.model_index import ModelIndex, lineage
 from frostline.recipes.networks import self_trained
@@ -33,6 +34,8 @@ class SweepPlan:
             changes += [] if "adapter" in data else [Override("adapter", {}, ORIGIN)]
         else:
             data.pop("adapter", None)
+            if not recipe.declines_adapter:  # Only a base under an adapter can stay in halves.
+                data.get("model", {}).pop("storage", None)
             recipe = replace(recipe, declines_adapter=not self.frozen)
             changes.append(Override("freeze", [{"select": one} for one in self.frozen], ORIGIN))
         if is_network_file(recipe.model.source or "") and not recipe.model.loader:
@@ -54,6 +57,8 @@ def require_no_plan(recipe: Recipe) -> None:
             f"a sweep chooses what is frozen, so it takes no [[{kind}]]. Remove that, and any "
             "[[optimize]] and [[multiply]] that are not meant for every plan.",
         )
+    for change in (change for change in recipe.pending if change.key.startswith("freeze.")):
+        raise FormatError(f"{change.origin}: a sweep chooses what is frozen. Leave this out.")
 
 
 def plans_for(recipe: Recipe, model: nn.Module) -> list[SweepPlan]:

@@ -1,6 +1,7 @@
 """Keep what a sweep has found in its folder, so that it can go on after a kill."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from frostline.codecs.files import replacing
 from frostline.codecs.weight_folders import read_config
 from frostline.errors import FormatError, some
+from frostline.tasks.scores import shown
 
 RECORD, FORMAT = "sweep.json", 1
 
@@ -23,6 +25,9 @@ class Trial:
     """This is the score's standard error, from the size of the validation set."""
     overhead: float
     """This many seconds went into all but the updates: loading, checking and validating."""
+
+    def __str__(self) -> str:
+        return f"{shown(self.score)} ± {shown(self.error)}"
 
 
 @dataclass(kw_only=True)
@@ -79,16 +84,18 @@ class SweepRecord:
 
     def write(self, folder: Path) -> None:
         with replacing(folder / RECORD) as unfinished:
-            unfinished.write_bytes(_ADAPTER.dump_json(self, indent=1))
+            unfinished.write_text(json.dumps(asdict(self), indent=1))
 
     def require_same(self, other: "SweepRecord", folder: Path) -> None:
+        """Data may have moved, if its fingerprint says that it is the same."""
         before, now = self.settings, other.settings
+        moved = ("data.train", "data.valid") if now.get("data.fingerprint") else ()
         changes = [
             "the data has other samples"
             if key == "data.fingerprint"
             else f"{key} was {before.get(key, 'absent')} and is {now.get(key, 'absent')}"
             for key in before | now
-            if before.get(key) != now.get(key)
+            if before.get(key) != now.get(key) and key not in moved
         ]
         if not changes and [p.name for p in self.plans] != [p.name for p in other.plans]:
             changes = ["it has other plans"]
@@ -99,9 +106,6 @@ class SweepRecord:
             )
 
 
-_ADAPTER = TypeAdapter(SweepRecord)
-
-
 def read_record(folder: Path) -> SweepRecord | None:
     if not (path := folder / RECORD).is_file():
         return None
@@ -109,7 +113,7 @@ def read_record(folder: Path) -> SweepRecord | None:
     if isinstance(data.get("format"), int) and data["format"] > FORMAT:
         raise FormatError(f"{path}: format {data['format']} is newer than this frostline. Upgrade.")
     try:
-        return _ADAPTER.validate_python(data)
+        return TypeAdapter(SweepRecord).validate_python(data)
     except ValidationError as cause:
         place = ".".join(map(str, cause.errors()[0]["loc"]))
         raise FormatError(

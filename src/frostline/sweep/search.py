@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 
-from frostline.codecs.columns import short_bytes, short_count, short_duration
+from frostline.codecs.columns import printable, short_bytes, short_count, short_duration
 from frostline.errors import (
     FormatError,
     FrozenChangedError,
@@ -22,7 +22,6 @@ from frostline.sweep.plans import EVERYTHING, HEAD, SweepPlan, plans_for
 from frostline.sweep.record import PlanResult, SweepRecord, read_record
 from frostline.sweep.selection import Choice, Standings
 from frostline.sweep.trials import OutOfTimeError, Trials
-from frostline.tasks.scores import shown
 
 _SHORT_SHARE, _FEWEST_UPDATES = 1 / 8, 20
 _SHARE_OF_ALL, _LEAST_SECONDS = 0.45, 60
@@ -79,32 +78,24 @@ class Sweep:
         return sum(self._seconds_of(result) for result in self._usable())
 
     def _measure(self, memory: float) -> None:
+        """Each start may have another amount of memory, so it tries again what was not timed."""
         for result in self.record.plans:
-            if result.cold_seconds is not None or self._was_refused(result, memory):
+            if (result.memory or 0) > memory:
+                _refuse(result, memory)
+        for result in self.record.plans:
+            if result.cold_seconds is not None or (result.memory or 0) > memory:
                 continue
             self._require_time()
+            result.problem = None
             with self._trying(result, FormatError, PlanError) as plan:
                 self._trials.measure(plan, result, memory)
-                if result.memory and result.memory > memory:
-                    result.problem = (
-                        f"it needs {short_bytes(result.memory)} of memory, and may have "
-                        f"{short_bytes(memory)}"
-                    )
+                if (result.memory or 0) > memory:
+                    _refuse(result, memory)
                     continue
                 self._note(
                     f"{plan.name}: {short_count(result.trainable_parameters)} parameters train, "
                     f"and an update takes {short_duration(result.seconds_per_update or 0)}."
                 )
-
-    def _was_refused(self, result: PlanResult, memory: float) -> bool:
-        """A plan that was too large gets another try if there is more memory now."""
-        if (
-            result.problem
-            and result.problem.startswith("it needs")
-            and (result.memory or 0) <= memory
-        ):
-            result.problem = None
-        return bool(result.problem)
 
     def _run_head(self) -> None:
         """The other plans start their short runs from this head, so it gets a full one."""
@@ -129,6 +120,7 @@ class Sweep:
     def _run_in_full(self) -> None:
         while result := self._next_contender():
             self._train(result, None)
+        self._trials.remove_runs()
 
     def _next_contender(self) -> PlanResult | None:
         """A run that has begun is finished first, though all of it would no longer fit."""
@@ -149,8 +141,9 @@ class Sweep:
                 raise TrainingError("Its score is not a number")
             result.short, result.full = (trial, None) if updates else (result.short, trial)
             self.record.metric = metric = self._trials.metric
-            figures = f"{shown(trial.score)} ± {shown(trial.error)}"
-            self._note(f"{name}: {metric.removeprefix('-')} {figures}")
+            self._note(f"{name}: {metric.removeprefix('-')} {trial}")
+        if not updates:  # Until its score was saved, a kill would have lost the run.
+            self._trials.remove_runs()
 
     @contextmanager
     def _trying(self, result: PlanResult, *faults: type[Exception]) -> Iterator[SweepPlan]:
@@ -160,7 +153,7 @@ class Sweep:
         except FrozenChangedError:
             raise
         except (TrainingError, *faults) as cause:
-            result.problem = str(cause).partition(". ")[0].removesuffix(".")
+            result.problem = printable(str(cause).partition(". ")[0].removesuffix("."))
         except (MemoryError, RuntimeError) as cause:
             if not is_out_of_memory(cause):
                 raise
@@ -197,3 +190,9 @@ class Sweep:
     def _save(self) -> None:
         self.record.seconds, self._since = self._seconds_spent(), time.monotonic()
         self.record.write(self._folder)
+
+
+def _refuse(result: PlanResult, memory: float) -> None:
+    needed, allowed = short_bytes(result.memory or 0), short_bytes(memory)
+    result.problem = f"it needs {needed} of memory, and may have {allowed}"
+    result.cold_seconds = None

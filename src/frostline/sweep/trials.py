@@ -56,21 +56,25 @@ class _Timer(Observer):
     def __init__(self, reporter: ProgressReporter, features: FeatureCache | None) -> None:
         self._reporter, self._features = reporter, features
         self._misses = features.misses if features else 0
-        self._is_first = True
+        self._first: float | None = None
         self.cold: list[float] = []
         self.warm: list[float] = []
         self.seconds = 0.0
 
     def on_update(self, step: int, metrics: Mapping[str, Any]) -> None:
         seconds, misses = metrics["seconds"], self._features.misses if self._features else 0
-        if not self._is_first:  # The first update also packs weights and makes optimizer state.
+        if self._first is None:  # This update also packs weights and makes optimizer state.
+            self._first = seconds
+        else:
             (self.warm if self._features and misses == self._misses else self.cold).append(seconds)
-        self._misses, self._is_first, self.seconds = misses, False, self.seconds + seconds
+        self._misses, self.seconds = misses, self.seconds + seconds
         self._reporter.update(step, metrics["loss"], metrics["rate"], metrics["images"], seconds)
 
     def write_to(self, result: PlanResult) -> None:
         if len(self.cold) >= (1 if result.cold_seconds is None else _TIMED_BATCHES):
             result.cold_seconds = median(self.cold)
+        elif result.cold_seconds is None:  # After the first batch, the cache had all of the data.
+            result.cold_seconds = self._first
         if len(self.warm) >= (1 if result.warm_seconds is None else _TIMED_BATCHES):
             result.warm_seconds = median(self.warm)
 
@@ -97,6 +101,9 @@ class Trials:
     def folder_of(self, name: str) -> Path:
         """Return the folder of this plan's full run, which lasts only until that ends."""
         return self._folder / _RUNS / re.sub(r"\W+", "-", name).strip("-")
+
+    def remove_runs(self) -> None:
+        shutil.rmtree(self._folder / _RUNS, ignore_errors=True)
 
     def job(self, plan: SweepPlan, updates: int | None = None, folder: Path | None = None) -> Job:
         """Return the plan's job, with fresh weights. It may go on with the run in `folder`."""
@@ -166,8 +173,6 @@ class Trials:
         if plan is HEAD and not result.longest:
             write_safetensors(head, _head_of(made.model))
         self.metric, score = ScoreSelector(made.best, made.losses, print).select(scores, False)
-        if folder:
-            shutil.rmtree(folder.parent)
         return Trial(
             updates=made.last_step or 0,
             score=score,
