@@ -1,6 +1,7 @@
 """Whatever the fast path does not know gives what plain PyTorch gives."""
 
 import copy
+import inspect
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,6 +14,8 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import frostline as fl
+from frostline.fast.channels_last_tensor import mark, unmark
+from frostline.fast.rows.unseen import computing_for_opaque_calls
 from tests.support import TRAIN_ALL, assert_near
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:`torch\.jit\.\w+` is")
@@ -225,3 +228,13 @@ def test_an_encoder_treats_padding_as_it_would_unfrozen(frozen, training):
     with torch.set_grad_enabled(training):
         for run in (engine, model):
             assert_near(run(x, padding), twin(x, padding))
+
+
+def test_scripts_stay_watched_if_the_first_conversion_was_in_a_pass_on_rows(monkeypatch):
+    script, kind = torch.jit.trace(flat, torch.ones(2, 2, 2, 2)), torch.jit.ScriptFunction
+    monkeypatch.setattr(kind, "__call__", inspect.unwrap(kind.__call__))
+    with computing_for_opaque_calls():
+        mark(torch.ones(1), unmark)
+    mark(images := torch.ones(2, 2, 2, 2), unmark)
+    script(images)
+    assert type(images) is torch.Tensor

@@ -5,7 +5,7 @@ TorchScript function would get the tensor in a layout that `view`, for example, 
 """
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 import torch
@@ -55,15 +55,16 @@ def _restore_layouts(values: Any) -> bool:
     return bool(found) and not any(type(tensor) is ChannelsLastTensor for tensor in found)
 
 
-@cache
 def _watch_script_functions() -> None:
-    """Wrap the calls of scripted and traced functions, for which PyTorch offers no hook."""
+    """Wrap the calls of scripted and traced functions, for which PyTorch offers no hook. A pass on
+    rows ends by putting back what it found there, so once is not always enough."""
     kind: Any = torch.jit.ScriptFunction
-    call = kind.__call__
+    if hasattr(call := kind.__call__, _RESTORE):
+        return
 
     @wraps(call)
     def watched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _restore_layouts((args, kwargs))
         return call(function, *args, **kwargs)
 
-    kind.__call__ = watched
+    kind.__call__, vars(watched)[_RESTORE] = watched, True
