@@ -13,6 +13,7 @@ from frostline.data.datasets.indexed import IndexedDataset
 from frostline.data.pipeline import Batch, LoadBatch
 from frostline.data.requests import Item, Request
 from frostline.data.transforms.language import LanguageEncoder, Seq2SeqEncoder
+from frostline.engine.devices import move_model
 from frostline.engine.distributed.fsdp_units import is_sharded
 from frostline.engine.executor import Inputs
 from frostline.engine.managed import ManagedEngine
@@ -96,7 +97,7 @@ class AnswerSamples:
         try:
             self._module.eval()
             if not is_sharded(self._module):
-                self._module.to(device)
+                move_model(self._module, device)
             self._before = self._answers(device)
         except Exception as cause:  # The model may still train.
             warn(f"The report will have no answers from before the training: {cause!r}.")

@@ -73,7 +73,7 @@ def fit(
     ledger, which `frostline verify` reads. It has the last `keep` checkpoints, and the one with the
     `best` score. The run stops early after `patience` validations that do not beat that score.
     `resume` goes on from the last checkpoint. `cache` is as for `Engine`; by default it is in
-    memory, if that pays. `device` is CUDA when there is one. `tensorboard` also writes the
+    memory, if that pays. `device` is the accelerator, if any. `tensorboard` also writes the
     metrics as events, in `out`. `spike_guard=False` lets every finite update through.
     `observers` are told of the run's start, updates, validations and end, and only read.
 
