@@ -1,8 +1,9 @@
 """Declare the commands and their options. Each imports its work when run, so --help is quick."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -32,6 +33,9 @@ from frostline.cli.options import (
 from frostline.cli.output import reporting
 from frostline.cli.processes import end_with_launcher, is_launched, launch
 
+if TYPE_CHECKING:
+    from frostline.run.config import TrainConfig
+
 app = new_app(
     help="Fine-tune networks so that frozen means frozen, and prove it.", no_args_is_help=True
 )
@@ -41,6 +45,22 @@ def _version(asked: bool) -> None:
     if asked:
         print(f"frostline {__version__}")
         raise typer.Exit
+
+
+def _config(
+    net: Path,
+    data: Data,
+    valid: Valid,
+    task: TaskOption,
+    inputs: InputColumns,
+    target: TargetColumn,
+    settings: Settings,
+) -> "TrainConfig":
+    """Take the options that all commands on a model and its data have."""
+    from frostline.run.config import TrainConfig
+
+    config = TrainConfig(net=net, data=data, valid=valid, task=task, target=target)
+    return replace(config, inputs=inputs or (), settings=settings or ())
 
 
 @app.callback()
@@ -86,19 +106,9 @@ def init(
 ) -> None:
     """Write a commented recipe for a model and its data."""
     from frostline.cli.planning import init
-    from frostline.run.config import TrainConfig
 
-    config = TrainConfig(
-        net=model,
-        data=data,
-        valid=valid,
-        task=task,
-        inputs=inputs or (),
-        target=target,
-        weights=weights,
-        settings=settings or (),
-    )
-    init(config, out).show(as_json)
+    config = _config(model, data, valid, task, inputs, target, settings)
+    init(replace(config, weights=weights), out).show(as_json)
 
 
 @app.command()
@@ -171,20 +181,13 @@ def train(
         launch(processes, context.obj, device)
 
     from frostline.cli.train import train
-    from frostline.run.config import TrainConfig
 
-    config = TrainConfig(
-        net=net,
-        data=data,
-        valid=valid,
-        task=task,
-        inputs=inputs or (),
-        target=target,
+    config = replace(
+        _config(net, data, valid, task, inputs, target, settings),
         weights=weights,
         out=out,
         steps=steps,
         freeze=selectors(freeze),
-        settings=settings or (),
         clear=clear,
         resume=resume,
         checkpoint_every=checkpoint_every,
@@ -234,18 +237,11 @@ def sweep(
 ) -> None:
     """Find out which layers to freeze, and write a recipe for that."""
     from frostline.cli.sweep import sweep
-    from frostline.run.config import TrainConfig
 
-    config = TrainConfig(
-        net=model,
-        data=data,
-        valid=valid,
-        task=task,
-        inputs=inputs or (),
-        target=target,
+    config = replace(
+        _config(model, data, valid, task, inputs, target, settings),
         weights=weights,
         out=out,
-        settings=settings or (),
         seed=seed,
         device=device,
     )
@@ -345,18 +341,11 @@ def explain(
 ) -> None:
     """Show what each layer will do, why, and at what cost."""
     from frostline.cli.planning import explain
-    from frostline.run.config import TrainConfig
 
-    config = TrainConfig(
-        net=net,
-        data=data,
-        valid=valid,
-        task=task,
-        inputs=inputs or (),
-        target=target,
+    config = replace(
+        _config(net, data, valid, task, inputs, target, settings),
         freeze=selectors(freeze),
         frozen_precision=frozen_precision and frozen_precision.value,
-        settings=settings or (),
     )
     explain(config).show(as_json)
 
@@ -375,20 +364,9 @@ def check(
 ) -> None:
     """Read a network and its data as training would, and report every problem."""
     from frostline.cli.planning import check
-    from frostline.run.config import TrainConfig
 
-    check(
-        TrainConfig(
-            net=net,
-            data=data,
-            valid=valid,
-            task=task,
-            inputs=inputs or (),
-            target=target,
-            weights=weights,
-            settings=settings or (),
-        )
-    ).show(as_json)
+    config = _config(net, data, valid, task, inputs, target, settings)
+    check(replace(config, weights=weights)).show(as_json)
 
 
 @app.command()
