@@ -1,6 +1,6 @@
 """Open what a command's NET names, and carry out the commands for a recipe."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,7 @@ from frostline.recipes.networks import open_network, self_trained, source_of
 from frostline.recipes.predicting import image_batches, text_batches, with_columns
 from frostline.recipes.preprocessing import IMAGE_KEYS, TEXT_KEYS
 from frostline.recipes.recipe import Override, Recipe, absolute, configured_recipe, with_run_options
-from frostline.recipes.resolved import kept_classes, kept_padding, kept_split_column, require_same
+from frostline.recipes.resolved import kept_padding, kept_reading, require_same
 from frostline.recipes.summary import check_texts, marked_sample, understood
 from frostline.recipes.tagging import entity_batches
 from frostline.recipes.target_scale import fold_target_scale, follow_weights
@@ -107,20 +107,12 @@ class RecipeExperiment(Experiment):
     def job(self, config: TrainConfig) -> Job:
         recipe, classes = self._recipe, list[str]()
         if config.first_step is not None:
-            read = partial(kept_classes, config.out)
-            classes = Communicator.join().run_on_main("starting a run", read)
-            kept = partial(kept_padding, config.out)
-            recipe = _padded(recipe, Communicator.join().run_on_main("starting a run", kept))
-            stored = partial(_kept_images, config.out)
-            recipe = _prepared(recipe, Communicator.join().run_on_main("starting a run", stored))
-            column = partial(kept_split_column, config.out)
-            name = Communicator.join().run_on_main("starting a run", column)
-            if (
-                name is not None
-                and not self_trained(recipe)
-                and "split_column" not in recipe["data"]
-            ):
-                recipe = recipe.changed(Override("data.split_column", name, "the run"))
+            read = partial(kept_reading, config.out)
+            kept = Communicator.join().run_on_main("starting a run", read)
+            classes = kept.pop("classes", [])
+            if self_trained(recipe):
+                kept.pop("split_column", None)
+            recipe = _with_data_keys(recipe, kept)
         made = job(recipe, config, classes)
         if config.first_step is not None:
             require_same(config.out, made.files[RUN_RECIPE])
@@ -255,7 +247,8 @@ class RecipeExperiment(Experiment):
         beside = (folder / RUN_RECIPE for folder in weights.absolute().parents[:2])
         if (kept := next(filter(Path.is_file, beside), None)) is None:
             return self._recipe
-        own, theirs = self._recipe["data"], read_recipe(kept).top.table("data")
+        run = read_recipe(kept).top
+        own, theirs = self._recipe["data"], run.table("data")
         if "train" not in own and not REFERENCE.fullmatch(theirs.get("train", str, "a:b")):
             keys = [k for k, v in theirs.values.items() if not REFERENCE.fullmatch(str(v))]
         else:
@@ -263,29 +256,14 @@ class RecipeExperiment(Experiment):
             keys += ["split"] if "split" in theirs and "valid" not in own else []
         keys = [key for key in keys if key not in own or not own.where(key).startswith("--")]
         overrides = [Override(f"data.{k}", theirs.values[k], theirs.where(k)) for k in keys]
-        task = read_recipe(kept).top.table("train").get("task", str, "")
+        task = run.table("train").get("task", str, "")
         if task.lower() in TASKS and self._recipe.train.task is None:
             overrides.append(Override("train.task", task, "the run"))
-        return _padded(self._recipe.changed(*overrides), kept_padding(kept.parent))
+        return _with_data_keys(self._recipe.changed(*overrides), kept_padding(theirs))
 
 
-def _padded(recipe: Recipe, padding: str | None) -> Recipe:
-    """Return the recipe with a run's padding, unless it names its own."""
-    if padding is None or "padding" in recipe["data"]:
-        return recipe
-    return recipe.changed(Override("data.padding", padding, "the run"))
-
-
-def _kept_images(folder: Path) -> dict[str, Any]:
-    """Return how the run in this folder prepares its images, if there is one."""
-    if not (folder / RUN_RECIPE).is_file():
-        return {}
-    data = read_recipe(folder / RUN_RECIPE).top.table("data").values
-    return {key: data[key] for key in IMAGE_KEYS if key in data}
-
-
-def _prepared(recipe: Recipe, kept: dict[str, Any]) -> Recipe:
-    """Return the recipe with a run's preprocessing of images, wherever it does not name its own."""
+def _with_data_keys(recipe: Recipe, kept: Mapping[str, Any]) -> Recipe:
+    """Return the recipe with a run's keys of [data], wherever it does not name its own."""
     left = [key for key in kept if key not in recipe["data"]]
     return recipe.changed(*(Override(f"data.{key}", kept[key], "the run") for key in left))
 

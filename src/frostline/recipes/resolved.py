@@ -9,10 +9,11 @@ from typing import Any
 import tomlkit
 
 from frostline.errors import FormatError
-from frostline.recipes.document import Document
+from frostline.recipes.document import Document, Table
 from frostline.recipes.generation import chat_template
 from frostline.recipes.model import PreparedModel
 from frostline.recipes.networks import source_of
+from frostline.recipes.preprocessing import IMAGE_KEYS
 from frostline.recipes.recipe import FORMAT, Recipe
 from frostline.recipes.sections import SECTIONS
 from frostline.sources.registry import RUN_RECIPE
@@ -66,35 +67,32 @@ def as_text(resolved: dict[str, Any]) -> bytes:
     return tomlkit.dumps(resolved).encode(errors="replace")
 
 
-def kept_padding(folder: Path) -> str | None:
-    """Return how the run in this folder pads its texts. One that does not say has one length."""
+def kept_padding(data: Table) -> dict[str, str]:
+    """Return the key by which a run pads any texts. One that does not say has one length."""
+    return {"padding": data.get("padding", str, "fixed")} if "tokens" in data else {}
+
+
+def kept_reading(folder: Path) -> dict[str, Any]:
+    """Return the keys of [data] by which the run in this folder reads its samples, if there is
+    one. A `split_column` of "" says that no column split its table."""
     if not (folder / RUN_RECIPE).is_file():
-        return None
+        return {}
     data = Document.read(folder / RUN_RECIPE).top.table("data")
-    return data.get("padding", str, "fixed") if "tokens" in data else None
-
-
-def kept_split_column(folder: Path) -> str | None:
-    """Return the column that split the table of the run in this folder, or "" if none did."""
-    if not (folder / RUN_RECIPE).is_file():
-        return None
-    return Document.read(folder / RUN_RECIPE).top.table("data").get("split_column", str, "")
-
-
-def kept_classes(folder: Path) -> list[str]:
-    """Return the classes of the run in this folder, which decide how its data is read again."""
-    if not (folder / RUN_RECIPE).is_file():
-        return []
-    return list(Document.read(folder / RUN_RECIPE).top.table("data").get("classes", tuple, ()))
+    return {
+        **kept_padding(data),
+        **{key: data.values[key] for key in IMAGE_KEYS if key in data},
+        "split_column": data.get("split_column", str, ""),
+        "classes": list(data.get("classes", tuple, ())),
+    }
 
 
 def require_same(folder: Path, resolved: bytes) -> None:
     """Refuse to resume after a change that the model's layers and the rules do not show."""
     if not (folder / RUN_RECIPE).is_file():
         return
-    before, now = Document.read(folder / RUN_RECIPE).data, tomlkit.loads(resolved.decode()).unwrap()
-    if padding := kept_padding(folder):
-        before["data"]["padding"] = padding
+    kept, now = Document.read(folder / RUN_RECIPE), tomlkit.loads(resolved.decode()).unwrap()
+    before = kept.data
+    before.get("data", {}).update(kept_padding(kept.top.table("data")))
     changes = [
         "the data has other samples"
         if key == "fingerprint"
