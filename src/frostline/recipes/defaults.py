@@ -6,42 +6,29 @@ alternatives, which are to train the head alone at first and to let the statisti
 """
 
 import re
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from frostline._torch_compat import BatchNormBase
-from frostline.errors import PlanError
-from frostline.plan.model_index import ModelIndex, lineage
 from frostline.plan.rules import Freeze
-from frostline.plan.selectors import last, resolve_all
 from frostline.recipes.kept_plan import CHOSEN, kept_plan, replayed
-from frostline.recipes.lengths import RunLength
-from frostline.recipes.model import PreparedModel, trace_calls
+from frostline.recipes.last_stage import last_stage
+from frostline.recipes.model import PreparedModel
 from frostline.recipes.rates import (
     USUAL_RATE,
     adapter_rate,
+    body_multiplier,
     head_rate,
+    language_rate,
     multiplier,
     rounded,
-    text_rate,
 )
 from frostline.recipes.recipe import Override, Recipe
-from frostline.recipes.rules import FREEZING_KINDS, RuleReader
+from frostline.recipes.rules import FREEZING_KINDS
 from frostline.sources.registry import RUN_RECIPE
 from frostline.tasks.classification import ClassificationTask
 
-_LARGEST_STAGE, _THAWED, _THAWED_FOR_TEXTS = 0.4, 0.27, 0.35
-"""These are shares of the model's tensors. By values, a convolutional net's last stage would be
-most of it."""
-_STEP_SIZE = 0.0072
-"""The last stage's rate is this share of a typical weight in it."""
-_MOST_SPEED_UP = 3
-"""A whole model trains this many times more slowly."""
-_VECTOR_RATE, _LANGUAGE_RATE, _LANGUAGE_VECTOR_RATE = 0.003, 5e-5, 0.001
 _SMOOTHING, _MANY_SAMPLES = 0.1, 20_000
 _ABOUT_THAW = re.compile(r"on_thaw\b|freeze\.[1-9]")
 CHOICES_HEADING = "Chosen for this run:"
@@ -99,8 +86,7 @@ def _choices(recipe: Recipe, prepared: PreparedModel, samples: int) -> Iterator[
     if "adapter" in recipe.document.top:
         yield from _adapting(recipe, prepared)
     elif prepared.task.head == "language":
-        speed_up = _speed_up(recipe, prepared)
-        yield _adamw(rounded(speed_up * _LANGUAGE_RATE) if speed_up else _LANGUAGE_VECTOR_RATE)
+        yield _adamw(language_rate(recipe, prepared))
     elif prepared.model.is_pretrained and prepared.model.head:
         yield from _fine_tuning(recipe, prepared)
     else:
@@ -139,29 +125,23 @@ def _adapting(recipe: Recipe, prepared: PreparedModel) -> Iterator[Choice]:
     if prepared.task.head == "language" or not head:
         return
     yield from _smoothing(recipe, prepared)
-    if "multiply" not in recipe.document.top and (factor := rounded(_head_rate(prepared) / lr)) > 1:
+    if "multiply" not in recipe.document.top and (factor := rounded(head_rate(prepared) / lr)) > 1:
         yield (
             {"multiply": [{"select": head, "lr": factor}]},
             f"the head at {factor} times that rate",
         )
 
 
-def _head_rate(prepared: PreparedModel) -> float:
-    return text_rate(prepared) if prepared.collator.tokens else head_rate(prepared)
-
-
 def _fine_tuning(recipe: Recipe, prepared: PreparedModel) -> Iterator[Choice]:
     top, model, is_text = recipe.document.top, prepared.model, bool(prepared.collator.tokens)
-    lr, head = _head_rate(prepared), " | ".join(model.head)
+    lr, head = head_rate(prepared), " | ".join(model.head)
     yield _adamw(lr, "10%" if is_text else "3%")
     yield from _smoothing(recipe, prepared)
     if any(kind in top for kind in FREEZING_KINDS) or any(
         isinstance(r, Freeze) for r in model.rules
     ):
         if "multiply" not in top:
-            body = rounded(min(1, _VECTOR_RATE / lr))
-            if speed_up := _speed_up(recipe, prepared):
-                body = multiplier([model.module], speed_up * _STEP_SIZE / _MOST_SPEED_UP, lr)
+            body = body_multiplier(recipe, prepared, lr)
             slower = {"multiply": [{"select": f"~({head})", "lr": body}]}
             yield slower, f"all but the head at {body} times that rate"
     elif stage := last_stage(prepared):
@@ -175,31 +155,11 @@ def _smoothing(recipe: Recipe, prepared: PreparedModel) -> Iterator[Choice]:
         yield {"train.label_smoothing": _SMOOTHING}, f"label smoothing of {_SMOOTHING}"
 
 
-def _speed_up(recipe: Recipe, prepared: PreparedModel) -> float | None:
-    """Return how much faster than a whole model the user's plan can train, or None if no matrix
-    trains before the head. The layers' changes add up, so the fewer train, the faster they may."""
-    index = ModelIndex(prepared.model.module)
-    names = index.name_index
-    rules = [
-        *prepared.model.rules,
-        *RuleReader(RunLength(100, 10), names).rules(recipe.document.top),
-    ]
-    lasting = (r for r in rules if isinstance(r, Freeze) and not r.since and r.until is None)
-    whole = (r.selectors for r in lasting if r.when is None and r.rows is None)
-    frozen = resolve_all(chain.from_iterable(whole), names)
-    head = frozenset[str]()
-    with suppress(PlanError):  # The model has no blocks.
-        head = last(0).resolve(names)
-    matrices = [n for n, p in index.parameters.items() if p.ndim > 1 and n not in head]
-    trained = [n for n in matrices if n not in frozen and index.parameters[n].requires_grad]
-    return min(len(matrices) / len(trained), _MOST_SPEED_UP) if trained else None
-
-
 def _stages(
     recipe: Recipe, prepared: PreparedModel, names: list[str], lr: float
 ) -> Iterator[Choice]:
     model, stage = prepared.model, " | ".join(names)
-    body = multiplier(map(model.module.get_submodule, names), _STEP_SIZE, lr)
+    body = multiplier(map(model.module.get_submodule, names), lr)
     head = ", ".join(model.head)
     freezes = [{"select": f"~({' | '.join([*names, *model.head])})"}]
     more: dict[str, Any] = {"multiply": [{"select": stage, "lr": body}]}
@@ -221,30 +181,3 @@ def _asks_for_thaw(recipe: Recipe) -> bool:
     """Return whether the user's settings are about a thaw, as that of `freeze.1` or `on_thaw`."""
     keys = (change.key for change in recipe.pending)
     return "on_thaw" in recipe.document.top or any(map(_ABOUT_THAW.match, keys))
-
-
-def last_stage(prepared: PreparedModel) -> list[str]:
-    """Return the last modules before the head, in the order of their calls, that hold about a
-    quarter of the tensors, or a third of a text model's."""
-    module, head = prepared.model.module, set(prepared.model.head)
-    body = [name for name, _ in module.named_parameters() if head.isdisjoint(lineage(name))]
-    sizes = Counter(outer for name in body for outer in list(lineage(name))[1:] if outer)
-    parents = {outer for name in (*head, *sizes) for outer in list(lineage(name))[1:]}
-    around_head = {outer for name in head for outer in lineage(name)}
-    too_large = {n for n, size in sizes.items() if size > _LARGEST_STAGE * len(body)} & parents
-    stages: dict[str, None] = {}
-    for called in trace_calls(module, prepared.example)[1]:
-        inward = (
-            n for n in reversed(list(lineage(called))) if n and n not in too_large | around_head
-        )
-        if (stage := next(inward, "")) in sizes:
-            stages.setdefault(stage)
-    chosen: list[str] = []
-    share = _THAWED_FOR_TEXTS if prepared.collator.tokens else _THAWED
-    for stage in reversed(stages):
-        held = sum(sizes[name] for name in chosen)
-        is_real = any(p.ndim > 1 for n in chosen for p in module.get_submodule(n).parameters())
-        if is_real and held + sizes[stage] > share * len(body):
-            return chosen
-        chosen.insert(0, stage)
-    return []

@@ -10,8 +10,9 @@ import tomlkit
 
 from frostline.recipes.adapters import describe_adapter
 from frostline.recipes.datasets import open_splits, with_reading
-from frostline.recipes.defaults import last_stage, with_defaults
+from frostline.recipes.defaults import with_defaults
 from frostline.recipes.job import rules_for, run_length, usable_splits
+from frostline.recipes.last_stage import last_stage
 from frostline.recipes.model import PreparedModel, prepare
 from frostline.recipes.networks import own_job, self_trained
 from frostline.recipes.recipe import FORMAT, Recipe
