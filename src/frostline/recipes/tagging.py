@@ -1,13 +1,9 @@
 """Set a recipe's tagger up: how it reads words, and how it finds the entities of a text."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
 
 from frostline.data.datasets.indexed import IndexedDataset
 from frostline.data.pipeline import Batch, LoadBatch
@@ -21,9 +17,9 @@ from frostline.run.evaluation import predict
 from frostline.run.samples import Sample, spread
 from frostline.sources.base import Model
 from frostline.tasks.base import Label
-from frostline.tasks.tagging import TaggingTask
+from frostline.tasks.tagging import EntityFinder
 
-_MOST_TOKENS, _TOKENS_AT_ONCE = 512, 4096
+_MOST_TOKENS = 512
 
 
 def word_encoder(recipe: Recipe, model: Model, tags: Sequence[str]) -> WordEncoder:
@@ -38,57 +34,6 @@ def word_encoder(recipe: Recipe, model: Model, tags: Sequence[str]) -> WordEncod
             "a model that has a tokenizer.json.",
         )
     return WordEncoder(model.tokenizer, length, model.vocabulary, tags)
-
-
-class _Window(NamedTuple):
-    sentence: int
-    ids: list[int]
-    firsts: list[int]
-    """These positions give the next words' tags."""
-
-
-class EntityFinder(TaggingTask):
-    """A batch's targets are its `Sentence`s. A long one is read in windows that overlap, so that
-    each word has a context on both sides, and none is cut off."""
-
-    def __init__(self, classes: Sequence[str] | None, encoder: WordEncoder) -> None:
-        super().__init__(classes)
-        self._encoder = encoder
-
-    def infer(self, model: Callable[..., Any], batch: Batch) -> list[tuple[Sentence, Tensor]]:
-        """Return each sentence with the probabilities for those of its words that have a token."""
-        windows = [w for n, one in enumerate(batch.targets) for w in self._windows(n, one)]
-        size = max(1, _TOKENS_AT_ONCE // max((len(one.ids) for one in windows), default=1))
-        rows = [[torch.zeros(0, len(self.classes or ()))] for _ in batch.targets]
-        for part in (windows[at : at + size] for at in range(0, len(windows), size)):
-            inputs = self._encoder.inputs([one.ids for one in part])
-            logits = self.token_logits(model(**inputs), inputs["input_ids"].shape[1]).cpu()
-            for window, own in zip(part, logits, strict=True):
-                rows[window.sentence].append(own[window.firsts].softmax(1))
-        return list(zip(batch.targets, map(torch.cat, rows), strict=True))
-
-    def predict(self, outputs: Any, threshold: float) -> list[list[Label]]:
-        """An entity's score is the mean of its words'."""
-        found = []
-        for sentence, probabilities in outputs:
-            scores, tags = probabilities.max(1)
-            words, labels = [sentence.words[word] for word in sentence.firsts], []
-            for start, stop, name in self.entities(tags.tolist()):
-                if (score := float(scores[start:stop].mean())) > threshold:
-                    labels.append(Label(name, score, (words[start][0], words[stop - 1][1])))
-            found.append(labels)
-        return found
-
-    def _windows(self, number: int, sentence: Sentence) -> Iterator[_Window]:
-        room, body = self._encoder.room(sentence), sentence.body
-        waiting, margin = list(sentence.firsts.values())[::-1], room // 4
-        while waiting:
-            start = max(body.start, min(waiting[-1] - margin, body.stop - room))
-            ids, kept = self._encoder.window(sentence, start)
-            stop, firsts = kept.stop - (margin if kept.stop < body.stop else 0), []
-            while waiting and waiting[-1] < stop:
-                firsts.append(waiting.pop() - start + body.start)
-            yield _Window(number, ids, firsts)
 
 
 def entity_batches(

@@ -1,20 +1,24 @@
 """Tagging: a tag for each word, scored by F1 over whole entities, as conlleval counts them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from frostline.data.pipeline import Batch
 from frostline.data.transforms.tokens import NO_LABEL
+from frostline.data.transforms.words import Sentence, WordEncoder
 from frostline.engine.executor import Select
-from frostline.tasks.base import Summary, Task, main_output
+from frostline.tasks.base import Label, Summary, Task, main_output
 from frostline.tasks.scores import by_class, class_table, in_a_line, joined, metric
 
 _PREFIXED = re.compile(r"([BIESLUM])[-_](.+)", re.IGNORECASE)
 _NO_ENTITY = -1
+_TOKENS_AT_ONCE = 4096
 
 
 class Entity(NamedTuple):
@@ -115,6 +119,57 @@ class TaggingTask(Task):
     def _types(self) -> dict[str, int]:
         names = dict.fromkeys(name for prefix, name in self._parsed if prefix != "O")
         return {name: number for number, name in enumerate(names)}
+
+
+class _Window(NamedTuple):
+    sentence: int
+    ids: list[int]
+    firsts: list[int]
+    """These positions give the next words' tags."""
+
+
+class EntityFinder(TaggingTask):
+    """A batch's targets are its `Sentence`s. A long one is read in windows that overlap, so that
+    each word has a context on both sides, and none is cut off."""
+
+    def __init__(self, classes: Sequence[str] | None, encoder: WordEncoder) -> None:
+        super().__init__(classes)
+        self._encoder = encoder
+
+    def infer(self, model: Callable[..., Any], batch: Batch) -> list[tuple[Sentence, Tensor]]:
+        """Return each sentence with the probabilities for those of its words that have a token."""
+        windows = [w for n, one in enumerate(batch.targets) for w in self._windows(n, one)]
+        size = max(1, _TOKENS_AT_ONCE // max((len(one.ids) for one in windows), default=1))
+        rows = [[torch.zeros(0, len(self.classes or ()))] for _ in batch.targets]
+        for part in (windows[at : at + size] for at in range(0, len(windows), size)):
+            inputs = self._encoder.inputs([one.ids for one in part])
+            logits = self.token_logits(model(**inputs), inputs["input_ids"].shape[1]).cpu()
+            for window, own in zip(part, logits, strict=True):
+                rows[window.sentence].append(own[window.firsts].softmax(1))
+        return list(zip(batch.targets, map(torch.cat, rows), strict=True))
+
+    def predict(self, outputs: Any, threshold: float) -> list[list[Label]]:
+        """An entity's score is the mean of its words'."""
+        found = []
+        for sentence, probabilities in outputs:
+            scores, tags = probabilities.max(1)
+            words, labels = [sentence.words[word] for word in sentence.firsts], []
+            for start, stop, name in self.entities(tags.tolist()):
+                if (score := float(scores[start:stop].mean())) > threshold:
+                    labels.append(Label(name, score, (words[start][0], words[stop - 1][1])))
+            found.append(labels)
+        return found
+
+    def _windows(self, number: int, sentence: Sentence) -> Iterator[_Window]:
+        room, body = self._encoder.room(sentence), sentence.body
+        waiting, margin = list(sentence.firsts.values())[::-1], room // 4
+        while waiting:
+            start = max(body.start, min(waiting[-1] - margin, body.stop - room))
+            ids, kept = self._encoder.window(sentence, start)
+            stop, firsts = kept.stop - (margin if kept.stop < body.stop else 0), []
+            while waiting and waiting[-1] < stop:
+                firsts.append(waiting.pop() - start + body.start)
+            yield _Window(number, ids, firsts)
 
 
 def _pairs(parts: Sequence[Any]) -> tuple[list[int], list[int]]:
