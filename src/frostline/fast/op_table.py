@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,8 @@ from frostline.fast.operations import (
     Rectifier,
     TorchCall,
 )
+
+T = TypeVar("T")
 
 
 class ImageCall(NamedTuple):
@@ -151,10 +153,10 @@ def _multi_head_flops(result: Size, operands: list[Size]) -> int:
     return 8 * result.numel() * result[-1]
 
 
-def _named(names: str, spec: OpSpec) -> dict[Any, OpSpec]:
+def named(names: str, entry: T) -> dict[Any, T]:
     """Return entries for what `torch`, `Tensor` and `torch.nn.functional` have under the names."""
     homes = torch, Tensor, F
-    return {getattr(h, name): spec for name in names.split() for h in homes if hasattr(h, name)}
+    return {getattr(h, name): entry for name in names.split() for h in homes if hasattr(h, name)}
 
 
 def _functional(names: str, spec: OpSpec) -> dict[Any, OpSpec]:
@@ -162,7 +164,7 @@ def _functional(names: str, spec: OpSpec) -> dict[Any, OpSpec]:
 
 
 def _in_place(name: str, **columns: Any) -> dict[Any, OpSpec]:
-    return _named(f"{name}_", OpSpec(axes.pointwise, out_of_place=getattr(Tensor, name), **columns))
+    return named(f"{name}_", OpSpec(axes.pointwise, out_of_place=getattr(Tensor, name), **columns))
 
 
 OPS: dict[Any, OpSpec] = {
@@ -182,18 +184,18 @@ OPS: dict[Any, OpSpec] = {
     F.normalize: OpSpec(axes.normalize),
     F.scaled_dot_product_attention: OpSpec(axes.attention, flops=_attention_flops),
     F.multi_head_attention_forward: OpSpec(axes.multi_head, flops=_multi_head_flops),
-    **_named("matmul bmm", OpSpec(axes.matmul, flops=_matmul_flops)),
+    **named("matmul bmm", OpSpec(axes.matmul, flops=_matmul_flops)),
     # Activations and elementwise arithmetic
-    **_named("relu", OpSpec(axes.pointwise, fuses_as=_relu)),
-    **_named("leaky_relu", OpSpec(axes.pointwise, fuses_as=_leaky_relu)),
-    **_named("relu6 hardtanh elu silu gelu mish", OpSpec(axes.pointwise, images=_input)),
-    **_named("hardswish hardsigmoid sigmoid tanh", OpSpec(axes.pointwise, images=_input)),
-    **_named("add", OpSpec(axes.pointwise, fuses_as=_addition, images=_both)),
-    **_named("mul", OpSpec(axes.pointwise, images=_both)),
-    **_named("sub div true_divide pow neg addcmul where masked_fill", OpSpec(axes.pointwise)),
-    **_named("__rsub__ __rtruediv__ __rdiv__ __pow__", OpSpec(axes.pointwise)),
-    **_named("clamp clamp_min maximum minimum abs sqrt rsqrt square", OpSpec(axes.pointwise)),
-    **_named("exp log erf sin cos selu softplus", OpSpec(axes.pointwise)),
+    **named("relu", OpSpec(axes.pointwise, fuses_as=_relu)),
+    **named("leaky_relu", OpSpec(axes.pointwise, fuses_as=_leaky_relu)),
+    **named("relu6 hardtanh elu silu gelu mish", OpSpec(axes.pointwise, images=_input)),
+    **named("hardswish hardsigmoid sigmoid tanh", OpSpec(axes.pointwise, images=_input)),
+    **named("add", OpSpec(axes.pointwise, fuses_as=_addition, images=_both)),
+    **named("mul", OpSpec(axes.pointwise, images=_both)),
+    **named("sub div true_divide pow neg addcmul where masked_fill", OpSpec(axes.pointwise)),
+    **named("__rsub__ __rtruediv__ __rdiv__ __pow__", OpSpec(axes.pointwise)),
+    **named("clamp clamp_min maximum minimum abs sqrt rsqrt square", OpSpec(axes.pointwise)),
+    **named("exp log erf sin cos selu softplus", OpSpec(axes.pointwise)),
     **_in_place("relu", fuses_as=_relu),
     **_in_place("add", fuses_as=_addition, images=_both),
     **_in_place("mul", images=_both),
@@ -211,9 +213,9 @@ OPS: dict[Any, OpSpec] = {
     F.adaptive_max_pool2d: OpSpec(axes.batch_first(4)),
     F.interpolate: OpSpec(axes.batch_first(2), images=_input),
     F.pad: OpSpec(axes.pad, images=_map_padding),
-    **_named("mean", OpSpec(axes.reduce, images=_map_mean)),
-    **_named("sum amax", OpSpec(axes.reduce)),
-    **_named("softmax log_softmax cumsum", OpSpec(axes.along)),
+    **named("mean", OpSpec(axes.reduce, images=_map_mean)),
+    **named("sum amax", OpSpec(axes.reduce)),
+    **named("softmax log_softmax cumsum", OpSpec(axes.along)),
     # Copies and views
     torch.clone: OpSpec(None, images=_plain_clone),
     Tensor.clone: OpSpec(axes.unary, images=_plain_clone),
@@ -222,12 +224,12 @@ OPS: dict[Any, OpSpec] = {
     torch.concat: OpSpec(axes.cat),
     torch.stack: OpSpec(axes.stack),
     Tensor.__getitem__: OpSpec(axes.index),
-    **_named("chunk split", OpSpec(axes.split)),
-    **_named("unbind", OpSpec(axes.unbind)),
-    **_named("transpose", OpSpec(axes.transpose)),
-    **_named("permute", OpSpec(axes.permute)),
+    **named("chunk split", OpSpec(axes.split)),
+    **named("unbind", OpSpec(axes.unbind)),
+    **named("transpose", OpSpec(axes.transpose)),
+    **named("permute", OpSpec(axes.permute)),
     **{
         func: OpSpec(axes.reshape(func))
-        for func in _named("view reshape flatten unflatten squeeze unsqueeze", OpSpec(None))
+        for func in named("view reshape flatten unflatten squeeze unsqueeze", OpSpec(None))
     },
 }

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from frostline._torch_compat import saved_value, tree_leaves
 from frostline.data.pipeline import Batch
+from frostline.data.transforms.tokens import NO_LABEL
 from frostline.errors import TrainingError, warn
 from frostline.run.job import BatchWeight
 from frostline.tensors.transfers import host_copy, to_device
 
-IGNORED_LABEL = -100
 _MEAN, _SUM = 1, 2
 _LINEAR = ("Add", "Sub", "Rsub", "Mul", "Neg", "ToCopy", "View", "Squeeze", "Clone", "Stack")
 _MOST_NODES = 2000
@@ -98,7 +98,7 @@ def _count(batch: Batch, outputs: Any, loss: Tensor) -> _Count:
         return _Count(known[0].items or 0, divisors, [], lengths)
     labels = batch.targets.get("labels") if isinstance(batch.targets, Mapping) else batch.targets
     if isinstance(labels, Tensor) and labels.dtype in (torch.int64, torch.int32) and labels.ndim:
-        return _Count(int((labels != IGNORED_LABEL).sum()), divisors, [batch.size])
+        return _Count(int((labels != NO_LABEL).sum()), divisors, [batch.size])
     sized = _tensors(batch.targets) or _tensors((batch.inputs.args, batch.inputs.kwargs))[:1]
     return _Count(batch.size, divisors, [tensor.numel() for tensor in sized])
 

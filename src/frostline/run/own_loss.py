@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from frostline.data.pipeline import Batch
+from frostline.data.transforms.tokens import NO_LABEL
 from frostline.engine.executor import Inputs
 from frostline.engine.managed import ManagedEngine
 from frostline.engine.own_loss import own_loss
 from frostline.errors import TrainingError
-from frostline.run.batch_weights import IGNORED_LABEL, items_shown, seems_finite
+from frostline.run.batch_weights import items_shown, seems_finite
 from frostline.run.iterable_batches import batches_from
 from frostline.run.job import BatchWeight
 
@@ -36,13 +37,13 @@ class LabelCounter:
                 return batch.size
             if labels.ndim == 2 and self._is_shifted(batch.inputs, labels):
                 labels = labels[:, 1:]
-        return int((labels != IGNORED_LABEL).sum())
+        return int((labels != NO_LABEL).sum())
 
     def _is_shifted(self, inputs: Inputs, labels: Tensor) -> bool:
         """Return whether the loss leaves out each row's first label, as a causal model's does.
         The model is asked once, with a batch that has no other labels."""
-        if self._skips_first is None and len(found := labels[labels[:, 0] != IGNORED_LABEL]):
-            first = torch.full_like(labels, IGNORED_LABEL)
+        if self._skips_first is None and len(found := labels[labels[:, 0] != NO_LABEL]):
+            first = torch.full_like(labels, NO_LABEL)
             first[:, 0] = found[0, 0]
             trial, self._skips_first = Inputs((), inputs.kwargs | {"labels": first}), False
             with suppress(Exception):  # A model need not cope with such labels.

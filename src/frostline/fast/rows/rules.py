@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from frostline.fast import axes
-from frostline.fast.op_table import OPS
+from frostline.fast.op_table import OPS, named
 from frostline.fast.rows import calls, layers, shapes
 from frostline.fast.rows.recorder import Recorder
 
@@ -18,11 +18,6 @@ Rule = Callable[[Recorder, Any, Any, dict[str, Any]], Any]
 
 _WITHIN_ROWS = axes.layer_norm, axes.along, axes.normalize, axes.pad, axes.stack
 _VIEWS = axes.split, axes.transpose
-
-
-def _named(names: str, value: Any) -> dict[Any, Any]:
-    homes = torch, Tensor, F
-    return {getattr(h, name): value for name in names.split() for h in homes if hasattr(h, name)}
 
 
 def _from_op_table() -> dict[Any, Rule]:
@@ -39,14 +34,14 @@ def _from_op_table() -> dict[Any, Rule]:
 
 RULES: dict[Any, Rule] = {
     **_from_op_table(),
-    **_named("__rpow__ __rmul__ __radd__ reciprocal log1p logsigmoid", calls.record_pointwise),
-    **_named("view reshape flatten unflatten squeeze unsqueeze", shapes.record_reshape),
-    **_named("float double half bfloat16 to type type_as", shapes.record_conversion),
-    **_named("cat concat concatenate", shapes.record_cat),
-    **_named("permute", shapes.record_permute),
-    **_named("unbind", shapes.record_unbind),
-    **_named("clone", shapes.record_clone),
-    **_named("detach", shapes.record_detach),
+    **named("__rpow__ __rmul__ __radd__ reciprocal log1p logsigmoid", calls.record_pointwise),
+    **named("view reshape flatten unflatten squeeze unsqueeze", shapes.record_reshape),
+    **named("float double half bfloat16 to type type_as", shapes.record_conversion),
+    **named("cat concat concatenate", shapes.record_cat),
+    **named("permute", shapes.record_permute),
+    **named("unbind", shapes.record_unbind),
+    **named("clone", shapes.record_clone),
+    **named("detach", shapes.record_detach),
     Tensor.contiguous: shapes.record_contiguous,
     Tensor.expand: shapes.record_expand,
     Tensor.__getitem__: shapes.record_index,
@@ -56,18 +51,18 @@ RULES: dict[Any, Rule] = {
     torch.addmm: layers.record_linear,
     F.dropout: layers.record_dropout,
     F.scaled_dot_product_attention: layers.record_attention,
-    **_named("matmul __matmul__", layers.record_matmul),
-    **_named("sum mean amax", layers.record_reduction),
+    **named("matmul __matmul__", layers.record_matmul),
+    **named("sum mean amax", layers.record_reduction),
     F.cross_entropy: layers.record_cross_entropy,
-    **_named("mse_loss l1_loss smooth_l1_loss huber_loss nll_loss kl_div", layers.record_whole),
-    **_named("binary_cross_entropy_with_logits cosine_similarity", layers.record_whole),
-    **_named("var std", layers.record_whole),
+    **named("mse_loss l1_loss smooth_l1_loss huber_loss nll_loss kl_div", layers.record_whole),
+    **named("binary_cross_entropy_with_logits cosine_similarity", layers.record_whole),
+    **named("var std", layers.record_whole),
 }
 
 # These read only the shape, type or layout of the argument at this place.
 SHAPE_READERS: dict[Any, int] = {
-    **_named("zeros_like ones_like empty_like full_like rand_like randn_like", 0),
-    **_named("new_zeros new_ones new_empty new_full new_tensor", 0),
-    **_named("stride is_contiguous element_size is_complex numel nelement", 0),
-    **_named("to type_as expand_as view_as reshape_as", 1),
+    **named("zeros_like ones_like empty_like full_like rand_like randn_like", 0),
+    **named("new_zeros new_ones new_empty new_full new_tensor", 0),
+    **named("stride is_contiguous element_size is_complex numel nelement", 0),
+    **named("to type_as expand_as view_as reshape_as", 1),
 }
