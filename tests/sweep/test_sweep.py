@@ -114,6 +114,9 @@ def test_a_language_model_is_judged_by_its_loss(here, cli):
     recipe = tomllib.loads(Path("sweep/recipe.toml").read_text())
     is_lora = done.data["chosen"] == "lora"
     assert bool(recipe.get("adapter")) == ("storage" in recipe["model"]) == is_lora
+    trained(cli, flags[0], "--data=chats.jsonl", net=model)
+    refused = cli("sweep", model, "--data=chats.jsonl", "--weights=run/final.safetensors")
+    assert refused.status == 2 and "these are an adapter's" in refused.err
 
 
 def test_a_darknet_detector_is_swept_without_its_own_freezes(tiny, cli, monkeypatch):

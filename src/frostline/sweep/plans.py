@@ -10,6 +10,7 @@ from torch import nn
 from frostline.errors import FormatError
 from frostline.plan.blocks import blocks
 from frostline.plan.model_index import ModelIndex, lineage
+from frostline.recipes.adapter_base import base_of_start
 from frostline.recipes.networks import self_trained
 from frostline.recipes.recipe import Override, Recipe
 from frostline.recipes.rules import FREEZING_KINDS
@@ -59,6 +60,12 @@ def require_no_plan(recipe: Recipe) -> None:
         )
     for change in (change for change in recipe.pending if change.key.startswith("freeze.")):
         raise FormatError(f"{change.origin}: a sweep chooses what is frozen. Leave this out.")
+    if base_of_start(recipe):
+        raise recipe["model"].error(
+            "weights",
+            "these are an adapter's, and most plans have none. Merge it in with export --format "
+            "native, and sweep the result.",
+        )
 
 
 def plans_for(recipe: Recipe, model: nn.Module) -> list[SweepPlan]:
