@@ -87,7 +87,7 @@ class Sweep:
                 continue
             self._require_time()
             result.problem = None
-            with self._trying(result, FormatError, PlanError) as plan:
+            with self._trying(result, TrainingError, FormatError, PlanError) as plan:
                 self._trials.measure(plan, result, memory)
                 if (result.memory or 0) > memory:
                     _refuse(result, memory)
@@ -135,7 +135,7 @@ class Sweep:
         updates = None if updates == full else updates
         kind = f"a short run of {updates:,}" if updates else f"a full run of {full:,}"
         self._note(f"{name}: {kind} updates. {self._progress()}")
-        with self._trying(result) as plan:
+        with self._trying(result, TrainingError) as plan:
             trial = self._trials.train(plan, result, updates, self._require_time)
             if not math.isfinite(trial.score):
                 raise TrainingError("Its score is not a number")
@@ -147,12 +147,12 @@ class Sweep:
 
     @contextmanager
     def _trying(self, result: PlanResult, *faults: type[Exception]) -> Iterator[SweepPlan]:
-        """A plan that diverges, runs out of memory or has such a fault is set aside."""
+        """A plan that has such a fault, or runs out of memory, is set aside."""
         try:
             yield self.plans[result.name]
         except FrozenChangedError:
             raise
-        except (TrainingError, *faults) as cause:
+        except faults as cause:
             result.problem = printable(str(cause).partition(". ")[0].removesuffix("."))
         except (MemoryError, RuntimeError) as cause:
             if not is_out_of_memory(cause):
