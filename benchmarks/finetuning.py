@@ -91,6 +91,8 @@ def measure(name: str, contender: str, folder: Path, updates: int | None) -> dic
     else:
         if job.kind == "chats":
             options += ["--set", f"train.epochs={job.epochs}", "--set", f"train.batch={job.batch}"]
+        if job.thaws:
+            options += ["--set", "freeze.1.until=50%"]
         said, cost = run(
             "frostline", "train", f"hf:{job.model}", *options, "--device=cpu", "--json"
         )

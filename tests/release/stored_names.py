@@ -354,8 +354,8 @@ def recipes():
     inputs.classifier()
     inputs.write("recipe.toml", _EVERY_TABLE)
     chosen = "net.cfg --data photos --weights start.weights --set model.keep_freezes=false"
-    # The rates that are chosen for a new run may change. These are the release's.
-    chosen += " --set optimize.lr=0.003 --set multiply.lr=0.1"
+    # The rates and the thaw that are chosen for a new run may change. These are the release's.
+    chosen += " --set optimize.lr=0.003 --set multiply.lr=0.1 --set freeze.1.until=50%"
     found = {}
     for out, words in (("written", "recipe.toml"), ("chosen", chosen)):
         found[out] = _trained(words, out)

@@ -38,9 +38,9 @@ def _of_names(model: nn.Module, name_index: NameIndex, found: list[str]) -> dict
     uses = Uses(model, found)
     if unread := dict.fromkeys(type(module).__name__ for module in uses.unread):
         warn(
-            f"The forward method of {some(unread)} can be neither read nor traced, so its parts are "
-            "taken to run in the order of their declaration. Check that with explain, or name the "
-            "modules instead."
+            f"The forward method of {some(unread)} can be neither read nor traced, so its parts "
+            "are taken to run in the order of their declaration. Check that with explain, or name "
+            "the modules instead."
         )
     used = _of_uses(uses, numbers, head)
     depth: dict[str, int] = {}

@@ -96,6 +96,7 @@ def configured_recipe(config: TrainConfig) -> Recipe:
     recipe = replace(recipe, pending=[one for one in recipe.pending if one not in early])
     document = recipe.changed(*early).document
     tables = document.data["freeze"] = [table.values for table in document.top.tables("freeze")]
+    document.origins["freeze", len(tables)] = "--freeze"
     return recipe.changed(Override(f"freeze.{len(tables)}.select", [*config.freeze], "--freeze"))
 
 

@@ -73,8 +73,9 @@ class Validation:
         """
         task, parts, sizes = self._task, self._parts, self._sizes
         if type(task) is ClassificationTask and name.startswith("top"):
-            share = task.summarize(parts, sizes)[name]
-            return math.sqrt(share * (1 - share) / sum(sizes))
+            count = sum(sizes) + 1  # With Agresti and Coull's extra sample, it is never 0.
+            share = (task.summarize(parts, sizes)[name] * sum(sizes) + 0.5) / count
+            return math.sqrt(share * (1 - share) / count)
         if (groups := min(len(parts), _MOST_GROUPS)) < 2:
             return 0.0
         kept = ([n for n in range(len(parts)) if n % groups != out] for out in range(groups))

@@ -220,10 +220,12 @@ def _head_of(model: nn.Module) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def _load(model: nn.Module, head: Mapping[str, Tensor]) -> None:
-    """An adapter may have wrapped some of the head's layers, which changes their names."""
-    for name, tensor in model.named_parameters():
-        if (trained := head.get(usual_spelling(name))) is not None:
-            tensor.copy_(trained)
+    """An adapter may have renamed some of the head's layers. If it leaves them all frozen, as in a
+    language model, the plan could not have had this head, and keeps its own."""
+    own = {usual_spelling(name): tensor for name, tensor in model.named_parameters()}
+    if any(own[name].requires_grad for name in own.keys() & head.keys()):
+        for name in own.keys() & head.keys():
+            own[name].copy_(head[name])
 
 
 def _repeating(made: Job, twice: bool) -> Job:
