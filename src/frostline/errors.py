@@ -63,6 +63,6 @@ def extra(module: str, name: str, purpose: str) -> Any:
         return import_module(module)
     except ModuleNotFoundError as cause:
         raise FrostlineError(
-            f"{purpose} needs {cause.name}, which is not installed. In frostline's folder, run: "
-            f'pip install ".[{name}]"'
+            f"{purpose} needs {cause.name}, which is not installed. Install frostline again, "
+            f'adding the extra {name}. In a clone, that is: pip install ".[{name}]"'
         ) from cause

@@ -21,6 +21,13 @@ def test_help_does_not_wait_for_torch():
     assert not re.search(r"\| +(torch|numpy|cv2)$", result.stderr, re.MULTILINE)
 
 
+def test_help_names_darknets_commands_and_cuts_no_summary_short(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    printed = cli("--help").out
+    assert all(name in printed for name in ("detector", "classifier", "partial"))
+    assert "..." not in printed.partition("Commands:")[2]
+
+
 def test_every_public_name_resolves():
     assert all(callable(getattr(fl, name)) for name in fl.__all__ if name != "schedules")
     assert all(callable(getattr(fl.schedules, name)) for name in fl.schedules.__all__)

@@ -114,7 +114,8 @@ def test_a_text_model_trains_with_frozen_lower_layers_and_the_cache(here, cli, h
 @pytest.mark.parametrize(("net", "module"), [("timm:resnet18", "timm"), ("hf:a/b", "transformers")])
 def test_a_missing_extra_says_how_to_install_it(here, cli, monkeypatch, net, module):
     monkeypatch.setitem(sys.modules, module, None)
-    assert f'pip install ".[{module}]"' in refused(cli, "--data", "photos", net=net)
+    message = refused(cli, "--data", "photos", net=net)
+    assert f"adding the extra {module}" in message and f'pip install ".[{module}]"' in message
 
 
 def test_a_torchvision_of_another_build_is_explained(here, cli):

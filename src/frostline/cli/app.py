@@ -37,7 +37,9 @@ if TYPE_CHECKING:
     from frostline.run.config import TrainConfig
 
 app = new_app(
-    help="Fine-tune networks so that frozen means frozen, and prove it.", no_args_is_help=True
+    help="Fine-tune networks so that frozen means frozen, and prove it.",
+    epilog="The commands detector, classifier and partial take Darknet's own command lines.",
+    no_args_is_help=True,
 )
 
 
@@ -362,7 +364,7 @@ def check(
     settings: Settings = None,
     as_json: Json = False,
 ) -> None:
-    """Read a network and its data as training would, and report every problem."""
+    """Read a network and its data, and report every problem."""
     from frostline.cli.planning import check
 
     config = _config(net, data, valid, task, inputs, target, settings)
@@ -429,7 +431,7 @@ def report(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write one HTML page about a run: its proof, its curves, what moved."""
+    """Write one HTML page about a run: proof, curves, what moved."""
     from frostline.cli.report import report
 
     report(folder, out).show(as_json)
@@ -450,7 +452,7 @@ def export(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a trained network as ONNX, as safetensors, in its own format, or as an adapter."""
+    """Write a model as ONNX, safetensors, native or an adapter."""
     from frostline.cli.export import export
     from frostline.run.ledger_only import require_weights
 

@@ -143,7 +143,7 @@ def _fine_tuning(recipe: Recipe, prepared: PreparedModel) -> Iterator[Choice]:
         if "multiply" not in top:
             body = body_multiplier(recipe, prepared, lr)
             slower = {"multiply": [{"select": f"~({head})", "lr": body}]}
-            yield slower, f"all but the head at {body} times that rate"
+            yield slower, f"whatever trains besides the head, at {body} times that rate"
     elif stage := last_stage(prepared):
         yield from _stages(recipe, prepared, stage, lr)
     else:
