@@ -139,7 +139,21 @@ def test_explain_names_the_line_behind_a_rule(cli, tiny):
     assert layers[3]["forward_flops"] == layers[3]["backward_flops"] == 2 * 8 * 14 * 8 * 8
 
 
-def test_a_short_demo_runs_end_to_end(cli, monkeypatch):
+def test_a_list_in_the_working_directory_that_hides_another_gets_a_warning(cli, tiny, monkeypatch):
+    monkeypatch.chdir(tiny.data.parent)
+    assert "warning" not in cli("check", tiny.cfg, "--data", tiny.data).err
+    monkeypatch.chdir(tiny.cfg.parent)
+    for name in ("train.txt", "valid.txt"):
+        (tiny.cfg.parent / name).write_text("set/images/0000.png\n")
+    result = cli("check", tiny.cfg, "--data", tiny.data, "--valid", "valid.txt")
+    assert f"If {tiny.data.parent / 'train.txt'} is meant" in result.err
+    assert "valid.txt" not in result.err
+    assert "1 image" in result.out
+
+
+def test_a_short_demo_runs_end_to_end_beside_the_users_own_lists(cli, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.txt").write_text("mine.png\n")
     for name, value in (("_PRETRAINING", 3), ("_FINE_TUNING", 3), ("_TIMED_ROUNDS", 1)):
         monkeypatch.setattr(demo, name, value)
     result = cli("demo")

@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import chdir
 from pathlib import Path
 from statistics import median
 
@@ -14,6 +15,7 @@ from frostline.cli.output import Output, note
 from frostline.cli.train import train
 from frostline.cli.verify import verify
 from frostline.codecs.columns import table
+from frostline.codecs.files import writing
 from frostline.data.shapes import SIDE, draw_set
 from frostline.engine.devices import choose_device
 from frostline.engine.engine import Engine
@@ -38,11 +40,16 @@ _BATCH, _PRETRAINING, _FINE_TUNING, _TIMED_ROUNDS = 16, 240, 200, 21
 
 
 def demo(out: Path | None, device: str) -> Output:
+    """Work from the demo's own folder, since Darknet's paths start from the working directory,
+    where the user may have a train.txt too."""
     choose_device(device)
     if out is not None:
         require_usable(out, resume=False)
-        return _demo(out, device)
-    with tempfile.TemporaryDirectory(prefix="frostline-demo-") as folder:
+        with writing(out):
+            (out := out.absolute()).mkdir(parents=True, exist_ok=True)
+        with chdir(out):
+            return _demo(out, device)
+    with tempfile.TemporaryDirectory(prefix="frostline-demo-") as folder, chdir(folder):
         outcome = _demo(Path(folder), device)
     hint = "\nTo keep the data and the runs: frostline demo --out DIR"
     return Output(outcome.text + hint, outcome.data, outcome.ok)

@@ -46,9 +46,16 @@ class DataFile:
     """If so, it describes some images, and does not say what they are for."""
 
     def __init__(
-        self, path: Path, classes: int, channels: int, options: Section | None = None
+        self,
+        path: Path,
+        classes: int,
+        channels: int,
+        options: Section | None = None,
+        from_flag: str | None = None,
     ) -> None:
+        """`from_flag` is a key whose path the command line gave, and not the file."""
         self.path, self._classes, self._channels = path, classes, channels
+        self._from_flag = from_flag
         self.options = options or read_options(path)
         keys = self.options.options
         for alias, key in _ALIASES.items():
@@ -79,7 +86,7 @@ class DataFile:
         """Return the same data with another list to score."""
         keys = {key: value for key, value in self.options.options.items() if key != "difficult"}
         options = Section(self.path, 1, "", keys | {"valid": Option(str(listing), 1)})
-        return DataFile(self.path, self._classes, self._channels, options)
+        return DataFile(self.path, self._classes, self._channels, options, from_flag="valid")
 
     def with_boxes(self, key: str, keep: bool, class_map: Sequence[int] = ()) -> DetectionSet:
         """Read the list that the key names. With `keep`, decoded images stay in memory."""
@@ -98,6 +105,13 @@ class DataFile:
         if not self.has(key):
             raise options.error(None, f"has no {key}. Add a line {key} = path/to/{key}.txt")
         if found := (self._root and find_in(self._root, entry)) or find(entry, self.path):
+            beside = self.path.parent / found[0]
+            is_other = os.path.isfile(beside) and not beside.samefile(found[1])  # noqa: PTH113
+            if is_other and key != self._from_flag:
+                warn(
+                    f"{options.where(key)} is read from the working directory, as in Darknet. "
+                    f"If {beside} is meant, run the command from another folder."
+                )
             return found[1]
         if moved := find_moved(entry, self.path):
             warn(f"{options.where(key)} is not there, so {moved.path} is read.")
