@@ -147,7 +147,7 @@ def test_a_list_in_the_working_directory_that_hides_another_gets_a_warning(cli, 
         (tiny.cfg.parent / name).write_text("set/images/0000.png\n")
     result = cli("check", tiny.cfg, "--data", tiny.data, "--valid", "valid.txt")
     assert f"If {tiny.data.parent / 'train.txt'} is meant" in result.err
-    assert "valid.txt" not in result.err
+    assert result.err.count("from the working directory") == 1
     assert "1 image" in result.out
 
 
