@@ -24,7 +24,12 @@ from benchmarks.pretrained_workloads import DATA
 _SAMPLED = ["sample_blocks.count=2", "sample_blocks.every=4", "optimize.lr=5e-4"]
 # Each plan has the settings by which it differs from what `train` chooses.
 PLANS = {
-    "settled": {"everything": ["freeze=[]"], "settled": ["freeze_settled=[{}]"], "fixed": []},
+    "settled": {
+        "everything": ["freeze=[]"],
+        "settled": ["freeze_settled=[{}]"],
+        "settled, later": ["freeze_settled.threshold=0.2"],
+        "fixed": [],
+    },
     "sampled": {
         "everything": ["adapter=false"],
         "lora": [],
