@@ -22,17 +22,20 @@ from benchmarks.finetuning import write_chats
 from benchmarks.pretrained_workloads import DATA
 
 _SAMPLED = ["sample_blocks.count=2", "sample_blocks.every=4", "optimize.lr=5e-4"]
-# Each plan has the settings by which it differs from what `train` chooses.
+_RATES = ["optimize.lr=0.001", "multiply.lr=0.1"]
+# Each plan has its rates, and the other settings by which it differs from what `train` chooses.
 PLANS = {
     "settled": {
-        "everything": ["freeze=[]"],
-        "settled": ["freeze_settled=[{}]"],
-        "settled, later": ["freeze_settled.threshold=0.2"],
-        "fixed": [],
+        "everything": ["freeze=[]", *_RATES],
+        "settled": ["freeze_settled=[{}]", *_RATES],
+        "settled sooner": ["freeze_settled.threshold=0.3", *_RATES],
+        "fixed": ["optimize.lr=0.001", "multiply.lr=0.4"],
+        "everything, chosen rates": ["freeze=[]"],
+        "settled, chosen rates": ["freeze_settled=[{}]"],
     },
     "sampled": {
-        "everything": ["adapter=false"],
-        "lora": [],
+        "everything": ["adapter=false", "optimize.lr=5e-5"],
+        "lora": ["optimize.lr=0.002"],
         "sampled, state dropped": [*_SAMPLED, "sample_blocks.drop_state=true"],
         "sampled, state kept": _SAMPLED,
     },

@@ -9,7 +9,7 @@ from frostline.plan.rules import call_text
 from frostline.plan.selectors import Selector, as_selector
 from frostline.plan.update_rules import GlobalRule
 
-_THRESHOLD, _MEASURED_EVERY, _DRAWN_EVERY = 0.3, 10, 20
+_THRESHOLD, _MEASURED_EVERY, _DRAWN_EVERY = 0.2, 10, 20
 
 
 class FreezeSettled(GlobalRule):
