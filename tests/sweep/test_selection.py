@@ -64,8 +64,13 @@ def test_quick_plans_are_dropped_once_they_cannot_catch_up():
 
 def test_a_choice_without_a_full_run_is_called_a_forecast():
     choice, _ = played({"0": (0.5, 0.8), "1": (0.6, 0.9)}, full_runs=1)
-    assert choice.plan.name == "1" and "0.8500 by forecast" in choice.reason
+    assert choice.plan.name == "1" and "0.8465 by forecast" in choice.reason
     assert "0.6000 in a short run" in played({"0": (0.5, 0.8), "1": (0.6, 0.9)}, 0)[0].reason
+
+
+def test_an_early_lead_within_the_noise_forecasts_no_gain():
+    choice, _ = played({"0": (0.5, 0.8), "1": (0.5, 0.9), "2": (0.505, 0.85)}, full_runs=2)
+    assert (choice.plan.name, choice.best) == ("1", 0.9)
 
 
 @given(st.lists(st.floats(0, 0.7), min_size=1, max_size=8), st.floats(0, 0.3))

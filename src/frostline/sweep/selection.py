@@ -16,7 +16,7 @@ from frostline.tasks.scores import shown
 Outcome = Literal["chosen", "finished", "dropped", "out of time", "skipped"]
 
 _LASTING_LEAD = 0.5
-"""A contender that got no full run is expected to keep this share of its lead."""
+"""A contender that got no full run is expected to keep this share of its lead beyond the noise."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Standings:
     def choice(self) -> Choice:
         expected = {plan.name: self._merit(plan.longest) for plan in self.plans}
         for plan in self.contenders() if self._references else ():
-            expected[plan.name] = self._forecast(plan, _LASTING_LEAD)
+            expected[plan.name] = self._forecast(plan, _LASTING_LEAD, _error(plan))
         leader = max(self.plans, key=lambda plan: expected[plan.name])
         best, noise = expected[leader.name], _error(leader)
         chosen = next(plan for plan in self.plans if expected[plan.name] >= best - noise)
@@ -78,13 +78,13 @@ class Standings:
         leader = max(self.plans, key=lambda other: self._merit(other.longest))
         return self._forecast(plan, 1) >= self._merit(leader.longest) - _error(leader)
 
-    def _forecast(self, plan: PlanResult, share: float) -> float:
+    def _forecast(self, plan: PlanResult, share: float, noise: float = 0) -> float:
         """Return the plan's final merit, if it keeps this share of its lead over the finished plan
         whose short run was nearest to its own. If it was behind that plan, it may catch up."""
         early = self._merit(plan.short)
         pairs = [(early - self._merit(p.short), self._merit(p.full)) for p in self._references]
         lead, final = min(pairs, key=lambda pair: (abs(pair[0]), -pair[1]))
-        return max(early, final + share * max(lead, 0))
+        return max(early, final + share * max(lead - noise, 0))
 
     def _outcome(self, plan: PlanResult, is_chosen: bool) -> tuple[Outcome, str]:
         if plan.problem:
