@@ -1,41 +1,22 @@
 """Draw curves as inline SVG. No name from a user's file reaches matplotlib, only the page."""
 
-import io
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
 
-import matplotlib.style
 import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from frostline.run.report.drawing import drawn
 from frostline.run.report.run_data import RunData
 
 _COLOURS = "#c2410c", "#0f766e", "#7e22ce", "#a16207", "#be185d", "#4d7c0f", "#475569"
 _BLUE = "#2b7bba"
 _MOST_POINTS, _MOST_MARKERS, _MOST_SCORES = 240, 30, 6
 _RANGE_FOR_LOG = 12
-_STYLE = {
-    "svg.fonttype": "none",
-    "font.size": 9.5,
-    "text.parse_math": False,
-    "axes.edgecolor": "#b8c2cc",
-    "axes.grid": True,
-    "axes.grid.axis": "y",
-    "axes.spines.left": False,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "grid.color": "#e6ebf0",
-    "xtick.color": "#b8c2cc",
-    "xtick.labelcolor": "#566270",
-    "ytick.labelcolor": "#566270",
-    "ytick.major.size": 0,
-}
 
 Series = Mapping[int, float]
 
@@ -72,18 +53,17 @@ def _series(run: RunData) -> Iterator[tuple[str, str, dict[str, Series]]]:
 
 def _chart(run: RunData, number: int, title: str, note: str, lines: dict[str, Series]) -> Chart:
     colours = list(islice(cycle(_COLOURS), len(lines)))
-    style: Any = ["default", _STYLE | {"svg.hashsalt": str(number)}]
-    with matplotlib.style.context(style):
-        figure = Figure(figsize=(4.6, 2.3))
-        axes = figure.add_axes((0.125, 0.11, 0.83, 0.8))
-        drawn = [_draw(axes, *pair) for pair in zip(lines.values(), colours, strict=True)]
-        if _scale(axes, np.concatenate(drawn), run.step_range):
+
+    def draw(axes: Axes) -> None:
+        nonlocal note
+        shown = [_draw(axes, *pair) for pair in zip(lines.values(), colours, strict=True)]
+        if _scale(axes, np.concatenate(shown), run.step_range):
             note += ", log scale"
         _mark_plan_changes(axes, run)
-        text = io.StringIO()
-        figure.savefig(text, format="svg", transparent=True)
+
+    svg = drawn(number, (4.6, 2.3), (0.125, 0.11, 0.83, 0.8), draw)
     legend = [pair for pair in zip(lines, colours, strict=True) if pair[0]]
-    return Chart(title, note, _inline(text.getvalue()), legend)
+    return Chart(title, note, svg, legend)
 
 
 def _draw(axes: Axes, series: Series, colour: str) -> Any:
@@ -133,11 +113,3 @@ def _mark_plan_changes(axes: Axes, run: RunData) -> None:
         if change.step >= free_from:
             word, free_from = "thaw" if change.thawed else "freeze", change.step + width
             axes.text(change.step, 1.03, word, color=_BLUE, ha="center", transform=place)
-
-
-def _inline(document: str) -> Markup:
-    """Return the SVG without what a page has no use for, or must not have twice."""
-    box = re.findall(r'viewBox="[^"]*"', document)[0]
-    body = document[document.index("</defs>") + len("</defs>") :]
-    body = re.sub(r'<g id="[^"]*"', "<g", re.sub(r"\s+", " ", body))
-    return Markup(f'<svg {box} aria-hidden="true">{body}')

@@ -1,6 +1,7 @@
 """What frostline's pages share: escaped templates, and charts as inline SVG."""
 
 import io
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,22 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from frostline.run.report.charts import _STYLE, _inline
+_STYLE = {
+    "svg.fonttype": "none",
+    "font.size": 9.5,
+    "text.parse_math": False,
+    "axes.edgecolor": "#b8c2cc",
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.spines.left": False,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "grid.color": "#e6ebf0",
+    "xtick.color": "#b8c2cc",
+    "xtick.labelcolor": "#566270",
+    "ytick.labelcolor": "#566270",
+    "ytick.major.size": 0,
+}
 
 
 def environment(*packages: str) -> Environment:
@@ -37,3 +53,11 @@ def drawn(
         draw(figure.add_axes(box))
         figure.savefig(text, format="svg", transparent=True)
     return _inline(text.getvalue())
+
+
+def _inline(document: str) -> Markup:
+    """Return the SVG without what a page has no use for, or must not have twice."""
+    box = re.findall(r'viewBox="[^"]*"', document)[0]
+    body = document[document.index("</defs>") + len("</defs>") :]
+    body = re.sub(r'<g id="[^"]*"', "<g", re.sub(r"\s+", " ", body))
+    return Markup(f'<svg {box} aria-hidden="true">{body}')

@@ -7,22 +7,22 @@ the parts that need it.
 import base64
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from functools import cache
 from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, UndefinedError
+from jinja2 import Environment, UndefinedError
 from markupsafe import Markup
 
 from frostline import __version__
-from frostline.codecs.columns import short_count
+from frostline.codecs.columns import short_count, short_duration
 from frostline.engine.precision_notes import describe
 from frostline.errors import FormatError
 from frostline.plan.decisions import sentence
 from frostline.run.report import confusion, heatmap, layers
 from frostline.run.report.charts import charts
+from frostline.run.report.drawing import environment
 from frostline.run.report.run_data import MOST_DECISIONS, RunData
 from frostline.run.samples import SAMPLES
 from frostline.run.stats import STATS
@@ -100,7 +100,7 @@ class _PageBuilder:
             held = sum(layer.own_parameters for layer in found if layer.state == "frozen")
             figures[f"of {short_count(total)} parameters always frozen"] = f"{held / total:.0%}"
         if seconds := sum(self._seconds().values()):
-            figures["time" if run.stats else "time in updates"] = _duration(seconds)
+            figures["time" if run.stats else "time in updates"] = short_duration(seconds)
         return self.render("summary.html", figures=figures)
 
     def curves(self) -> Markup:
@@ -243,14 +243,8 @@ class _PageBuilder:
 
 @cache
 def _templates() -> Environment:
-    jinja = Environment(
-        loader=PackageLoader("frostline.run.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    jinja.filters |= {"share": _share, "duration": _duration, "commas": "{:,}".format}
+    jinja = environment()
+    jinja.filters |= {"share": _share, "duration": short_duration, "commas": "{:,}".format}
     jinja.filters["value"] = short_value
     jinja.globals |= {"STATES": layers.STATES, "ROOT": layers.ROOT}
     jinja.globals |= {"KINDS": heatmap.KINDS, "SHADES": heatmap.SHADES}
@@ -274,7 +268,3 @@ def _share(value: float) -> str:
     if (percent := 100 * value) < _LEAST_PERCENT:
         return "≈0%"
     return f"{percent:,.0f}%" if 100 <= percent < 1e6 else f"{float(f'{percent:.2g}'):g}%"
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.3g} s" if seconds < 100 else str(timedelta(seconds=round(seconds)))
