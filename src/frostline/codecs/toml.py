@@ -1,5 +1,6 @@
 """Parse TOML into plain data, with the line of every key, which `tomllib` does not give."""
 
+import json
 import re
 import tomllib
 from collections.abc import Iterator
@@ -132,3 +133,13 @@ def _keys(dotted: str) -> list[str]:
 
 def _too_deep(path: Path, line: int) -> FormatError:
     return FormatError(f"{path}:{line}: values nest more than {_MOST_DEPTH} deep. Flatten them.")
+
+
+def dotted_items(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield a document's values, as JSON would give them back, by the keys that `--set` takes."""
+    is_tables = isinstance(value, list) and value and all(isinstance(v, dict) for v in value)
+    if not (is_tables or isinstance(value, dict)):
+        yield key, json.loads(json.dumps(value, default=str))
+        return
+    for name, part in enumerate(value) if is_tables else value.items():
+        yield from dotted_items(part, f"{key}.{name}" if key else str(name))

@@ -14,6 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from frostline.codecs.text import decode_text
+from frostline.codecs.toml import dotted_items
 from frostline.codecs.weight_folders import CHECKPOINTS, is_run
 from frostline.errors import FormatError
 from frostline.plan.rng import derived
@@ -173,7 +174,7 @@ def _settings(run: RunData) -> Iterator[tuple[str, Any]]:
     if has_recipe:
         recipe = tomllib.loads((run.folder / _RECIPE).read_text(encoding="utf-8"))
         yield from (
-            (k, v) for k, v in _flat(recipe, "") if k not in ("format", "root", "train.seed")
+            (k, v) for k, v in dotted_items(recipe) if k not in ("format", "root", "train.seed")
         )
     if record["network"]:
         yield from _network_keys(decode_text((run.folder / record["network"]).read_bytes()))
@@ -185,16 +186,6 @@ def _first_batch(folder: Path) -> Iterator[tuple[str, Any]]:
         with suppress(OSError, SafetensorError, LookupError), safe_open(path, "pt") as file:
             about = json.loads(file.metadata()["frostline"])["run"]
             yield "first batch", f"{about['batch']} samples, {about['data']}"
-
-
-def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:
-    """Yield a recipe's values by the keys that `--set` takes."""
-    is_tables = isinstance(value, list) and value and all(isinstance(v, dict) for v in value)
-    if not (is_tables or isinstance(value, dict)):
-        yield key, json.loads(json.dumps(value, default=str))
-        return
-    for name, part in enumerate(value) if is_tables else value.items():
-        yield from _flat(part, f"{key}.{name}" if key else str(name))
 
 
 def _network_keys(text: str) -> Iterator[tuple[str, str]]:

@@ -8,6 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from frostline.codecs.columns import printable, short_bytes, short_count, short_duration
+from frostline.codecs.toml import dotted_items
 from frostline.errors import (
     FormatError,
     FrozenChangedError,
@@ -17,7 +18,6 @@ from frostline.errors import (
 )
 from frostline.recipes.defaults import CHOICES_HEADING
 from frostline.recipes.recipe import Recipe
-from frostline.run.summary import _flat
 from frostline.sweep.plans import EVERYTHING, HEAD, SweepPlan, plans_for
 from frostline.sweep.record import PlanResult, SweepRecord, read_record
 from frostline.sweep.selection import Choice, Standings
@@ -39,8 +39,8 @@ class Sweep:
         self._trials, self._folder, self._note = trials, folder, note
         job = trials.job(EVERYTHING)
         self.plans = {plan.name: plan for plan in plans_for(recipe, job.model)}
-        settings = dict(_flat(recipe.document.data, "")) | {"device": trials.device.type}
-        settings |= dict(_flat({change.key: change.value for change in recipe.pending}, ""))
+        settings = dict(dotted_items(recipe.document.data)) | {"device": trials.device.type}
+        settings |= dict(dotted_items({change.key: change.value for change in recipe.pending}))
         self.record = SweepRecord(
             settings=settings | {"data.fingerprint": trials.fingerprint},
             updates=job.last_step or 0,
