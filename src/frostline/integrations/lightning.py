@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from frostline.engine.distributed.sharded_saving import fill_saved_state
 from frostline.errors import PlanError, extra
 from frostline.integrations.enforcer import BaseFreezeCallback, CallbackEnforcer, is_timed
+from frostline.integrations.sharded_saving import fill_saved_state
 from frostline.plan.rules import Rules
 from frostline.run.fingerprints import data_fingerprint
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from frostline.engine.distributed.fsdp_units import is_sharded
-from frostline.engine.distributed.sharded_saving import AdapterFlags, fill_saved_state
 from frostline.errors import PlanError, extra
 from frostline.integrations.enforcer import BaseFreezeCallback, CallbackEnforcer, release_leftover
+from frostline.integrations.sharded_saving import AdapterFlags, fill_saved_state
 from frostline.run.fingerprints import data_fingerprint
 
 __all__ = ["FreezeCallback"]
