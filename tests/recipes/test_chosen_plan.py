@@ -158,3 +158,8 @@ def test_a_wider_language_model_gets_a_slower_lora(width, rate):
     layer = nn.ModuleDict({"q": nn.ModuleDict({"lora_A": nn.Linear(width, 2, bias=False)})})
     task, model = SimpleNamespace(head="language"), SimpleNamespace(module=layer)
     assert adapter_rate(SimpleNamespace(task=task, model=model)) == rate
+
+
+def test_a_run_keeps_a_rule_whose_table_is_empty(here, cli):
+    trained(cli, "--steps=1", "--set=only_norms={}")
+    assert tomllib.loads(Path("run/recipe.toml").read_text())["only_norms"] == {}

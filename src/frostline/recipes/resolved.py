@@ -15,6 +15,7 @@ from frostline.recipes.model import PreparedModel
 from frostline.recipes.networks import source_of
 from frostline.recipes.preprocessing import IMAGE_KEYS
 from frostline.recipes.recipe import FORMAT, Recipe
+from frostline.recipes.rules import KINDS
 from frostline.recipes.sections import SECTIONS
 from frostline.sources.registry import RUN_RECIPE
 from frostline.sources.user_code import REFERENCE, relocated
@@ -47,7 +48,7 @@ def resolve(recipe: Recipe, prepared: PreparedModel | None) -> dict[str, Any]:
         if template := chat_template(recipe):
             data["chat_template"] = template
         data |= {"classes": list(classes)} if classes else {}
-    return {name: value for name, value in found.items() if value != {}}
+    return {name: value for name, value in found.items() if value != {} or name in KINDS}
 
 
 def with_moved_paths(recipe: Recipe, move: Callable[[Path], str]) -> dict[str, Any]:
