@@ -32,16 +32,15 @@ MISLEADING = {"0": (0.53, 0.855), "1": (0.62, 0.888), "2": (0.68, 0.890), "4": (
 
 def test_a_plan_that_starts_slowly_is_still_chosen():
     choice, ran = played(MISLEADING)
-    assert (choice.plan.name, ran) == ("1", ["0", "1", "2"])
-    assert choice.outcomes["4"] == ("dropped", "unlikely to beat 1, which is quicker")
-    assert "0.8880, is within the noise (0.0070) of the best, 0.8900 for 2" in choice.reason
+    assert (choice.plan.name, ran) == ("1", ["0", "1", "2", "4"])
+    assert "0.8880, is within the noise (0.0070) of the best, 0.8930 for 4" in choice.reason
     assert "the nearest is 0, with 0.8550" in choice.reason
 
 
 def test_a_loss_is_better_low():
     losses = {name: (1 - short, 1 - full) for name, (short, full) in MISLEADING.items()}
     choice, ran = played(losses, metric="-loss")
-    assert (choice.plan.name, ran, choice.best) == ("1", ["0", "1", "2"], pytest.approx(0.11))
+    assert (choice.plan.name, len(ran), choice.best) == ("1", 4, pytest.approx(0.107))
 
 
 def test_a_head_without_a_short_run_drops_nothing():
@@ -53,6 +52,12 @@ def test_plans_get_full_runs_for_as_long_as_each_one_pays():
     flat = {str(n): (0.5, 0.6 + 0.1 * min(n, 2)) for n in range(6)}
     choice, ran = played(flat)
     assert (choice.plan.name, ran) == ("2", ["0", "1", "2", "3"])
+    assert choice.outcomes["4"] == ("dropped", "unlikely to beat 2, which is quicker")
+
+
+def test_gains_that_are_each_within_the_noise_add_up():
+    rising = {str(n): (0.5, 0.6 + 0.005 * n) for n in range(5)}
+    assert played(rising)[0].plan.name == "3"
 
 
 def test_quick_plans_are_dropped_once_they_cannot_catch_up():

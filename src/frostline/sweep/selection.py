@@ -67,8 +67,11 @@ class Standings:
         if good is None or most > self._merit(good.full) + noise:
             return None
         slower = self.plans[self.plans.index(good) + 1 :]
-        # While each slower plan has paid, a short run is not trusted to say that the next will not.
-        is_next = good is self._finished[-1] and plan is next(filter(self._is_open, slower), None)
+        # While the scores still rise, a short run is not trusted to say that they will stop.
+        *earlier, slowest = self._finished
+        is_rising = all(self._merit(slowest.full) > self._merit(other.full) for other in earlier)
+        later = self.plans[self.plans.index(slowest) + 1 :]
+        is_next = is_rising and plan is next(filter(self._is_open, later), None)
         if is_next or plan not in slower:
             return None
         return f"unlikely to beat {good.name}, which is quicker"
