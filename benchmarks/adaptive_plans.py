@@ -26,12 +26,11 @@ _RATES = ["optimize.lr=0.001", "multiply.lr=0.1"]
 # Each plan has its rates, and the other settings by which it differs from what `train` chooses.
 PLANS = {
     "settled": {
-        "everything": ["freeze=[]", *_RATES],
-        "settled": ["freeze_settled=[{}]", *_RATES],
-        "settled sooner": ["freeze_settled.threshold=0.3", *_RATES],
-        "fixed": ["optimize.lr=0.001", "multiply.lr=0.4"],
-        "everything, chosen rates": ["freeze=[]"],
-        "settled, chosen rates": ["freeze_settled=[{}]"],
+        "everything": ["freeze=[]"],
+        "settled": ["freeze_settled=[{}]"],
+        "everything, lower rates": ["freeze=[]", *_RATES],
+        "settled, lower rates": ["freeze_settled=[{}]", *_RATES],
+        "settled sooner, lower rates": ["freeze_settled.threshold=0.3", *_RATES],
     },
     "sampled": {
         "everything": ["adapter=false", "optimize.lr=5e-5"],
