@@ -5,13 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from frostline.engine.executor import Executor
 from frostline.engine.settling import Settling
 from frostline.engine.stepper import Stepper, StepResult
 from frostline.plan.adaptive_rules import FreezeSettled, SampleBlocks
 from frostline.plan.decisions import FORMAT, Decision
-from frostline.plan.model_index import parent_of
-from frostline.plan.planner import Plan
 
 
 class AdaptiveStepper(Stepper):
@@ -60,24 +57,3 @@ class AdaptiveStepper(Stepper):
         idle = (self.decisions.stages[number] for number, _ in self.decisions.held(step, True))
         frozen = self.planner.certain(step).frozen
         self.updater.drop_state({name for stage in idle for name in stage.names if name in frozen})
-
-
-def lasting_plan(executor: Executor, step: int) -> Plan:
-    """Return the executor's plan, but without the blocks that are idle only until the next draw."""
-    return (
-        executor.planner.steady(step) if isinstance(executor, SamplingExecutor) else executor.plan
-    )
-
-
-class SamplingExecutor(Executor):
-    """Derives no weights from idle blocks, unless `FrozenPrecision` asks for that. Packed or folded
-    copies would take the memory that `SampleBlocks` is there to save."""
-
-    def track_frozen(self) -> None:
-        super().track_frozen()
-        if self.fast and (decisions := self.planner.decisions):
-            drawn = frozenset[str]().union(*(stage.names for stage in decisions.stages))
-            lowered = set(map(parent_of, self.planner.precisions))
-            names = (n for n in self.plan.frozen if n not in drawn or parent_of(n) in lowered)
-            tensors = (tensor for _, tensor in self.model_index.tensors(names))
-            self.fast.follow(tensors, self.rows.linear_weights() if self.skips_rows else ())

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from frostline._torch_compat import fast_path_is_usable
 from frostline.codecs.files import PathLike
-from frostline.engine.adaptive import AdaptiveStepper, SamplingExecutor
+from frostline.engine.adaptive import AdaptiveStepper
 from frostline.engine.additions import Additions
 from frostline.engine.checks import require_scalar, require_trainable, warn_of_idle_cache
 from frostline.engine.compiling import Compiler
@@ -36,7 +36,6 @@ from frostline.nn.clock import Clock
 from frostline.nn.copying import copy_of
 from frostline.optim.updater import Updater
 from frostline.plan import arguments
-from frostline.plan.adaptive_rules import SampleBlocks
 from frostline.plan.model_index import as_module
 from frostline.plan.phases import require_phase
 from frostline.plan.rules import Rules
@@ -109,8 +108,7 @@ class Engine:
         additions = Additions(self._model_index, planner.additions, clock)
         self._updater = Updater(planner, fast)
         self._updater.forget_gradients()
-        is_sampled = decisions and isinstance(decisions.rule, SampleBlocks)
-        self._executor = executor = (SamplingExecutor if is_sampled else Executor)(
+        self._executor = executor = Executor(
             planner, additions, planner.decide(steps), fast and not strategy.is_sharded
         )
         if strategy.is_sharded:

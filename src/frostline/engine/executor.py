@@ -39,6 +39,7 @@ from frostline.fast.path import FastPath
 from frostline.fast.rows.host_values import HostValues
 from frostline.fast.trace import Trace
 from frostline.optim.copies import widened
+from frostline.plan.model_index import parent_of
 from frostline.plan.planner import Plan, Planner
 from frostline.plan.rng import seeded
 from frostline.tensors.parts import tensors_in
@@ -129,8 +130,22 @@ class Executor(FreezeEnforcer):
         super().track_frozen()
         self._stock.follow(self.guard, self.plan.frozen)
         if self.fast:
-            frozen = (self.model_index.refs[name].tensor for name in self.plan.frozen)
-            self.fast.follow(frozen, self.rows.linear_weights() if self.skips_rows else ())
+            refs, idle = self.model_index.refs, self._idle_names()
+            frozen = (refs[name].tensor for name in self.plan.frozen if name not in idle)
+            linear = self.rows.linear_weights() if self.skips_rows else ()
+            self.fast.follow(frozen, linear, (refs[name].tensor for name in idle))
+
+    def lasting_plan(self, step: int) -> Plan:
+        """Return the plan, but without the blocks that are idle only until the next draw."""
+        return self.planner.steady(step) if self.planner.drawn_names else self.plan
+
+    def _idle_names(self) -> set[str]:
+        """Return the frozen tensors of blocks that wait for a draw. No weights are derived from
+        them unless `FrozenPrecision` asks for that, since copies would take the memory saved."""
+        if not (drawn := self.planner.drawn_names):
+            return set()
+        lowered = set(map(parent_of, self.planner.precisions))
+        return {n for n in self.plan.frozen if n in drawn and parent_of(n) not in lowered}
 
     def release(self) -> None:
         self.additions.remove()

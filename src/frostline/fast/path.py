@@ -22,10 +22,13 @@ class FastPath:
         self.frozen, self._trainable = FrozenWeights(), WinogradWeights()
         self._shapes = ShapeCache()
 
-    def follow(self, frozen: Iterable[Tensor], linear: Iterable[Tensor] = ()) -> None:
-        """Take note of what is frozen now. `linear` has the weights of all linear layers."""
+    def follow(
+        self, frozen: Iterable[Tensor], linear: Iterable[Tensor] = (), idle: Iterable[Tensor] = ()
+    ) -> None:
+        """Take note of what is frozen now. `linear` has the weights of all linear layers, and
+        `idle` has further frozen tensors, from which nothing is to be derived."""
         self.frozen.follow(frozen, linear)
-        self._trainable.drop(self.frozen.tensors.values())
+        self._trainable.drop([*self.frozen.tensors.values(), *idle])
 
     def forget(self, changed: Iterable[Tensor]) -> None:
         """Drop whatever was derived from these tensors, which have new values."""

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from frostline.errors import PlanError, some
-from frostline.plan.adaptive_rules import AdaptiveRule
+from frostline.plan.adaptive_rules import AdaptiveRule, SampleBlocks
 from frostline.plan.assignment import Assignment, assign, multiply, parameters_of, under_all_names
 from frostline.plan.decisions import Decisions, Held, adaptive_rule
 from frostline.plan.forward_rules import ForwardRule
@@ -182,6 +182,13 @@ class Planner:
     def certain(self, step: int, phase: str | None = None) -> Plan:
         """Return the plan if every `when` is false, which has what is sure to be frozen."""
         return self._plan_for(lambda _: False, step, phase)
+
+    @property
+    def drawn_names(self) -> frozenset[str]:
+        """Return all names in the blocks that `SampleBlocks` draws from, if that is a rule."""
+        if self.decisions is None or not isinstance(self.decisions.rule, SampleBlocks):
+            return frozenset()
+        return frozenset[str]().union(*(stage.names for stage in self.decisions.stages))
 
     def steady(self, step: int) -> Plan:
         """Return the `certain` plan without the draw of `SampleBlocks`, which does not last."""

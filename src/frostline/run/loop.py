@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from frostline.engine.adaptive import lasting_plan
 from frostline.engine.checkpoint import Checkpoint
 from frostline.engine.distributed.communicator import raised_on_all_ranks
 from frostline.engine.dropblock_rates import DropBlockRates
@@ -242,7 +241,7 @@ class Loop:
     def _suggest_precision(self) -> None:
         executor = self._engine.executor
         spelling = 'add --frozen-precision int8, or the rule FrozenPrecision("int8")'
-        plan = lasting_plan(executor, self._engine.steps)
+        plan = executor.lasting_plan(self._engine.steps)
         if executor.fast and (line := suggestion(executor.planner, plan, spelling)):
             self._reporter.note(line)
 

@@ -8,7 +8,6 @@ from torch import nn
 
 from frostline._torch_compat import class_of, missing_names
 from frostline.codecs.columns import short_count
-from frostline.engine.adaptive import lasting_plan
 from frostline.engine.executor import Executor, Inputs
 from frostline.engine.explain.flops import Cost, measure
 from frostline.engine.explain.render import Facts, as_html, as_text
@@ -171,7 +170,7 @@ def _gradient_notes(layers: list[Facts], spent: dict[str, list[Cost]]) -> Iterat
 def _precision_notes(facts: dict[str, Any] | None, executor: Executor, step: int) -> Iterator[str]:
     if facts is None:
         spelling = 'fl.FrozenPrecision("int8"), or --frozen-precision int8'
-        plan = lasting_plan(executor, step)
+        plan = executor.lasting_plan(step)
         line = suggestion(executor.planner, plan, spelling) if executor.fast else ""
         yield from filter(None, [line])
     elif any(facts.values()):
