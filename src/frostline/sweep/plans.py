@@ -1,7 +1,7 @@
 """List the plans that a sweep tries. Each is a recipe that differs only in what trains."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
@@ -84,19 +84,19 @@ def plans_for(recipe: Recipe, model: nn.Module) -> list[SweepPlan]:
     plans += [SweepPlan(f"last({count})", [f"~last({count})", *stored]) for count in counts]
     if vectors := [f"role({role})" for role in _VECTORS if role in roles]:
         plans.append(SweepPlan("norms and biases", [f"~(last(0) | {' | '.join(vectors)})"]))
-    if _takes_adapter(recipe, model):
+    if _takes_adapter(recipe, map(model.get_submodule, found)):
         kind = recipe["adapter"].values.get("kind", "lora")
         plans.append(SweepPlan(str(kind).lower(), has_adapter=True))
     return [*plans, EVERYTHING]
 
 
-def _takes_adapter(recipe: Recipe, model: nn.Module) -> bool:
+def _takes_adapter(recipe: Recipe, found: Iterable[nn.Module]) -> bool:
     """LoRA saves little on convolutions, so a network of those gets it only on request."""
     if recipe.declines_adapter or self_trained(recipe):
         return False
     if "adapter" in recipe.document.top:
         return True
-    inside = (p for name in blocks(model) for p in model.get_submodule(name).parameters())
+    inside = (parameter for block in found for parameter in block.parameters())
     sizes = [(parameter.ndim, parameter.numel()) for parameter in inside]
     in_matrices = sum(size for ndim, size in sizes if ndim == 2)
     return 2 * in_matrices > sum(size for _, size in sizes) and find_spec("peft") is not None

@@ -60,26 +60,26 @@ class Standings:
         if not self._references:
             return None
         leader = max(self.plans, key=lambda other: self._merit(other.longest))
-        most, noise = self._forecast(plan, 1), _error(leader)
-        if most < (enough := self._merit(leader.longest) - noise):
+        noise = _error(leader)
+        enough = self._merit(leader.longest) - noise
+
+        def may_catch_up(other: PlanResult) -> bool:
+            return self._forecast(other, 1) >= enough
+
+        if not may_catch_up(plan):
             return f"unlikely to catch up with {leader.name}"
         good = next((other for other in self._finished if self._merit(other.full) >= enough), None)
-        if good is None or most > self._merit(good.full) + noise:
+        if good is None or self._forecast(plan, 1) > self._merit(good.full) + noise:
             return None
         slower = self.plans[self.plans.index(good) + 1 :]
         # While the scores still rise, a short run is not trusted to say that they will stop.
         *earlier, slowest = self._finished
         is_rising = all(self._merit(slowest.full) > self._merit(other.full) for other in earlier)
         later = self.plans[self.plans.index(slowest) + 1 :]
-        is_next = is_rising and plan is next(filter(self._is_open, later), None)
+        is_next = is_rising and plan is next(filter(may_catch_up, later), None)
         if is_next or plan not in slower:
             return None
         return f"unlikely to beat {good.name}, which is quicker"
-
-    def _is_open(self, plan: PlanResult) -> bool:
-        """Return whether the plan may still come within the noise of the best."""
-        leader = max(self.plans, key=lambda other: self._merit(other.longest))
-        return self._forecast(plan, 1) >= self._merit(leader.longest) - _error(leader)
 
     def _forecast(self, plan: PlanResult, share: float, noise: float = 0) -> float:
         """Return the plan's final merit, if it keeps this share of its lead over the finished plan
