@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from frostline.codecs.error_list import ErrorList
+from frostline.engine.devices import move_model
 from frostline.engine.managed import ManagedEngine
 from frostline.engine.modes import is_frozen_by_engine
 from frostline.errors import warn
@@ -65,7 +66,9 @@ class TestNets:
             name for name, module in self._trained.named_children() if is_frozen_by_engine(module)
         }
         for number, (net, data, passes) in enumerate(self.nets):
-            copy_trained_blobs(net.to(engine.device), self._trained)
+            if engine.device:
+                move_model(net, engine.device)
+            copy_trained_blobs(net, self._trained)
             for name, module in net.named_children():
                 if name in frozen and isinstance(module, BatchNorm):
                     module.as_in_training = False
